@@ -1,0 +1,60 @@
+# Every target sets itself up. Needs only python3 and make; uv fetches a newer Python if this one is too old.
+PYTHON ?= python3
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+# Generated code demands at least its generator's grpcio and protobuf, so the generator stays old.
+PROTOC := $(UV) tool run --quiet --python $(BIN)/python --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
+	-Iproto proto/kvstore/v1/kvstore.proto
+
+.PHONY: demo test lint bench soak stubs lock
+
+demo: .venv/.run
+	$(BIN)/kvstore-cli demo
+
+test: lint .tools/mlx-lm-0.31.3
+	$(BIN)/pytest -n 2 --dist worksteal
+	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/test_codecs.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/kvstore/v1 kvstore/v1
+
+bench: .venv/.dev .tools/bench
+	PYTHONPATH=.tools/bench:tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)
+
+stubs: .venv/.run
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+lock: $(UV)
+	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml -o requirements/run.txt
+	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --extra s3 --group dev -c requirements/run.txt -o requirements/dev.txt
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install -q uv==0.14.0
+
+.venv/.run: requirements/run.txt pyproject.toml | $(UV)
+	$(UV) venv -q --allow-existing --python '>=3.11' .venv
+	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/run.txt -e .
+	touch $@
+
+.venv/.dev: requirements/dev.txt .venv/.run
+	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/dev.txt
+	touch $@
+
+.tools/mlx-lm-0.31.3: | .venv/.run
+	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3
+
+.tools/bench: requirements/bench.txt | .venv/.run
+	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ -r requirements/bench.txt
+	touch $@

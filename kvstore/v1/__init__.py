@@ -1,0 +1,1 @@
+"""Stubs generated from proto/kvstore/v1/kvstore.proto by `make stubs`."""

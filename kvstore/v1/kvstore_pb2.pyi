@@ -1,0 +1,611 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[Dtype]
+    BOOL: _ClassVar[Dtype]
+    UINT8: _ClassVar[Dtype]
+    UINT16: _ClassVar[Dtype]
+    UINT32: _ClassVar[Dtype]
+    UINT64: _ClassVar[Dtype]
+    INT8: _ClassVar[Dtype]
+    INT16: _ClassVar[Dtype]
+    INT32: _ClassVar[Dtype]
+    INT64: _ClassVar[Dtype]
+    FLOAT16: _ClassVar[Dtype]
+    BFLOAT16: _ClassVar[Dtype]
+    FLOAT32: _ClassVar[Dtype]
+    FLOAT64: _ClassVar[Dtype]
+    COMPLEX64: _ClassVar[Dtype]
+
+class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TIER_NONE: _ClassVar[Tier]
+    RAM: _ClassVar[Tier]
+    SSD: _ClassVar[Tier]
+    SHARED: _ClassVar[Tier]
+DTYPE_UNSPECIFIED: Dtype
+BOOL: Dtype
+UINT8: Dtype
+UINT16: Dtype
+UINT32: Dtype
+UINT64: Dtype
+INT8: Dtype
+INT16: Dtype
+INT32: Dtype
+INT64: Dtype
+FLOAT16: Dtype
+BFLOAT16: Dtype
+FLOAT32: Dtype
+FLOAT64: Dtype
+COMPLEX64: Dtype
+TIER_NONE: Tier
+RAM: Tier
+SSD: Tier
+SHARED: Tier
+
+class Model(_message.Message):
+    __slots__ = ("id", "salt", "settings", "name")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    salt: str
+    settings: str
+    name: str
+    def __init__(self, id: _Optional[str] = ..., salt: _Optional[str] = ..., settings: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class RowTensor(_message.Message):
+    __slots__ = ("name", "dtype", "outer", "inner")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OUTER_FIELD_NUMBER: _ClassVar[int]
+    INNER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: Dtype
+    outer: _containers.RepeatedScalarFieldContainer[int]
+    inner: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., outer: _Optional[_Iterable[int]] = ..., inner: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Layer(_message.Message):
+    __slots__ = ("kind", "params", "rows", "track", "stateful", "num_children")
+    class ParamsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    STATEFUL_FIELD_NUMBER: _ClassVar[int]
+    NUM_CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    params: _containers.ScalarMap[str, int]
+    rows: _containers.RepeatedCompositeFieldContainer[RowTensor]
+    track: int
+    stateful: bool
+    num_children: int
+    def __init__(self, kind: _Optional[str] = ..., params: _Optional[_Mapping[str, int]] = ..., rows: _Optional[_Iterable[_Union[RowTensor, _Mapping]]] = ..., track: _Optional[int] = ..., stateful: bool = ..., num_children: _Optional[int] = ...) -> None: ...
+
+class Window(_message.Message):
+    __slots__ = ("size", "keep")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    keep: int
+    def __init__(self, size: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("layers", "windows", "min_length")
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    layers: _containers.RepeatedCompositeFieldContainer[Layer]
+    windows: _containers.RepeatedCompositeFieldContainer[Window]
+    min_length: int
+    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., windows: _Optional[_Iterable[_Union[Window, _Mapping]]] = ..., min_length: _Optional[int] = ...) -> None: ...
+
+class StateTensor(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: Dtype
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LayerState(_message.Message):
+    __slots__ = ("scalars", "arrays")
+    class ScalarsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    scalars: _containers.ScalarMap[str, int]
+    arrays: _containers.RepeatedCompositeFieldContainer[StateTensor]
+    def __init__(self, scalars: _Optional[_Mapping[str, int]] = ..., arrays: _Optional[_Iterable[_Union[StateTensor, _Mapping]]] = ...) -> None: ...
+
+class Checkpoint(_message.Message):
+    __slots__ = ("layers", "first_rows", "role")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PUT: _ClassVar[Checkpoint.Role]
+        TURN: _ClassVar[Checkpoint.Role]
+        REPLY: _ClassVar[Checkpoint.Role]
+        BRANCH: _ClassVar[Checkpoint.Role]
+    PUT: Checkpoint.Role
+    TURN: Checkpoint.Role
+    REPLY: Checkpoint.Role
+    BRANCH: Checkpoint.Role
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    layers: _containers.RepeatedCompositeFieldContainer[LayerState]
+    first_rows: _containers.RepeatedScalarFieldContainer[int]
+    role: Checkpoint.Role
+    def __init__(self, layers: _Optional[_Iterable[_Union[LayerState, _Mapping]]] = ..., first_rows: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[Checkpoint.Role, str]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("state", "track", "start", "end", "use_start", "use_end", "size")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    USE_START_FIELD_NUMBER: _ClassVar[int]
+    USE_END_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    state: bool
+    track: int
+    start: int
+    end: int
+    use_start: int
+    use_end: int
+    size: int
+    def __init__(self, state: bool = ..., track: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., use_start: _Optional[int] = ..., use_end: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("part", "offset", "data", "xxh3")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    XXH3_FIELD_NUMBER: _ClassVar[int]
+    part: int
+    offset: int
+    data: bytes
+    xxh3: int
+    def __init__(self, part: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., xxh3: _Optional[int] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("part", "offset", "size", "segment", "address")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    part: int
+    offset: int
+    size: int
+    segment: int
+    address: int
+    def __init__(self, part: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., segment: _Optional[int] = ..., address: _Optional[int] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("spans",)
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: bytes
+    max_length: int
+    min_length: int
+    kinds: _containers.RepeatedScalarFieldContainer[str]
+    layout: Layout
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
+
+class Reason(_message.Message):
+    __slots__ = ("kind", "text")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        HIT: _ClassVar[Reason.Kind]
+        NEW_TOKENS: _ClassVar[Reason.Kind]
+        NOTHING_STORED: _ClassVar[Reason.Kind]
+        OTHER_SETTINGS: _ClassVar[Reason.Kind]
+        DIVERGED: _ClassVar[Reason.Kind]
+        NO_CHECKPOINT: _ClassVar[Reason.Kind]
+        DAMAGED: _ClassVar[Reason.Kind]
+        BUSY: _ClassVar[Reason.Kind]
+        DAEMON_AWAY: _ClassVar[Reason.Kind]
+    HIT: Reason.Kind
+    NEW_TOKENS: Reason.Kind
+    NOTHING_STORED: Reason.Kind
+    OTHER_SETTINGS: Reason.Kind
+    DIVERGED: Reason.Kind
+    NO_CHECKPOINT: Reason.Kind
+    DAMAGED: Reason.Kind
+    BUSY: Reason.Kind
+    DAEMON_AWAY: Reason.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    kind: Reason.Kind
+    text: str
+    def __init__(self, kind: _Optional[_Union[Reason.Kind, str]] = ..., text: _Optional[str] = ...) -> None: ...
+
+class GetStart(_message.Message):
+    __slots__ = ("query", "session", "misses_while_away")
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    MISSES_WHILE_AWAY_FIELD_NUMBER: _ClassVar[int]
+    query: Query
+    session: bytes
+    misses_while_away: int
+    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ...) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ("start", "copied")
+    START_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
+    start: GetStart
+    copied: bool
+    def __init__(self, start: _Optional[_Union[GetStart, _Mapping]] = ..., copied: bool = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    matched: int
+    reason: Reason
+    layout: Layout
+    checkpoint: Checkpoint
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+
+class GetResponse(_message.Message):
+    __slots__ = ("plan", "piece", "lease", "done")
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    plan: Plan
+    piece: Piece
+    lease: Lease
+    done: Tier
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., done: _Optional[_Union[Tier, str]] = ...) -> None: ...
+
+class Lengths(_message.Message):
+    __slots__ = ("start", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("matched", "lengths", "reason")
+    MATCHED_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    matched: int
+    lengths: _containers.RepeatedCompositeFieldContainer[Lengths]
+    reason: Reason
+    def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
+
+class PutStart(_message.Message):
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: bytes
+    layout: Layout
+    checkpoint: Checkpoint
+    session: bytes
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ("start", "piece", "copied")
+    START_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
+    start: PutStart
+    piece: Piece
+    copied: bool
+    def __init__(self, start: _Optional[_Union[PutStart, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., copied: bool = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("parts", "leased")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    LEASED_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    leased: bool
+    def __init__(self, parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., leased: bool = ...) -> None: ...
+
+class PutResult(_message.Message):
+    __slots__ = ("length", "sent_bytes", "problem")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    sent_bytes: int
+    problem: str
+    def __init__(self, length: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class PutResponse(_message.Message):
+    __slots__ = ("wanted", "lease", "result")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    wanted: Wanted
+    lease: Lease
+    result: PutResult
+    def __init__(self, wanted: _Optional[_Union[Wanted, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., result: _Optional[_Union[PutResult, _Mapping]] = ...) -> None: ...
+
+class Target(_message.Message):
+    __slots__ = ("model", "tokens", "name", "prompt")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: bytes
+    name: str
+    prompt: str
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., name: _Optional[str] = ..., prompt: _Optional[str] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("target", "everything", "idle_seconds", "ram_only", "shared")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    EVERYTHING_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    target: Target
+    everything: bool
+    idle_seconds: int
+    ram_only: bool
+    shared: bool
+    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., everything: bool = ..., idle_seconds: _Optional[int] = ..., ram_only: bool = ..., shared: bool = ...) -> None: ...
+
+class EvictResponse(_message.Message):
+    __slots__ = ("records", "bytes", "shared_objects", "has_shared_tier")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    HAS_SHARED_TIER_FIELD_NUMBER: _ClassVar[int]
+    records: int
+    bytes: int
+    shared_objects: int
+    has_shared_tier: bool
+    def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushResponse(_message.Message):
+    __slots__ = ("problem",)
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    problem: str
+    def __init__(self, problem: _Optional[str] = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ("target", "seconds")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    target: Target
+    seconds: int
+    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., seconds: _Optional[int] = ...) -> None: ...
+
+class PinResponse(_message.Message):
+    __slots__ = ("bytes",)
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+
+class ResizeRequest(_message.Message):
+    __slots__ = ("budget_bytes", "disk_budget_bytes")
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    budget_bytes: int
+    disk_budget_bytes: int
+    def __init__(self, budget_bytes: _Optional[int] = ..., disk_budget_bytes: _Optional[int] = ...) -> None: ...
+
+class ResizeResponse(_message.Message):
+    __slots__ = ("budget_bytes", "disk_budget_bytes")
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    budget_bytes: int
+    disk_budget_bytes: int
+    def __init__(self, budget_bytes: _Optional[int] = ..., disk_budget_bytes: _Optional[int] = ...) -> None: ...
+
+class CheckRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CheckProgress(_message.Message):
+    __slots__ = ("checked_bytes", "total_bytes", "problems", "done")
+    CHECKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    checked_bytes: int
+    total_bytes: int
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    done: bool
+    def __init__(self, checked_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., done: bool = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class ListResponse(_message.Message):
+    __slots__ = ("prompts", "total")
+    class Prompt(_message.Message):
+        __slots__ = ("id", "tokens", "bytes", "last_used", "pinned", "settings")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        LAST_USED_FIELD_NUMBER: _ClassVar[int]
+        PINNED_FIELD_NUMBER: _ClassVar[int]
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        tokens: int
+        bytes: int
+        last_used: float
+        pinned: bool
+        settings: str
+        def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., settings: _Optional[str] = ...) -> None: ...
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[ListResponse.Prompt]
+    total: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[ListResponse.Prompt, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatsResponse(_message.Message):
+    __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses")
+    class Fill(_message.Message):
+        __slots__ = ("used_bytes", "budget_bytes", "records", "evictions", "tokens_served", "problem")
+        USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RECORDS_FIELD_NUMBER: _ClassVar[int]
+        EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_SERVED_FIELD_NUMBER: _ClassVar[int]
+        PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        used_bytes: int
+        budget_bytes: int
+        records: int
+        evictions: int
+        tokens_served: int
+        problem: str
+        def __init__(self, used_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., records: _Optional[int] = ..., evictions: _Optional[int] = ..., tokens_served: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    class Shared(_message.Message):
+        __slots__ = ("url", "tokens_served", "bytes_uploaded", "bytes_downloaded", "pending_uploads", "errors", "problem")
+        URL_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_SERVED_FIELD_NUMBER: _ClassVar[int]
+        BYTES_UPLOADED_FIELD_NUMBER: _ClassVar[int]
+        BYTES_DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
+        PENDING_UPLOADS_FIELD_NUMBER: _ClassVar[int]
+        ERRORS_FIELD_NUMBER: _ClassVar[int]
+        PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        url: str
+        tokens_served: int
+        bytes_uploaded: int
+        bytes_downloaded: int
+        pending_uploads: int
+        errors: int
+        problem: str
+        def __init__(self, url: _Optional[str] = ..., tokens_served: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., pending_uploads: _Optional[int] = ..., errors: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    class StoredModel(_message.Message):
+        __slots__ = ("id", "name", "bytes", "tokens", "hits", "last_used")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        HITS_FIELD_NUMBER: _ClassVar[int]
+        LAST_USED_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        name: str
+        bytes: int
+        tokens: int
+        hits: int
+        last_used: float
+        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., bytes: _Optional[int] = ..., tokens: _Optional[int] = ..., hits: _Optional[int] = ..., last_used: _Optional[float] = ...) -> None: ...
+    class Miss(_message.Message):
+        __slots__ = ("time", "model", "asked", "restored", "kind", "text")
+        TIME_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        ASKED_FIELD_NUMBER: _ClassVar[int]
+        RESTORED_FIELD_NUMBER: _ClassVar[int]
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        time: float
+        model: str
+        asked: int
+        restored: int
+        kind: str
+        text: str
+        def __init__(self, time: _Optional[float] = ..., model: _Optional[str] = ..., asked: _Optional[int] = ..., restored: _Optional[int] = ..., kind: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+    class MissesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    RAM_FIELD_NUMBER: _ClassVar[int]
+    SSD_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    GETS_FIELD_NUMBER: _ClassVar[int]
+    PUTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    BYTES_WRITTEN_TODAY_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SAVED_BY_DEDUP_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SAVED_BY_COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    UNWRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_P50_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_P99_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_MISSES_FIELD_NUMBER: _ClassVar[int]
+    ram: StatsResponse.Fill
+    ssd: StatsResponse.Fill
+    shared: StatsResponse.Shared
+    gets: int
+    puts: int
+    tokens_asked: int
+    misses: _containers.ScalarMap[str, int]
+    bytes_received: int
+    bytes_written: int
+    bytes_written_today: int
+    bytes_saved_by_dedup: int
+    bytes_saved_by_compression: int
+    unwritten_bytes: int
+    pinned_bytes: int
+    damaged: int
+    restore_p50_seconds: float
+    restore_p99_seconds: float
+    uptime_seconds: float
+    models: _containers.RepeatedCompositeFieldContainer[StatsResponse.StoredModel]
+    recent_misses: _containers.RepeatedCompositeFieldContainer[StatsResponse.Miss]
+    def __init__(self, ram: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., ssd: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., shared: _Optional[_Union[StatsResponse.Shared, _Mapping]] = ..., gets: _Optional[int] = ..., puts: _Optional[int] = ..., tokens_asked: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., bytes_received: _Optional[int] = ..., bytes_written: _Optional[int] = ..., bytes_written_today: _Optional[int] = ..., bytes_saved_by_dedup: _Optional[int] = ..., bytes_saved_by_compression: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., restore_p50_seconds: _Optional[float] = ..., restore_p99_seconds: _Optional[float] = ..., uptime_seconds: _Optional[float] = ..., models: _Optional[_Iterable[_Union[StatsResponse.StoredModel, _Mapping]]] = ..., recent_misses: _Optional[_Iterable[_Union[StatsResponse.Miss, _Mapping]]] = ...) -> None: ...
