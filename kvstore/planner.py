@@ -1,0 +1,137 @@
+"""Answers a query: the longest prefix that can be restored, and why it is no longer."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvstore.errors import Damage
+from kvstore.layout import Geometry, check_model, check_tokens
+from kvstore.prompt import Prompt, Use
+from kvstore.records import Chain, Kind, scope_key
+from kvstore.tree import Tree
+from kvstore.v1 import kvstore_pb2 as pb
+
+
+def chains_of(tree: Tree, model: pb.Model) -> Iterator[Chain]:
+    """Every chain of a model under its salt, whatever the settings."""
+    for root in tree.children(scope_key(model), Kind.ROOT):
+        with suppress(Damage):
+            yield Chain.of(root)
+
+
+class Question:
+    """A query that has been checked."""
+
+    def __init__(self, query: pb.Query) -> None:
+        check_model(query.model)
+        self.model, self.tokens = query.model, query.tokens
+        self.num_tokens = check_tokens(self.tokens)
+        self.min_length = max(1, query.min_length)
+        self.max_length = self.num_tokens
+        if query.HasField("max_length"):
+            self.max_length = min(self.num_tokens, query.max_length)
+        self._kinds = set(query.kinds)
+        self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
+
+    def admits(self, chain: Chain) -> bool:
+        return (
+            chain.settings == self.model.settings
+            and (not self._kinds or chain.geometry.kinds <= self._kinds)
+            and self._layout in (None, chain.geometry.canonical)
+        )
+
+
+@dataclass
+class Plan:
+    length: int
+    matched: int
+    reason: pb.Reason
+    chain: Chain | None
+    uses: list[Use]
+    checkpoint: pb.Checkpoint | None
+
+    def message(self) -> pb.Plan:
+        return pb.Plan(
+            length=self.length,
+            matched=self.matched,
+            reason=self.reason,
+            layout=self.chain.geometry.layout if self.chain else None,
+            checkpoint=self.checkpoint,
+            parts=[use.part() for use in self.uses if use.record.size],
+        )
+
+
+class Search:
+    def __init__(self, tree: Tree, question: Question) -> None:
+        self._tree, self._question = tree, question
+        chains = list(chains_of(tree, question.model))
+        self._others = [chain for chain in chains if not question.admits(chain)]
+        self._prompts = [Prompt(tree, chain, question.tokens) for chain in chains if question.admits(chain)]
+        self._best: Prompt | None = None
+        self.length = 0
+        # On a tie the older chain wins: the first writer is kept.
+        for prompt in sorted(self._prompts, key=lambda prompt: prompt.chain.root.created):
+            if length := prompt.longest(max(question.min_length, self.length + 1), question.max_length):
+                self._best, self.length = prompt, length
+        self.matched = max((prompt.matched for prompt in self._prompts), default=0)
+
+    def plan(self) -> Plan:
+        if self._best is None:
+            return Plan(0, self.matched, self._reason(), None, [], None)
+        uses, checkpoint = self._best.uses(self.length)
+        return Plan(self.length, self.matched, self._reason(), self._best.chain, uses, checkpoint)
+
+    def lookup(self) -> pb.LookupResponse:
+        start, end = self._question.min_length, self.length
+        lengths = []
+        if end:
+            restorable = np.logical_or.reduce([prompt.restorable(start, end) for prompt in self._prompts])
+            edges = np.flatnonzero(np.diff(restorable, prepend=False, append=False)) + start
+            lengths = [pb.Lengths(start=a, end=b) for a, b in edges.reshape(-1, 2).tolist()]
+        return pb.LookupResponse(matched=self.matched, lengths=lengths, reason=self._reason())
+
+    def _reason(self) -> pb.Reason:
+        kind, text = self._explain()
+        return pb.Reason(kind=kind, text=text)
+
+    def _explain(self) -> "tuple[pb.Reason.Kind, str]":
+        length, matched, question = self.length, self.matched, self._question
+        if not self._prompts and not self._others:
+            return pb.Reason.NOTHING_STORED, "nothing is stored for this model"
+        if length == question.max_length > 0:
+            return pb.Reason.HIT, f"restored all {length} tokens that were asked for"
+        if any((prompt.damaged_at or 0) > length for prompt in self._prompts):
+            return pb.Reason.DAMAGED, f"what was stored past token {length} is damaged"
+        for chain in self._others if not length else ():
+            if not self._prompts or Prompt(self._tree, chain, question.tokens).matched > matched:
+                if chain.settings == question.model.settings:
+                    other = "another layout of " + ", ".join(sorted(chain.geometry.kinds))[:200]
+                else:
+                    other = chain.settings[:200] or "the defaults"
+                return pb.Reason.OTHER_SETTINGS, f"stored under other cache settings ({other})"
+        furthest = max(self._prompts, key=lambda prompt: prompt.matched)
+        reach = min(matched, question.max_length)
+        if length < reach:
+            return self._explain_shortfall(furthest, reach)
+        if furthest.diverges:
+            return pb.Reason.DIVERGED, f"diverged at token {matched} from what is stored"
+        return pb.Reason.NEW_TOKENS, f"the stored prompt ends at token {matched}; the rest is new"
+
+    def _explain_shortfall(self, furthest: Prompt, reach: int) -> "tuple[pb.Reason.Kind, str]":
+        length, matched, geometry = self.length, self.matched, furthest.chain.geometry
+        if reach < (start := geometry.layout.min_length):
+            return (
+                pb.Reason.OTHER_SETTINGS,
+                f"matched to token {matched}, but quantized rows serve only from quantized_kv_start={start}",
+            )
+        if self._question.min_length > 1:
+            detail = "the length that was asked for cannot be restored"
+        elif not (geometry.stateful or geometry.windows):
+            detail = f"a hit cannot end inside the image that starts at {length}"
+        elif length:
+            detail = f"the last checkpoint is at {length}"
+        else:
+            detail = "there is no checkpoint there or before"
+        return pb.Reason.NO_CHECKPOINT, f"matched to token {matched}, but {detail}"

@@ -1,0 +1,1 @@
+"""The RAM tier: an LRU of records in shared memory."""

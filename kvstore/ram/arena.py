@@ -1,0 +1,148 @@
+"""Shared-memory segments, and the slots allocated in them. The RAM tier's lock guards all of it."""
+
+import bisect
+import itertools
+import mmap
+import os
+import time
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvstore.limits import CHUNK_BYTES, GIB
+from kvstore.payload import Bytes
+from kvstore.ram import memory
+
+_ALIGNMENT = 64
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Segment:
+    def __init__(self, number: int, size: int) -> None:
+        self.number, self.size = number, size
+        self.descriptor = memory.open_segment()
+        # Closed with the object, so that whoever holds the segment holds a valid descriptor.
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size)
+        self.mapping = mmap.mmap(self.descriptor, size)
+        self.bytes: Bytes = np.frombuffer(self.mapping, np.uint8)
+        self.holes = [(0, size)]
+        self.used = 0
+        self.draining = False
+        self.last_freed = time.monotonic()
+
+    def take(self, wanted: int) -> Iterator["Span"]:
+        """As much as fits, in whole chunks but for the last, so that no chunk is ever split."""
+        index = 0
+        while wanted and index < len(self.holes):
+            start, end = self.holes[index]
+            size = wanted if wanted <= end - start else (end - start) // CHUNK_BYTES * CHUNK_BYTES
+            rest = [(start + _aligned(size), end)] if start + _aligned(size) < end else []
+            self.holes[index : index + 1] = rest
+            index += len(rest)
+            if size:
+                self.used += _aligned(size)
+                wanted -= size
+                yield Span(self, start, size)
+
+    def give_back(self, start: int, size: int) -> None:
+        self.used -= _aligned(size)
+        self.last_freed = time.monotonic()
+        end = start + _aligned(size)
+        index = bisect.bisect(self.holes, (start, end))
+        if index < len(self.holes) and self.holes[index][0] == end:
+            end = self.holes.pop(index)[1]
+        if index and self.holes[index - 1][1] == start:
+            index -= 1
+            start = self.holes.pop(index)[0]
+        self.holes.insert(index, (start, end))
+
+
+class Span(NamedTuple):
+    segment: Segment
+    address: int
+    size: int
+
+
+Slot = tuple[Span, ...]
+
+
+def chunks(slot: Slot) -> Iterator[Bytes]:
+    for segment, address, size in slot:
+        for start in range(address, address + size, CHUNK_BYTES):
+            yield segment.bytes[start : min(start + CHUNK_BYTES, address + size)]
+
+
+def byte_range(slot: Slot, start: int, end: int) -> Bytes:
+    """A view if the range lies in one span, else a copy."""
+    views = []
+    for segment, address, size in slot:
+        if start < size and end > 0:
+            views.append(segment.bytes[address + max(start, 0) : address + min(end, size)])
+        start, end = start - size, end - size
+    return views[0] if len(views) == 1 else np.concatenate(views)
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.segments: dict[int, Segment] = {}
+        self.used_bytes = 0
+        self._numbers = itertools.count(1)
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(segment.size for segment in self.segments.values())
+
+    def allocate(self, size: int, limit: int, replacing: bool = False) -> Slot | None:
+        """With `replacing`, draining segments do not count towards the limit: their contents are moving."""
+        spans: list[Span] = []
+        wanted = size
+        active = [segment for segment in self.segments.values() if not segment.draining]
+        room = limit - sum(segment.size for segment in (active if replacing else self.segments.values()))
+        for segment in itertools.chain(active, self._grow(room, limit)) if size else ():
+            for span in segment.take(wanted):
+                spans.append(span)
+                wanted -= span.size
+                self.used_bytes += span.size
+            if not wanted:
+                break
+        if wanted:
+            self.free(tuple(spans))
+            return None
+        return tuple(spans)
+
+    def _grow(self, room: int, limit: int) -> Iterator[Segment]:
+        # Memory goes back a segment at a time, but each costs every client one descriptor.
+        usual = max(min(limit // 16, GIB), limit // 96, 4 * CHUNK_BYTES)
+        while size := max(min(usual, room), 0) // CHUNK_BYTES * CHUNK_BYTES:
+            try:
+                segment = Segment(next(self._numbers), size)
+            except OSError:
+                return  # The system has no more to give: carry on with what is mapped.
+            self.segments[segment.number] = segment
+            room -= size
+            yield segment
+
+    def free(self, slot: Slot) -> None:
+        for segment, address, size in slot:
+            segment.give_back(address, size)
+            self.used_bytes -= size
+
+    def drain_to(self, limit: int) -> bool:
+        """Marks the emptiest segments until the others fit the limit. True if any is draining."""
+        active = sorted((s for s in self.segments.values() if not s.draining), key=lambda s: -s.used)
+        while sum(segment.size for segment in active) > limit:
+            active.pop().draining = True
+        return len(active) < len(self.segments)
+
+    def retire_empty(self, idle_seconds: float) -> list[Segment]:
+        """Takes out the empty segments that are draining or have lain idle."""
+        now = time.monotonic()
+        empty = [s for s in self.segments.values() if not s.used]
+        retired = [s for s in empty if s.draining or now - s.last_freed >= idle_seconds]
+        return [self.segments.pop(segment.number) for segment in retired]

@@ -1,0 +1,87 @@
+"""What the operating system says about memory, and its nameless shared memory."""
+
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+from pathlib import Path
+
+import psutil
+
+from kvstore.limits import GIB
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MACOS_NORMAL_PRESSURE = 1
+
+
+def open_posix_segment() -> int:
+    """macOS has no memfd. The name lives for an instant, so a crash leaks nothing."""
+    import _posixshmem  # ctypes cannot call the variadic shm_open on Apple silicon.
+
+    name = f"/kvstore-{secrets.token_hex(8)}"
+    descriptor: int = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    _posixshmem.shm_unlink(name)
+    return descriptor
+
+
+def open_segment() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("kvstore")
+    else:
+        return open_posix_segment()
+
+
+def discard_pages(mapping: mmap.mmap) -> None:
+    """Frees the pages even if a paused client still maps them. macOS frees them at the last unmap."""
+    if sys.platform == "linux":
+        mapping.madvise(mmap.MADV_REMOVE)
+
+
+def cgroup_memory(membership: str, root: Path = _CGROUP_ROOT) -> list[tuple[int, int]]:
+    """The limit and the bytes available of each control group above this process; psutil ignores them."""
+    found = []
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            base, names = root, ("memory.max", "memory.current", "")
+        elif controllers == "memory":
+            base, names = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (base / relative, *(base / parent for parent in relative.parents)):
+            try:
+                limit, used = (int((folder / name).read_text()) for name in names[:2])
+                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):
+                continue  # Not visible from here, or "max".
+            cache = sum(int(stat.get(f"{names[2]}{age}_file", 0)) for age in ("active", "inactive"))
+            found.append((limit, limit - used + cache))
+    return found
+
+
+def _limits() -> list[tuple[int, int]]:
+    memory = psutil.virtual_memory()
+    membership = Path("/proc/self/cgroup")
+    groups = cgroup_memory(membership.read_text()) if membership.exists() else []
+    return [(memory.total, memory.available), *groups]
+
+
+def total_bytes() -> int:
+    return min(limit for limit, _ in _limits())
+
+
+def _macos_pressure_level() -> int:
+    level = ctypes.c_int(_MACOS_NORMAL_PRESSURE)
+    size = ctypes.c_size_t(ctypes.sizeof(level))
+    name = b"kern.memorystatus_vm_pressure_level"
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(level), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return level.value
+
+
+def under_pressure() -> bool:
+    if sys.platform == "darwin":
+        return _macos_pressure_level() > _MACOS_NORMAL_PRESSURE
+    else:
+        return any(available < min(limit // 10, 2 * GIB) for limit, available in _limits())

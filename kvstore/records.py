@@ -1,0 +1,243 @@
+"""Records and their keys.
+
+A chain's root stands for one model, salt, settings and layout. Below it, full blocks form a tree of
+prompts. Every other record hangs from the root or from a full block, and lies in the *cell* of 256
+positions that follows that parent.
+"""
+
+import functools
+import hashlib
+import struct
+import time
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import msgpack
+import numpy as np
+import xxhash
+import zstandard
+from google.protobuf.message import DecodeError
+
+from kvstore.errors import Damage, InvalidInput
+from kvstore.layout import Geometry
+from kvstore.limits import BLOCK_TOKENS, TOKEN_BYTES
+from kvstore.v1 import kvstore_pb2 as pb
+
+FORMAT_VERSION = 1
+CELL_BYTES = BLOCK_TOKENS * TOKEN_BYTES
+PARENT_PREFIX_BYTES = 16
+
+_MIXERS = np.frombuffer(hashlib.shake_128(b"kvstore fingerprint").digest(CELL_BYTES), "<u8") | np.uint64(1)
+
+
+class Kind(IntEnum):
+    ROOT = 0
+    BLOCK = 1
+    WINDOW = 2
+    CHECKPOINT = 3
+
+
+def fingerprint(tokens: bytes) -> bytes:
+    """One non-zero byte per token, hashing all the tokens up to it.
+
+    A cell's tokens are too long for an LMDB key. Their fingerprint fits, and sorts next to the
+    fingerprints of the tokens that share its longest prefix.
+    """
+    values = np.frombuffer(tokens, "<u8")
+    sums = np.cumsum((values + np.uint64(1)) * _MIXERS[: len(values)])
+    return bytes(np.maximum(sums >> np.uint64(56), 1).astype(np.uint8))
+
+
+def common_bytes(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    differences = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return size - (differences.bit_length() + 7) // 8
+
+
+def common_tokens(a: bytes, b: bytes) -> int:
+    return common_bytes(a, b) // TOKEN_BYTES
+
+
+def cell_of(end: int) -> int:
+    """The cell that holds the last of `end` tokens."""
+    return (end - 1) // BLOCK_TOKENS
+
+
+def record_key(parent: bytes, tokens: bytes, kind: Kind = Kind.BLOCK, track: int = 0, start: int = 0) -> bytes:
+    # The tag's six bytes are no multiple of a token's eight, so it cannot pass for a block's tokens.
+    tag = b"" if kind == Kind.BLOCK else struct.pack("<BBI", kind, track, start)
+    return hashlib.sha256(parent + tag + tokens).digest()
+
+
+def path_prefix(parent: bytes, kind: Kind, track: int = 0) -> bytes:
+    return parent[:PARENT_PREFIX_BYTES] + bytes((kind, track))
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    key: bytes
+    parent: bytes
+    root: bytes
+    kind: Kind
+    track: int
+    start: int
+    end: int
+    tokens: bytes
+    """From the start of the cell to `end`."""
+    size: int
+    """Of the payload, before compression."""
+    info: bytes
+    """A root's description of its chain, or a checkpoint's message."""
+    created: int
+    lost: bool = False
+    """The payload was damaged. The record stays, so that what hangs from it does too."""
+
+    @property
+    def cell_start(self) -> int:
+        return self.end - len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def is_anchor(self) -> bool:
+        """Whether other records can hang from it."""
+        return self.kind == Kind.ROOT or (self.kind == Kind.BLOCK and len(self.tokens) == CELL_BYTES)
+
+    @property
+    def path(self) -> bytes:
+        """Its place in a tier's sorted index."""
+        tokens = self.tokens
+        if self.kind == Kind.WINDOW:
+            # Its rows serve every prompt that reaches the first of them.
+            tokens = tokens[: (self.start - self.cell_start + 1) * TOKEN_BYTES]
+        return path_prefix(self.parent, self.kind, self.track) + fingerprint(tokens) + b"\0" + self.key[:8]
+
+    def checkpoint(self) -> pb.Checkpoint:
+        try:
+            return pb.Checkpoint.FromString(self.info)
+        except DecodeError as error:
+            raise Damage("a checkpoint does not parse") from error
+
+    def fields(self) -> list[Any]:
+        tokens = zstandard.compress(self.tokens, 1)
+        where = [self.parent, self.root, int(self.kind), self.track, self.start, self.end]
+        return [*where, tokens, self.size, self.info, self.created, self.lost]
+
+    @classmethod
+    def from_fields(cls, key: bytes, fields: Any) -> "Record":
+        try:
+            parent, root, kind, track, start, end, packed, size, info, created, lost = fields
+            if not 0 <= zstandard.frame_content_size(packed) <= CELL_BYTES:
+                raise ValueError("too many tokens")
+            tokens = zstandard.decompress(packed)
+            record = cls(key, parent, root, Kind(kind), track, start, end, tokens, size, info, created, lost)
+            if not record._is_consistent():
+                raise ValueError("its fields disagree")
+        except (ValueError, TypeError, struct.error, zstandard.ZstdError) as error:
+            raise Damage(f"a record is malformed: {error}") from error
+        return record
+
+    def _is_consistent(self) -> bool:
+        numbers = (self.track, self.start, self.end, self.size, self.created)
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            return False
+        if not all(type(field) is bytes for field in (self.parent, self.root, self.info)):
+            return False
+        if self.kind == Kind.ROOT:
+            return self.root == self.key and not (self.end or self.size or self.tokens)
+        return (
+            self.key == record_key(self.parent, self.tokens, self.kind, self.track, self.start)
+            and len(self.tokens) % TOKEN_BYTES == 0
+            and self.cell_start == cell_of(self.end) * BLOCK_TOKENS >= 0
+            and self.cell_start <= self.start < self.end
+            and (self.kind == Kind.WINDOW or (self.start, self.track) == (self.cell_start, 0))
+        )
+
+
+def seal(key: bytes, *values: Any) -> bytes:
+    """msgpack with the format version, behind a checksum that is bound to `key`."""
+    body: bytes = msgpack.packb([FORMAT_VERSION, *values])
+    return xxhash.xxh3_64_digest(key + body) + body
+
+
+def unseal(key: bytes, sealed: bytes) -> list[Any]:
+    body = sealed[8:]
+    if xxhash.xxh3_64_digest(key + body) != sealed[:8]:
+        raise Damage("a record fails its checksum")
+    try:
+        version, *values = msgpack.unpackb(body)
+    except (ValueError, TypeError) as error:
+        raise Damage("a record does not parse") from error
+    if version != FORMAT_VERSION:
+        raise Damage("a record is of another format")
+    return list(values)
+
+
+def _digest(*values: Any) -> bytes:
+    return hashlib.sha256(msgpack.packb(values)).digest()
+
+
+def scope_key(model: pb.Model) -> bytes:
+    """The parent of all roots that one model has under one salt."""
+    return _digest("scope", model.id, model.salt)
+
+
+def model_id(model: pb.Model) -> str:
+    """The same under every salt. Listings show it."""
+    return _digest("model", model.id).hex()[:12]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What a root says about everything below it."""
+
+    root: Record
+    model_id: str
+    name: str
+    settings: str
+    geometry: Geometry
+
+    @staticmethod
+    def new(model: pb.Model, layout: pb.Layout) -> "Chain":
+        geometry = Geometry(layout)
+        scope = scope_key(model)
+        key = _digest("root", scope, model.settings, geometry.canonical)
+        about = (model_id(model), model.name or model.id, model.settings)
+        info = msgpack.packb([*about, layout.SerializeToString()])
+        root = Record(key, scope, key, Kind.ROOT, 0, 0, 0, b"", 0, info, time.time_ns())
+        return Chain(root, *about, geometry)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def of(root: Record) -> "Chain":
+        try:
+            identifier, name, settings, layout = msgpack.unpackb(root.info)
+            geometry = Geometry(pb.Layout.FromString(layout))
+        except (ValueError, TypeError, DecodeError, InvalidInput) as error:
+            raise Damage(f"a chain's description is malformed: {error}") from error
+        if root.key != _digest("root", root.parent, settings, geometry.canonical):
+            raise Damage("a chain's description does not match its key")
+        return Chain(root, str(identifier), str(name), str(settings), geometry)
+
+    def rows(self, parent: bytes, tokens: bytes, track: int, start: int, end: int) -> Record:
+        """A new block (track 0) or run of window rows."""
+        kind = Kind.WINDOW if track else Kind.BLOCK
+        size = (end - start) * self.geometry.token_bytes[track]
+        key = record_key(parent, tokens, kind, track, start)
+        return Record(key, parent, self.root.key, kind, track, start, end, tokens, size, b"", time.time_ns())
+
+    def checkpoint(self, parent: bytes, tokens: bytes, end: int, message: pb.Checkpoint) -> Record:
+        start = cell_of(end) * BLOCK_TOKENS
+        key = record_key(parent, tokens, Kind.CHECKPOINT, 0, start)
+        size, info = self.geometry.state_bytes(message, end), message.SerializeToString()
+        return Record(key, parent, self.root.key, Kind.CHECKPOINT, 0, start, end, tokens, size, info, time.time_ns())
+
+    def is_sound(self, record: Record) -> bool:
+        """Whether the record has its payload, and of the size that the layout demands."""
+        if record.lost or record.track >= len(self.geometry.token_bytes):
+            return False
+        if record.kind != Kind.CHECKPOINT:
+            return record.size == (record.end - record.start) * self.geometry.token_bytes[record.track]
+        try:
+            return record.size == self.geometry.state_bytes(record.checkpoint(), record.end)
+        except (Damage, InvalidInput):
+            return False

@@ -1,0 +1,1 @@
+"""The shared tier: immutable objects on S3-compatible storage."""

@@ -1,0 +1,145 @@
+"""A prefix of a bucket, through obstore. Every failure but a missing object is Unavailable."""
+
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from kvstore import payload
+from kvstore.errors import Damage, InvalidInput, Unavailable
+from kvstore.limits import MAX_DESCRIPTION_BYTES, MIB
+from kvstore.payload import Bytes
+from kvstore.records import Record, seal, unseal
+from kvstore.shared.names import Name
+
+_HEADER_SIZE = struct.Struct("<I")
+_PART_BYTES = 5 * MIB  # S3's smallest part of a multipart upload.
+_SILENCE_SECONDS = 3
+_REQUEST_SECONDS = 120
+
+
+class Listed(NamedTuple):
+    name: Name
+    size: int
+    modified: float
+
+
+def _header(record: Record) -> bytes:
+    sealed = seal(record.key, record.fields())
+    return _HEADER_SIZE.pack(len(sealed)) + sealed
+
+
+def read_header(key: bytes, reader: payload.Reader) -> Record:
+    (size,) = _HEADER_SIZE.unpack(reader.read(_HEADER_SIZE.size))
+    if size > MAX_DESCRIPTION_BYTES + MIB:
+        raise Damage("an object's header is too large")
+    return Record.from_fields(key, next(iter(unseal(key, reader.read(size))), None))
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url.strip())
+        if parts.scheme != "s3" or not parts.netloc or "@" in parts.netloc or parts.query or parts.fragment:
+            raise InvalidInput("the shared tier's address must look like s3://bucket/prefix")
+        try:
+            from obstore.exceptions import BaseError
+            from obstore.store import S3Store
+        except ImportError:
+            raise InvalidInput("the shared tier needs the s3 extra: pip install '.[s3]' in the checkout") from None
+        self.url = f"s3://{parts.netloc}/{parts.path.strip('/')}".rstrip("/")
+        self._errors = (BaseError, OSError)
+        # Without any of these, obstore would go on to ask a cloud machine's metadata service.
+        if not any(name.startswith(("AWS_ACCESS_KEY", "AWS_WEB_IDENTITY", "AWS_CONTAINER")) for name in os.environ):
+            raise InvalidInput("the shared tier needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+        endpoints = (os.environ.get(f"AWS_ENDPOINT{suffix}") for suffix in ("_URL_S3", "_URL", ""))
+        endpoint = next(filter(None, endpoints), "")
+
+        def connect(**timeouts: timedelta) -> Any:
+            options: Any = {"allow_http": endpoint.startswith("http://"), **timeouts}
+            options["connect_timeout"] = timedelta(seconds=_SILENCE_SECONDS)
+            config: Any = {"endpoint": endpoint} if endpoint else {}
+            return S3Store(
+                parts.netloc,
+                prefix=parts.path.strip("/") or None,
+                config=config,
+                client_options=options,
+                retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=1)},
+            )
+
+        whole = timedelta(seconds=_REQUEST_SECONDS)
+        try:
+            self._reads = connect(timeout=whole, read_timeout=timedelta(seconds=_SILENCE_SECONDS))
+            self._writes = connect(timeout=whole / 4)
+        except (BaseError, ValueError) as error:
+            raise InvalidInput(f"cannot use {self.url}: {str(error).splitlines()[0]}") from None
+
+    @contextmanager
+    def _translated(self, missing_is_failure: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except self._errors as error:
+            if isinstance(error, FileNotFoundError) and not missing_is_failure:
+                raise
+            # The rest of the message quotes the server's answer, which can name the access key.
+            summary = str(error).splitlines()[0].split("<", 1)[0][:300]
+            raise Unavailable(f"{self.url}: {summary}") from None
+
+    def listing(self, folder: str) -> Iterator[Listed]:
+        """kvstore's objects below a folder, page by page."""
+        with self._translated(missing_is_failure=True):
+            for page in self._reads.list(folder, chunk_size=1000):
+                for item in page:
+                    if name := Name.parse(item["path"]):
+                        yield Listed(name, item["size"], item["last_modified"].timestamp())
+
+    def modified(self, path: str) -> float | None:
+        """None if there is no such object."""
+        try:
+            with self._translated():
+                stamp: float = self._reads.head(path)["last_modified"].timestamp()
+                return stamp
+        except FileNotFoundError:
+            return None
+
+    @contextmanager
+    def read(self, path: str, piece_bytes: int) -> Iterator[tuple[payload.Reader, float]]:
+        """An object's bytes as they arrive, and its time. Raises FileNotFoundError."""
+        with self._translated():
+            result = self._reads.get(path)
+            modified = result.meta["last_modified"].timestamp()
+            yield (
+                payload.Reader(np.frombuffer(piece, np.uint8) for piece in result.stream(piece_bytes)),
+                modified,
+            )
+
+    def write(self, path: str, record: Record, chunks: Iterable[Bytes]) -> int:
+        """Returns the object's size. It appears whole or not at all."""
+        sizes = []
+
+        def fragments() -> Iterator[bytes]:
+            frames = (fragment.tobytes() for fragment in payload.encode(record.key, chunks))
+            for fragment in itertools.chain([_header(record)], frames):
+                sizes.append(len(fragment))
+                yield fragment
+
+        with self._translated(missing_is_failure=True):
+            if record.size <= _PART_BYTES:
+                self._writes.put(path, b"".join(fragments()), use_multipart=False)
+            else:
+                self._writes.put(path, fragments(), chunk_size=_PART_BYTES, max_concurrency=1)
+        return sum(sizes)
+
+    def write_empty(self, path: str) -> None:
+        with self._translated(missing_is_failure=True):
+            self._writes.put(path, b"")
+
+    def delete(self, paths: Sequence[str]) -> None:
+        with self._translated(missing_is_failure=True):
+            for start in range(0, len(paths), 1000):
+                self._writes.delete(list(paths[start : start + 1000]))

@@ -1,0 +1,46 @@
+"""What was evicted here on purpose, and so must not come back from the bucket until it is put again."""
+
+import time
+
+from kvstore.records import Chain, Kind, Record
+from kvstore.shared import names
+from kvstore.shared.names import Name
+from kvstore.ssd.directory import Directory
+
+_MAX_CELLS = 50_000
+
+
+class Evicted:
+    """Hides objects by folder, or by cell, kind and hint; only those written before the eviction."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, float] = {}
+        self._cells: dict[str, dict[str, float]] = {}
+        self._directory: Directory | None = None
+
+    def attach(self, directory: Directory) -> None:
+        folders, cells = directory.read_note("evicted") or ({}, {})
+        self._folders, self._cells, self._directory = folders | self._folders, cells | self._cells, directory
+
+    def save(self) -> None:
+        while len(self._cells) > _MAX_CELLS:
+            del self._cells[next(iter(self._cells))]
+        if self._directory:
+            self._directory.write_note("evicted", [self._folders, self._cells])
+
+    def add_folder(self, folder: str) -> None:
+        self._folders[folder] = time.time()
+
+    def add_record(self, chain: Chain, record: Record) -> None:
+        if record.kind in (Kind.BLOCK, Kind.CHECKPOINT):  # Window rows are of no use without their block.
+            cell = f"{names.cell_folder(names.chain_folder(chain), record.parent)}/{record.kind:d}"
+            self._cells[cell] = self._cells.get(cell, {}) | {names.hint(record.tokens): time.time()}
+
+    def hides(self, path: str, modified: float) -> bool:
+        steps = path.split("/")
+        times = [self._folders.get("/".join(steps[:depth]), 0) for depth in (1, 2, 3)]
+        if self._cells and (name := Name.parse(path)):
+            # The shorter blocks that an evicted one once replaced are still in the bucket too.
+            hints = self._cells.get("/".join([*steps[:-1], f"{name.kind:d}"]), {})
+            times += [when for hint, when in hints.items() if hint.startswith(name.hint)]
+        return modified <= max(times)

@@ -1,0 +1,63 @@
+"""The state of the connection to the bucket: its counters, and the back-off after a failure."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+from kvstore.shared.bucket import Bucket
+from kvstore.text import printable
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_REMEMBER_SECONDS = 600.0
+_MAX_REMEMBERED = 20_000
+
+
+class Link:
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
+        self.requests = ThreadPoolExecutor(16, "kvstore-shared")
+        self.problem = ""
+        self.errors = self.damaged = self.bytes_uploaded = self.bytes_downloaded = 0
+        self._pause_seconds = self._retry_at = 0.0
+        self._seen: OrderedDict[bytes, float] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._retry_at
+
+    def failed(self, problem: str) -> None:
+        with self._lock:
+            if not self.problem:
+                log.warning("the shared tier is away (%s); carrying on without it", printable(problem))
+            self.problem = problem
+            self.errors += 1
+            if not self.is_resting:
+                self._pause_seconds = min(2 * self._pause_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+                self._retry_at = time.monotonic() + self._pause_seconds
+
+    def worked(self) -> None:
+        with self._lock:
+            if self.problem:
+                log.info("the shared tier is back")
+            self.problem, self._pause_seconds, self._retry_at = "", 0.0, 0.0
+
+    def remember(self, key: bytes) -> None:
+        """Notes that the bucket has a record, so that the next turns need not ask again."""
+        with self._lock:
+            self._seen[key] = time.monotonic()
+            self._seen.move_to_end(key)
+            if len(self._seen) > _MAX_REMEMBERED:
+                self._seen.popitem(last=False)
+
+    def remembers(self, key: bytes) -> bool:
+        return self._seen.get(key, -_REMEMBER_SECONDS) > time.monotonic() - _REMEMBER_SECONDS
+
+    def forget_all(self) -> None:
+        with self._lock:
+            self._seen.clear()

@@ -1,0 +1,81 @@
+"""Where each record lies in the bucket.
+
+    v1/MODEL/SCOPE/PARENT/NAME                  a record, listed with its siblings
+    v1/MODEL/SCOPE/marks/A1024/A128/A16/NAME    empty: says that a checkpoint exists
+
+A1024 is the parent of the cell at the last multiple of 1,024 cells, and so on. One listing then finds
+the checkpoints near a position, and at most three wider ones find all the others.
+"""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvstore.records import FORMAT_VERSION, PARENT_PREFIX_BYTES, Chain, Kind, Record, fingerprint
+
+TOP = f"v{FORMAT_VERSION}"
+MARK_LEVELS = (1024, 128, 16)
+_HINT_STEP = 8
+_PATH = re.compile(
+    rf"{TOP}/[0-9a-f]{{12}}/[0-9a-f]{{32}}/(?:(?P<parent>[0-9a-f]{{32}})|marks(?:/[0-9a-f]{{16}}){{3}})/"
+    r"(?P<kind>[0-3])-(?P<track>\d{1,2})-(?P<start>\d{1,8})-(?P<end>\d{1,8})-"
+    r"(?P<hint>(?:[0-9a-f]{2})*)-(?P<key>[0-9a-f]{64})"
+)
+
+
+class Name(NamedTuple):
+    path: str
+    parent: bytes | None
+    """Its first bytes; None for a mark."""
+    kind: Kind
+    track: int
+    start: int
+    end: int
+    hint: str
+    key: bytes
+
+    @classmethod
+    def parse(cls, path: str) -> "Name | None":
+        """None for anything that kvstore did not name."""
+        match = _PATH.fullmatch(path)
+        if match is None:
+            return None
+        parent = bytes.fromhex(match["parent"]) if match["parent"] else None
+        kind, track, start, end = (int(match[field]) for field in ("kind", "track", "start", "end"))
+        return cls(path, parent, Kind(kind), track, start, end, match["hint"], bytes.fromhex(match["key"]))
+
+
+def hint(tokens: bytes) -> str:
+    """Every eighth byte of the fingerprint: enough to choose which siblings to look at."""
+    return fingerprint(tokens)[_HINT_STEP - 1 :: _HINT_STEP].hex()
+
+
+def scope_folder(model_id: str, scope: bytes) -> str:
+    return f"{TOP}/{model_id}/{scope[:PARENT_PREFIX_BYTES].hex()}"
+
+
+def chain_folder(chain: Chain) -> str:
+    return scope_folder(chain.model_id, chain.root.parent)
+
+
+def cell_folder(folder: str, parent: bytes) -> str:
+    return f"{folder}/{parent[:PARENT_PREFIX_BYTES].hex()}"
+
+
+def _leaf(record: Record) -> str:
+    numbers = f"{record.kind:d}-{record.track}-{record.start}-{record.end}"
+    return f"{numbers}-{hint(record.tokens)}-{record.key.hex()}"
+
+
+def record_path(folder: str, record: Record) -> str:
+    return f"{cell_folder(folder, record.parent)}/{_leaf(record)}"
+
+
+def mark_folders(folder: str, anchor: Callable[[int], bytes], cell: int) -> list[str]:
+    """The folders that hold the cell's marks, narrowest first."""
+    steps = [anchor(cell // level * level)[:8].hex() for level in MARK_LEVELS]
+    return ["/".join([folder, "marks", *steps[:depth]]) for depth in range(len(steps), -1, -1)]
+
+
+def mark_path(folder: str, anchor: Callable[[int], bytes], cell: int, checkpoint: Record) -> str:
+    return f"{mark_folders(folder, anchor, cell)[0]}/{_leaf(checkpoint)}"

@@ -1,0 +1,1 @@
+"""The SSD tier: an LMDB index over LMDB volumes."""

@@ -1,0 +1,134 @@
+"""One LMDB file, with the guards that LMDB lacks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import lmdb.verify
+
+from kvstore.errors import Damage
+from kvstore.limits import MAX_CALLS
+from kvstore.ssd.directory import allocated_bytes
+
+Transaction = Any
+
+
+def verify_structure(path: Path) -> None:
+    """Walks the pages with plain reads. LMDB trusts them, and a bad one can crash it."""
+    try:
+        problems = lmdb.verify.verify(str(path), subdir=False)  # type: ignore[no-untyped-call]
+    except Exception as error:  # On arbitrary bytes the walk itself can fail in many ways.
+        raise Damage(f"{path.name} cannot be read: {error}") from error
+    if problems:
+        raise Damage(f"{path.name} is corrupt: {problems[0]}")
+
+
+def unlink(path: Path) -> None:
+    """An open Database is never closed under its readers: the last of them lets it go."""
+    path.unlink(missing_ok=True)
+    Path(f"{path}-lock").unlink(missing_ok=True)
+
+
+def disk_bytes(path: Path) -> int:
+    return allocated_bytes(path) + allocated_bytes(Path(f"{path}-lock"))
+
+
+class Database:
+    def __init__(self, path: Path, tables: tuple[str, ...], map_bytes: int, create: bool) -> None:
+        self.path = path
+        if not create and not (path.exists() and path.stat().st_size):
+            raise Damage(f"{path.name} is missing")
+        with self._translated():
+            # metasync=False keeps the file sound through a power cut at one flush a commit; sync() does the rest.
+            self._env: Any = lmdb.open(
+                str(path),
+                map_size=map_bytes,
+                subdir=False,
+                metasync=False,
+                mode=0o600,
+                max_readers=4 * MAX_CALLS,
+                max_dbs=len(tables),
+                lib_version=0,
+            )
+            self.page_bytes: int = self._env.stat()["psize"]
+            self._size = self._needed_size()
+            self.check_size()
+            self.tables = [self._env.open_db(name.encode(), create=create) for name in tables]
+
+    def _needed_size(self) -> int:
+        return int(self._env.info()["last_pgno"] + 1) * self.page_bytes
+
+    def check_size(self) -> None:
+        """Reading a mapped page past the end of a truncated file would kill the process."""
+        try:
+            needed = self._size
+            if self.path.stat().st_size < needed:
+                raise Damage(f"{self.path.name} is truncated")
+        except FileNotFoundError:
+            raise Damage(f"{self.path.name} is missing") from None
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        """Turns LMDB's errors into OSError for the machine's faults, and Damage for the file's."""
+        try:
+            yield
+        except lmdb.Error as error:
+            of_machine = (lmdb.Error, lmdb.DiskError, lmdb.MemoryError, lmdb.LockError, lmdb.ReadonlyError)
+            if type(error) in (*of_machine, lmdb.ReadersFullError):
+                raise OSError(str(error)) from error
+            raise Damage(f"{self.path.name}: {error}") from error
+
+    @contextmanager
+    def read(self, buffers: bool = False) -> Iterator[Transaction]:
+        with self._translated(), self._env.begin(buffers=buffers) as txn:
+            yield txn
+
+    def get(self, table: Any, key: bytes) -> bytes | None:
+        """One value, without the cost of read()'s two context managers."""
+        try:
+            with self._env.begin(table) as txn:
+                value: bytes | None = txn.get(key)
+                return value
+        except lmdb.Error:
+            with self._translated():
+                raise
+
+    @contextmanager
+    def write(self) -> Iterator[Transaction]:
+        self.check_size()
+        with self._translated(), self._env.begin(write=True) as txn:
+            yield txn
+        # LMDB does not write pages that a transaction took and freed again, even at the file's end.
+        size = self._needed_size()
+        if self.path.stat().st_size < size:
+            os.truncate(self.path, size)
+        self._size = size
+
+    def used_bytes(self) -> int:
+        with self.read() as txn:
+            stats = [txn.stat(table) for table in self.tables]
+        pages: int = sum(s["branch_pages"] + s["leaf_pages"] + s["overflow_pages"] for s in stats)
+        return pages * self.page_bytes
+
+    def sync(self) -> None:
+        with self._translated():
+            self._env.sync(True)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def scan(self, table: Any, batch: int = 1000) -> Iterator[tuple[bytes, bytes]]:
+        """Every item, in short transactions: an open reader stops the reuse of pages."""
+        start = b""
+        while True:
+            with self.read() as txn:
+                cursor = txn.cursor(table)
+                found = cursor.set_range(start) if start else cursor.first()
+                items = [item for _, item in zip(range(batch), cursor, strict=False)] if found else []
+            yield from items
+            if len(items) < batch:
+                return
+            start = items[-1][0] + b"\0"

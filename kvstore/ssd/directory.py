@@ -1,0 +1,124 @@
+"""The store's directory: who may use it, what is in it, and how it was left."""
+
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from kvstore.addresses import SOCKET_LOCK
+from kvstore.errors import Damage, InvalidInput
+from kvstore.records import FORMAT_VERSION, seal, unseal
+
+# The version is in a name, where no damage to a file's contents can alter it.
+_MARKER = re.compile(r"kvstore-format-(\d+)")
+_DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
+_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|pins|evicted|uploads)\.kvs(\.new)?")
+_HARMLESS = {".DS_Store", "lost+found"}
+
+
+def allocated_bytes(path: Path) -> int:
+    try:
+        return path.stat().st_blocks * 512
+    except FileNotFoundError:
+        return 0
+
+
+def holds_store(path: Path) -> bool:
+    return any(path.glob("kvstore-format-*"))
+
+
+class Directory:
+    """Holds the directory's lock until closed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise InvalidInput(f"cannot use {path} as the store's directory: {error.strerror}") from error
+        try:
+            self._claim()
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidInput(f"another kvstored is using {self.path}") from None
+        if os.fstat(self._descriptor).st_uid != os.geteuid():
+            raise InvalidInput(f"{self.path} belongs to another user")
+        names = set(os.listdir(self.path)) - _HARMLESS
+        versions = [int(match[1]) for name in names if (match := _MARKER.fullmatch(name))]
+        if max(versions, default=0) > FORMAT_VERSION:
+            raise InvalidInput(
+                f"{self.path} holds a store of format {max(versions)}, and this release reads format "
+                f"{FORMAT_VERSION}; upgrade kvstore or choose another --dir"
+            )
+        sockets = {name for name in names if (self.path / name).is_socket() or name.endswith(SOCKET_LOCK)}
+        foreign = sorted(name for name in names - sockets if not _OURS.fullmatch(name))
+        if foreign and not versions:
+            raise InvalidInput(
+                f"{self.path} holds files that are not kvstore's, such as {foreign[0]!r}; choose an empty --dir"
+            )
+        os.fchmod(self._descriptor, 0o700)
+        if not versions:
+            (self.path / f"kvstore-format-{FORMAT_VERSION}").touch(0o600)
+        for name in names:
+            if _OURS.fullmatch(name) and name.endswith((".new", ".new-lock")):
+                (self.path / name).unlink()
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def database(self, kind: str, number: int) -> Path:
+        return self.path / f"{kind}-{number:08}.mdb"
+
+    def numbers(self, kind: str) -> list[int]:
+        matches = (_DATABASE.fullmatch(name) for name in os.listdir(self.path))
+        return sorted(int(match[2]) for match in matches if match and match[1] == kind)
+
+    def free_bytes(self) -> tuple[int, int]:
+        """Free and total space of the file system."""
+        usage = shutil.disk_usage(self.path)
+        return usage.free, usage.total
+
+    def allocated_bytes(self, pattern: str = "*") -> int:
+        return sum(allocated_bytes(path) for path in self.path.glob(pattern))
+
+    def read_note(self, name: str) -> Any:
+        """A small file's contents; None if it is missing or damaged."""
+        try:
+            return unseal(name.encode(), (self.path / f"{name}.kvs").read_bytes())[0]
+        except (OSError, Damage):
+            return None
+
+    def write_note(self, name: str, value: Any) -> None:
+        draft = self.path / f"{name}.kvs.new"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(seal(name.encode(), value))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / f"{name}.kvs")
+
+    def _signature(self) -> list[list[Any]]:
+        stats = ((path.name, path.stat()) for path in sorted(self.path.glob("*.mdb")))
+        return [[name, stat.st_size, stat.st_mtime_ns] for name, stat in stats]
+
+    def mark_clean(self) -> None:
+        self.write_note("clean", self._signature())
+
+    def take_clean_mark(self) -> bool:
+        """Whether the databases are just as an orderly stop left them."""
+        signature = self._signature()
+        clean: bool = not signature or self.read_note("clean") == signature
+        (self.path / "clean.kvs").unlink(missing_ok=True)
+        self.sync()
+        return clean

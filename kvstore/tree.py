@@ -1,0 +1,128 @@
+"""The tiers seen as one tree of records, and the searches in it."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from kvstore.limits import TOKEN_BYTES
+from kvstore.records import (
+    PARENT_PREFIX_BYTES,
+    Kind,
+    Record,
+    common_bytes,
+    common_tokens,
+    fingerprint,
+    path_prefix,
+    record_key,
+)
+
+# Among blocks that match equally far the oldest is used, but a crowd of them is not searched.
+_MAX_TIES = 8
+
+
+class Tier(Protocol):
+    def find(self, key: bytes) -> Record | None: ...
+
+    def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """The path and key that sort next after `path`, or next before it."""
+
+
+class Tree:
+    """Holds no lock: whatever it returns may have been evicted since."""
+
+    def __init__(self, *tiers: Tier) -> None:
+        # Fastest first. A record reaches the SSD before it leaves RAM, so asking in this order misses none.
+        self.tiers = tiers
+
+    def find(self, key: bytes) -> Record | None:
+        lost = None
+        for tier in self.tiers:
+            record = tier.find(key)
+            if record and not record.lost:
+                return record
+            lost = lost or record
+        return lost
+
+    def _step(self, prefix: bytes, path: bytes, reverse: bool = False) -> tuple[bytes, bytes] | None:
+        found = [n for tier in self.tiers if (n := tier.neighbour(path, reverse)) and n[0].startswith(prefix)]
+        return (max if reverse else min)(found, default=None)
+
+    def _scan(self, prefix: bytes, path: bytes, reverse: bool = False) -> Iterator[tuple[bytes, bytes]]:
+        while step := self._step(prefix, path, reverse):
+            yield step
+            path = step[0]
+
+    def children(self, parent: bytes, kind: Kind | None = None) -> Iterator[Record]:
+        prefix = parent[:PARENT_PREFIX_BYTES] + (b"" if kind is None else bytes((kind,)))
+        for _, key in self._scan(prefix, prefix):
+            if (record := self.find(key)) and record.parent == parent:
+                yield record
+
+    def has_children(self, parent: bytes) -> bool:
+        return next(self.children(parent), None) is not None
+
+    def descendants(self, record: Record) -> Iterator[Record]:
+        """The record and all below it, children first. They may be removed while this runs."""
+        stack = [(record, self.children(record.key))]
+        while stack:
+            child = next(stack[-1][1], None)
+            if child is None:
+                yield stack.pop()[0]
+            elif child.is_anchor:
+                stack.append((child, self.children(child.key)))
+            else:
+                yield child
+
+    def lineage(self, record: Record) -> list[Record] | None:
+        """From the root down to the record; None if part of it is gone."""
+        line = [record]
+        while line[-1].kind != Kind.ROOT:
+            parent = self.find(line[-1].parent)
+            if parent is None:
+                return None
+            line.append(parent)
+        return line[::-1]
+
+    def along(self, parent: bytes, tokens: bytes, kind: Kind, track: int = 0) -> Iterator[Record]:
+        """The records of a cell that end within `tokens` (window rows: that begin there), longest first."""
+        prefix = path_prefix(parent, kind, track)
+        if not self._step(prefix, prefix):
+            return
+        target = prefix + fingerprint(tokens)
+        cursor = target + b"\1"
+        while step := self._step(prefix, cursor, reverse=True):
+            path, key = step
+            shared = common_bytes(path, target)
+            if path[shared]:
+                # It turns off here, so the next that could lie along the tokens ends here at the latest.
+                cursor = min(path, target[:shared] + b"\1")
+                continue
+            cursor = path
+            record = self.find(key)
+            size = (shared - len(prefix)) * TOKEN_BYTES
+            if record and record.parent == parent and record.tokens[:size] == tokens[:size]:
+                yield record
+
+    def nearest_block(self, parent: bytes, tokens: bytes, whole: bool = False) -> tuple[Record | None, int]:
+        """The block that shares most of `tokens`, and how many. With `whole`, lost blocks do not count."""
+        exact = self.find(record_key(parent, tokens))
+        if exact and not (whole and exact.lost):
+            return exact, len(tokens) // TOKEN_BYTES
+        prefix = path_prefix(parent, Kind.BLOCK)
+        target = prefix + fingerprint(tokens)
+        best: Record | None = None
+        best_count = 0
+        for reverse in (True, False):
+            ties = 0
+            for path, key in self._scan(prefix, target, reverse):
+                # Fingerprints may agree for longer than the tokens do, never for shorter.
+                bound = common_bytes(path, target) - len(prefix)
+                ties += bound == best_count
+                if bound < max(best_count, 1) or ties > _MAX_TIES:
+                    break
+                block = self.find(key)
+                if not block or block.parent != parent or (whole and block.lost):
+                    continue
+                count = common_tokens(block.tokens, tokens)
+                if count > best_count or (best and count == best_count and block.created < best.created):
+                    best, best_count = block, count
+        return best, best_count
