@@ -1,0 +1,1 @@
+"""The daemon: the gRPC service, its options, start and stop, metrics."""

@@ -1,0 +1,3 @@
+from kvstored.main import main
+
+main(prog_name="kvstored")

@@ -1,0 +1,85 @@
+"""Starts and stops the daemon."""
+
+import logging
+import os
+import resource
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import click
+
+from kvstore.errors import KVStoreError
+from kvstore.options import Options, daemon_flags, resolve
+from kvstore.text import format_size, printable
+
+log = logging.getLogger("kvstored")
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    _STOP_SIGNALS.add(signal.SIGHUP)
+_WANTED_DESCRIPTORS = 10240  # The most that macOS grants without ceremony.
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _prepare_process(options: Options) -> None:
+    os.umask(0o077)  # The store holds prompts.
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=options.log_level.upper(), handlers=[handler])
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+    # Before any thread starts, so that the signals wait for the main one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _serve(options: Options) -> None:
+    # Imported here so that --help and a mistyped option answer at once.
+    from kvstore.store import Config, Store
+    from kvstored.listeners import Listeners
+
+    with ExitStack() as stack:
+        listeners = Listeners(options, stack)
+        store = Store(Config(options.dir, options.budget, options.disk_budget, options.daily_write_cap, options.shared))
+        stack.callback(store.close)
+        if options.metrics:
+            from kvstored.metrics import serve_metrics
+
+            serve_metrics(store, options.metrics)
+        stack.callback(listeners.stop)
+        listeners.start(store)
+        space = store.writer.space
+        log.info(
+            "listening on %s with %s of RAM and %s",
+            ", ".join(map(str, options.listen)),
+            format_size(store.ram.budget_bytes),
+            f"{format_size(space.budget_bytes)} of SSD in {options.dir}" if space else "no SSD tier",
+        )
+        signal.sigwait(_STOP_SIGNALS)
+    log.info("stopped")
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@daemon_flags
+@click.version_option(package_name="mlx-kvstore")
+def main(**flags: Any) -> None:
+    """Keep MLX prompt caches in RAM and on SSD, for every worker on this machine.
+
+    Each option can also be given as a variable, such as KVSTORE_DISK_BUDGET.
+    """
+    try:
+        options = resolve(flags)
+        _prepare_process(options)
+        _serve(options)
+    except (KVStoreError, OSError) as error:
+        sys.exit(f"kvstored: {printable(str(error))}")
+    # All is flushed. A thread that waits on a dead bucket or a paused client must not hold up the exit.
+    logging.shutdown()
+    os._exit(0)

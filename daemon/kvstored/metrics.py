@@ -1,0 +1,77 @@
+"""The stats as Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvstore.addresses import TcpAddress
+from kvstore.errors import InvalidInput
+from kvstore.store import Store
+
+_COUNTERS = {
+    "gets": "Gets answered",
+    "puts": "Puts answered",
+    "tokens_asked": "Tokens in the prompts of all gets",
+    "bytes_received": "Payload bytes that clients sent",
+    "bytes_written": "Payload bytes written to the SSD",
+    "bytes_saved_by_dedup": "Payload bytes that puts did not have to send",
+    "bytes_saved_by_compression": "Payload bytes that compression kept off the SSD",
+    "damaged": "Times that damage was found",
+}
+_GAUGES = {
+    "bytes_written_today": "Payload bytes written to the SSD since midnight",
+    "unwritten_bytes": "Bytes queued for the SSD",
+    "pinned_bytes": "Bytes pinned",
+    "restore_p50_seconds": "Median time of the last 1,024 hits",
+    "restore_p99_seconds": "99th percentile of the time of the last 1,024 hits",
+    "uptime_seconds": "Time since the daemon started",
+}
+
+
+def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[str, int]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family
+
+
+class _StatsCollector(Collector):
+    """Models appear by id alone: the port has no token, and names come from clients."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._store.stats()
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"kvstore_{name}", text, getattr(stats, name))
+        for name, text in _GAUGES.items():
+            yield GaugeMetricFamily(f"kvstore_{name}", text, getattr(stats, name))
+        tiers = {"ram": stats.ram, "ssd": stats.ssd}
+        for name, text in (("used_bytes", "Fill"), ("budget_bytes", "Budget"), ("records", "Records")):
+            family = GaugeMetricFamily(f"kvstore_{name}", f"{text} of each tier", labels=["tier"])
+            yield _labelled(family, {tier: getattr(fill, name) for tier, fill in tiers.items()})
+        evictions = CounterMetricFamily("kvstore_evictions", "Records evicted for room", labels=["tier"])
+        yield _labelled(evictions, {tier: fill.evictions for tier, fill in tiers.items()})
+        served = {tier: fill.tokens_served for tier, fill in tiers.items()}
+        problems = {tier: int(bool(fill.problem)) for tier, fill in tiers.items()}
+        if stats.HasField("shared"):
+            shared = stats.shared
+            served["shared"], problems["shared"] = shared.tokens_served, int(bool(shared.problem))
+            yield CounterMetricFamily("kvstore_shared_errors", "Failed requests to the bucket", shared.errors)
+            yield GaugeMetricFamily("kvstore_shared_pending_uploads", "Puts to upload", shared.pending_uploads)
+        yield _labelled(CounterMetricFamily("kvstore_tokens_served", "Tokens restored", labels=["tier"]), served)
+        yield _labelled(GaugeMetricFamily("kvstore_problem", "1 if a tier is impaired", labels=["tier"]), problems)
+        yield _labelled(CounterMetricFamily("kvstore_misses", "Misses", labels=["reason"]), dict(stats.misses))
+        sizes = GaugeMetricFamily("kvstore_model_bytes", "Bytes stored, before compression", labels=["model"])
+        yield _labelled(sizes, {model.id: model.bytes for model in stats.models})
+
+
+def serve_metrics(store: Store, address: TcpAddress) -> None:
+    registry = CollectorRegistry()
+    registry.register(_StatsCollector(store))
+    try:
+        start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise InvalidInput(f"cannot serve metrics on {address}: {error.strerror}") from error

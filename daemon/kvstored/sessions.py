@@ -1,0 +1,107 @@
+"""The side socket over which local clients receive the RAM tier's segments.
+
+Every message is one `NOTICE`. A session ends when either side closes the socket.
+"""
+
+import os
+import secrets
+import selectors
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from kvstore.limits import MAX_CONNECTIONS
+from kvstore.notices import Notice, pack_notice
+from kvstore.ram.arena import Segment, Slot
+from kvstore.ram.tier import RamTier
+
+_SEND_SECONDS = 2.0
+
+
+class Session:
+    def __init__(self, connection: socket.socket, ram: RamTier) -> None:
+        self.id = secrets.token_bytes(16)
+        self._connection, self._ram = connection, ram
+        self._shared: set[int] = set()
+        self._abandoned: list[Slot] | None = []
+        self._lock = threading.Lock()
+
+    def share(self, segment: Segment) -> None:
+        """Sends a segment unless the client has it. Raises OSError if the session is over."""
+        with self._lock:
+            if segment.number not in self._shared:
+                notice = pack_notice(Notice.MAP, segment.number, segment.size)
+                socket.send_fds(self._connection, [notice], [segment.descriptor])
+                self._shared.add(segment.number)
+
+    def withdraw(self, number: int) -> None:
+        with self._lock, suppress(OSError):
+            if number in self._shared:
+                self._shared.remove(number)
+                self._connection.sendall(pack_notice(Notice.UNMAP, number, 0))
+
+    def abandon(self, slot: Slot) -> None:
+        """Keeps a slot out of use for as long as the client could still write to it."""
+        with self._lock:
+            if self._abandoned is not None:
+                self._abandoned.append(slot)
+                return
+        self._ram.free(slot)
+
+    def end(self) -> None:
+        with self._lock:
+            abandoned, self._abandoned = self._abandoned or [], None
+            self._connection.close()
+        for slot in abandoned:
+            self._ram.free(slot)
+
+
+class Sessions:
+    def __init__(self, ram: RamTier) -> None:
+        self._ram = ram
+        self._sessions: dict[bytes, Session] = {}
+        self._selector = selectors.DefaultSelector()
+        ram.on_retire = self._withdraw
+
+    def get(self, session_id: bytes) -> Session | None:
+        return self._sessions.get(session_id)
+
+    def listen(self, path: Path) -> None:
+        """The caller holds the lock on the address."""
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        listener.listen(MAX_CONNECTIONS)
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ, listener)
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="kvstored-sessions", daemon=True).start()
+
+    def _withdraw(self, number: int) -> None:
+        for session in list(self._sessions.values()):
+            session.withdraw(number)
+
+    def _run(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                if isinstance(key.data, Session):  # Clients send nothing, so this is the end.
+                    self._selector.unregister(key.fileobj)
+                    self._sessions.pop(key.data.id).end()
+                else:
+                    with suppress(OSError):
+                        self._accept(key.data)
+
+    def _accept(self, listener: socket.socket) -> None:
+        connection, _ = listener.accept()
+        if len(self._sessions) >= MAX_CONNECTIONS:
+            connection.close()  # The client streams instead.
+            return
+        connection.settimeout(_SEND_SECONDS)
+        session = Session(connection, self._ram)
+        self._sessions[session.id] = session
+        self._selector.register(connection, selectors.EVENT_READ, session)
+        halves = (int.from_bytes(half, "little") for half in (session.id[:8], session.id[8:]))
+        connection.sendall(pack_notice(Notice.HELLO, *halves))

@@ -1,0 +1,160 @@
+"""Moves the windows of a Get or a Put over one call: as leases on shared memory, or as pieces."""
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import xxhash
+
+from kvstore.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.limits import MAX_PIECE_BYTES, MAX_STREAMS, MIB
+from kvstore.payload import Bytes
+from kvstore.planner import Plan
+from kvstore.ram.arena import chunks
+from kvstore.store import Store
+from kvstore.transfers import Window
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.watchdog import Watchdog
+from kvstored.sessions import Session, Sessions
+
+Request = TypeVar("Request", pb.GetRequest, pb.PutRequest)
+
+# How long a client may take over a step, and the slowest that it may copy.
+LEASE_SECONDS = 10.0
+_SLOWEST_COPY_BYTES_PER_SECOND = 50 * MIB
+_STREAM_WAIT_SECONDS = 2.0
+
+
+class Exhausted(KVStoreError):
+    """Too many at once."""
+
+
+class _Call(Generic[Request]):
+    def __init__(self, requests: Iterator[Request], context: Any, watchdog: Watchdog) -> None:
+        self._requests: Iterator[Request] = requests
+        self._context, self._watchdog = context, watchdog
+
+    def deadline(self, num_bytes: int = 0) -> Any:
+        """Ends the call, and with it its leases, if the client dawdles."""
+        return self._watchdog.limit(LEASE_SECONDS + num_bytes / _SLOWEST_COPY_BYTES_PER_SECOND, self._context.cancel)
+
+    def expect(self, step: str, num_bytes: int = 0) -> Request:
+        with self.deadline(num_bytes):
+            request = next(self._requests, None)
+        if request is None or request.WhichOneof("step") != step:
+            got = "the end of the stream" if request is None else repr(request.WhichOneof("step"))
+            raise InvalidInput(f"expected {step!r} and got {got}")
+        return request
+
+
+def _lease(window: Window, session: Session) -> tuple[pb.Lease, int]:
+    spans = []
+    for part, slot in window:
+        offset = 0
+        for segment, address, size in slot:
+            try:
+                session.share(segment)
+            except OSError:
+                raise Unavailable("the shared-memory session has ended") from None
+            spans.append(pb.Span(part=part, offset=offset, size=size, segment=segment.number, address=address))
+            offset += size
+    return pb.Lease(spans=spans), sum(span.size for span in spans)
+
+
+def _fill(call: _Call[pb.PutRequest], part: int, targets: Iterator[Bytes]) -> None:
+    data: Bytes = np.empty(0, np.uint8)
+    offset = 0
+    for target in targets:
+        while len(target):
+            if not len(data):
+                piece = call.expect("piece").piece
+                data = np.frombuffer(piece.data, np.uint8)
+                if (piece.part, piece.offset) != (part, offset):
+                    raise InvalidInput(
+                        f"expected part {part} from byte {offset}, and got part {piece.part} from {piece.offset}"
+                    )
+                if not 0 < len(data) <= MAX_PIECE_BYTES:
+                    raise InvalidInput(f"a piece holds 1 to {MAX_PIECE_BYTES} bytes, and this one {len(data)}")
+                if piece.HasField("xxh3") and piece.xxh3 != xxhash.xxh3_64_intdigest(data.data):
+                    raise InvalidInput(f"a piece of part {part} fails its checksum")
+            count = min(len(target), len(data))
+            target[:count] = data[:count]
+            target, data, offset = target[count:], data[count:], offset + count
+    if len(data):
+        raise InvalidInput(f"part {part} has {offset} bytes, and {offset + len(data)} were sent")
+
+
+class Streams:
+    def __init__(self, store: Store, sessions: Sessions) -> None:
+        self._store, self._sessions = store, sessions
+        self._watchdog = Watchdog()
+        self._streams = threading.BoundedSemaphore(MAX_STREAMS)
+
+    def _begin_stream(self, stack: ExitStack) -> None:
+        """Each stream holds a few pieces in the heap, so their number is bounded."""
+        if not self._streams.acquire(timeout=_STREAM_WAIT_SECONDS):
+            raise Exhausted(f"{MAX_STREAMS} transfers are streaming already")
+        stack.callback(self._streams.release)
+
+    def get(self, requests: Iterator[pb.GetRequest], context: Any) -> Generator[pb.GetResponse, None, None]:
+        call = _Call(requests, context, self._watchdog)
+        start = call.expect("start").start
+        session = self._sessions.get(start.session)
+        self._store.activity.note_misses_while_away(start.misses_while_away)
+        with ExitStack() as stack:
+            streaming = False
+            for step in stack.enter_context(closing(self._store.get(start.query))):
+                if isinstance(step, Plan):
+                    if step.length and not session and not streaming:
+                        self._begin_stream(stack)
+                        streaming = True
+                    with call.deadline():
+                        yield pb.GetResponse(plan=step.message())
+                elif isinstance(step, int):
+                    yield pb.GetResponse(done=step)
+                elif not step:
+                    yield pb.GetResponse()
+                elif session:
+                    lease, size = _lease(step, session)
+                    with call.deadline():
+                        yield pb.GetResponse(lease=lease)
+                    call.expect("copied", size)
+                else:
+                    for part, slot in step:
+                        offset = 0
+                        for chunk in chunks(slot):
+                            response = pb.GetResponse()
+                            piece = response.piece
+                            piece.part, piece.offset, piece.data = part, offset, chunk.tobytes()
+                            piece.xxh3 = xxhash.xxh3_64_intdigest(chunk.data)
+                            offset += len(chunk)
+                            with call.deadline():
+                                yield response
+
+    def put(self, requests: Iterator[pb.PutRequest], context: Any) -> Generator[pb.PutResponse, None, None]:
+        call = _Call(requests, context, self._watchdog)
+        start = call.expect("start").start
+        session = self._sessions.get(start.session)
+        steps = self._store.put(start, bool(session), session.abandon if session else self._store.ram.free)
+        with ExitStack() as stack:
+            for step in stack.enter_context(closing(steps)):
+                if isinstance(step, pb.Wanted):
+                    if step.parts and not session:
+                        self._begin_stream(stack)
+                    with call.deadline():
+                        yield pb.PutResponse(wanted=step)
+                elif isinstance(step, pb.PutResult):
+                    yield pb.PutResponse(result=step)
+                elif not step:
+                    yield pb.PutResponse()
+                elif session:
+                    lease, size = _lease(step, session)
+                    with call.deadline():
+                        yield pb.PutResponse(lease=lease)
+                    call.expect("copied", size)
+                else:
+                    for part, slot in step:
+                        _fill(call, part, chunks(slot))
+                    yield pb.PutResponse()
