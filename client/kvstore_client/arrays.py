@@ -1,0 +1,50 @@
+"""MLX arrays as raw bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore.errors import InvalidInput
+from kvstore.v1 import kvstore_pb2 as pb
+
+Bytes = NDArray[np.uint8]
+
+DTYPES: dict[Any, mx.Dtype] = {
+    number: getattr(mx, "bool_" if name == "BOOL" else name.lower()) for name, number in pb.Dtype.items() if number
+}
+_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+
+
+def dtype_number(dtype: mx.Dtype) -> Any:
+    if dtype not in _NUMBERS:
+        raise InvalidInput(f"arrays of {dtype} cannot be stored")
+    return _NUMBERS[dtype]
+
+
+def raw_views(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
+    """Evaluates the arrays, on this thread, and returns their bits as NumPy views that any thread may read.
+
+    Each view holds an MLX array of its own on the buffer. MLX updates a buffer in place only when nothing
+    else holds it, so the views keep these values whatever is done to the originals.
+    """
+    views = [array.view(_UNSIGNED[array.dtype.size]) if array.size else array for array in arrays]
+    mx.eval(arrays, views)
+    return [np.asarray(view) if view.size else np.empty(view.shape, f"u{view.dtype.size}") for view in views]
+
+
+def as_matrix(view: NDArray[Any], outer: int) -> Bytes:
+    """Bytes of shape (outer, rest), contiguous along the rest. Copies only what is laid out otherwise."""
+    matrix = view.reshape(outer, view.size // max(outer, 1))
+    if matrix.strides[1] != matrix.itemsize:
+        matrix = np.ascontiguousarray(matrix)
+    return matrix.view(np.uint8)
+
+
+def writable_bytes(fresh: mx.array) -> Bytes:
+    """The buffer of an array that was just made, and that nothing else uses yet."""
+    mx.eval(fresh)
+    return np.frombuffer(fresh, np.uint8)  # type: ignore[call-overload, no-any-return]

@@ -1,0 +1,1 @@
+"""kvstore-cli. Only the commands that run a model import MLX."""

@@ -1,0 +1,66 @@
+"""What the commands share: the connection, argument types, and output."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kvstore.errors import InvalidInput, KVStoreError
+from kvstore.text import parse_duration, parse_size, printable
+
+if TYPE_CHECKING:
+    from kvstore_client.client import Client
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], int]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            return self._parse(value)
+        except InvalidInput as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE, DURATION = _Parsed("size", parse_size), _Parsed("duration", parse_duration)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def new_client() -> "Client":
+    from kvstore_client.client import Client
+
+    context = click.get_current_context()
+    return context.with_resource(Client(**context.find_root().params))
+
+
+def connect() -> "Client":
+    """A client whose daemon has just answered."""
+    client = new_client()
+    if problem := client.connection.problem():
+        raise KVStoreError(
+            f"no daemon answers at {client.connection.address} ({problem}). "
+            "Start one with `kvstored`, or at every login with `kvstore-cli service install`."
+        )
+    return client
+
+
+def call(name: str, request: Any) -> Any:
+    return connect().connection.call_patiently(name, request)
+
+
+def report(as_json: bool, facts: Any, sentence: str) -> None:
+    click.echo(json.dumps(facts, indent=2) if as_json else printable(sentence))
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of (done, total). The bar goes to standard error."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True)) as progress:
+        task = progress.add_task(label, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)

@@ -1,0 +1,187 @@
+"""The commands that change the store."""
+
+import dataclasses
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvstore.errors import InvalidInput, KVStoreError
+from kvstore.text import format_size, printable
+from kvstore_client.cli.common import DURATION, SIZE, call, connect, json_option, progress_bar, report
+
+_prompt_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
+
+
+def _messages() -> Any:
+    """Imported when a command runs, so that --help and completion stay quick."""
+    from kvstore.v1 import kvstore_pb2
+
+    return kvstore_pb2
+
+
+def _facts(message: Any) -> dict[str, Any]:
+    from kvstore_client.client import as_dict
+
+    return as_dict(message)
+
+
+@click.command()
+@click.argument("model", required=False)
+@_prompt_option
+@click.option("--older-than", type=DURATION, help="Only what has not been used for this long, such as 7d.")
+@click.option("--ram-only", is_flag=True, help="Free the RAM, and keep the copies on SSD.")
+@click.option("--all", "everything", is_flag=True, help="Every model.")
+@click.option("--shared", is_flag=True, help="Delete from the shared tier too, for everyone who uses it.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before evicting everything.")
+@json_option
+def evict(
+    model: str | None,
+    prompt: str | None,
+    older_than: int | None,
+    ram_only: bool,
+    everything: bool,
+    shared: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Remove a MODEL, one of its prompts, what is old, or everything."""
+    if (model is not None and everything) or (prompt is not None and model is None) or "" in (model, prompt):
+        raise click.UsageError("give a MODEL, with or without --prompt; or --all")
+    if model is None and not (everything or older_than or ram_only):
+        raise click.UsageError("say what to evict: a MODEL, --older-than, --ram-only or --all")
+    if older_than == 0:
+        raise click.UsageError("--older-than must be a second or more")
+    pb, client = _messages(), connect()
+    if everything and not (yes or older_than or ram_only):
+        where = ", here and in the shared tier" if shared else ""
+        click.confirm(f"Evict every stored prompt{where}?", abort=True, err=True)
+    request = pb.EvictRequest(
+        target=pb.Target(name=model, prompt=prompt) if model else None,
+        everything=model is None,
+        idle_seconds=older_than,
+        ram_only=ram_only,
+        shared=shared,
+    )
+    done = client.connection.call_patiently("Evict", request)
+    sentence = f"Evicted {done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}."
+    if done.HasField("shared_objects"):
+        sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
+    elif done.has_shared_tier:
+        sentence += " This machine only: the shared tier was left alone (see --shared)."
+    report(as_json, _facts(done), sentence)
+
+
+def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
+    pb = _messages()
+    done = call("Pin", pb.PinRequest(target=pb.Target(name=model, prompt=prompt), seconds=seconds))
+    until = time.strftime("%Y-%m-%d %H:%M", time.localtime(time.time() + seconds))
+    size = format_size(done.bytes)
+    report(as_json, _facts(done), f"Pinned {size} until {until}." if seconds else f"Released {size}.")
+
+
+@click.command()
+@click.argument("model")
+@_prompt_option
+@click.option("--for", "--expires", "seconds", type=DURATION, default="1d", help="How long. Default: 1d.")
+@json_option
+def pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
+    """Keep what a MODEL has stored now from eviction, for a while."""
+    if not seconds:
+        raise click.UsageError("--for must be a second or more")
+    _pin(model, prompt, seconds, as_json)
+
+
+@click.command()
+@click.argument("model")
+@_prompt_option
+@json_option
+def unpin(model: str, prompt: str | None, as_json: bool) -> None:
+    """Release the pins of a MODEL, or of one of its prompts."""
+    _pin(model, prompt, 0, as_json)
+
+
+@click.command()
+@json_option
+def flush(as_json: bool) -> None:
+    """Wait until all that was put is durable."""
+    if problem := call("Flush", _messages().FlushRequest()).problem:
+        raise KVStoreError(f"not all is durable: {problem}")
+    report(as_json, {"durable": True}, "All that was put is durable.")
+
+
+@click.command()
+@click.option("--budget", type=SIZE, help="RAM, such as 16G.")
+@click.option("--disk-budget", type=SIZE, help="SSD space. 0 empties the SSD tier.")
+@json_option
+def resize(budget: int | None, disk_budget: int | None, as_json: bool) -> None:
+    """Change the budgets until the daemon stops."""
+    if budget is None and disk_budget is None:
+        raise click.UsageError("give --budget, --disk-budget or both")
+    done = call("Resize", _messages().ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
+    sizes = format_size(done.budget_bytes), format_size(done.disk_budget_bytes)
+    report(as_json, _facts(done), f"The budgets are {sizes[0]} of RAM and {sizes[1]} of SSD.")
+
+
+def _follow(steps: Iterable[Any]) -> list[str]:
+    with progress_bar("Checking") as advance:
+        for step in steps:
+            advance(step.checked_bytes + step.done, step.total_bytes + 1)
+        return list(step.problems)
+
+
+def _check_directory(directory: Path) -> list[str]:
+    from kvstore.limits import MIB
+    from kvstore.ssd.directory import holds_store
+    from kvstore.store import Config, Store
+
+    if not holds_store(directory):
+        raise InvalidInput(f"{directory} holds no store")
+    store = Store(Config(directory, 64 * MIB, disk_budget_bytes=2**61))  # A check evicts nothing.
+    try:
+        problems = _follow(store.check())
+        return problems or (["damage was found while opening the store"] if store.stats().damaged else [])
+    finally:
+        store.close()
+
+
+@click.command()
+@click.option("--dir", "directory", type=click.Path(path_type=Path), help="Check a store whose daemon is stopped.")
+@json_option
+def check(directory: Path | None, as_json: bool) -> None:
+    """Read the whole store, and repair what is wrong."""
+    if directory:
+        problems = _check_directory(directory.expanduser())
+    else:
+        problems = _follow(connect().connection.stream("Check", _messages().CheckRequest()))
+    for problem in () if as_json else problems:
+        click.echo(printable(problem))
+    sentence = "Repaired. What was damaged will be computed again." if problems else "The store is sound."
+    report(as_json, {"problems": problems}, sentence)
+
+
+@click.command()
+@click.argument("url")
+@click.option("--older-than", type=DURATION, help="Delete what has not been added to for this long, such as 30d.")
+@click.option("--max-size", type=SIZE, help="Delete the oldest until this much is left.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@json_option
+def trim(url: str, older_than: int | None, max_size: int | None, dry_run: bool, as_json: bool) -> None:
+    """Trim the shared tier at URL, s3://bucket/prefix. Needs the AWS_* variables, and no daemon."""
+    if older_than is None and max_size is None:
+        raise click.UsageError("give --older-than, --max-size or both")
+    from kvstore.shared import trim as trimming
+    from kvstore.shared.bucket import Bucket
+
+    done = trimming.trim(Bucket(url), None if older_than is None else time.time() - older_than, max_size, dry_run)
+    report(
+        as_json,
+        dataclasses.asdict(done),
+        f"{'Would delete' if dry_run else 'Deleted'} {done.objects:,} objects, {format_size(done.bytes)}, "
+        f"leaving {done.kept_objects:,} objects, {format_size(done.kept_bytes)}.",
+    )
+
+
+COMMANDS = (evict, pin, unpin, flush, resize, check, trim)

@@ -1,0 +1,111 @@
+"""What a codec does: it takes one cache object apart, and builds it again."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from kvstore.errors import InvalidInput
+
+_BUFFER_STEP = 256
+
+
+class Run(NamedTuple):
+    """The rows of `length` tokens from `position` on lie in the buffers from row `row` on."""
+
+    position: int
+    row: int
+    length: int
+
+
+@dataclass
+class Parts:
+    """One cache object, taken apart. Nothing is copied."""
+
+    offset: int | None = None
+    """How many tokens it has seen, if it knows."""
+    params: dict[str, int] = field(default_factory=dict)
+    """What never changes for this layer. Caches whose params differ never share rows."""
+    rows: dict[str, mx.array] = field(default_factory=dict)
+    """Buffers with one row per token along `axis`."""
+    axis: int = 2
+    runs: list[Run] | None = None
+    """Where the rows are. Default: token N in row N."""
+    window: tuple[int, int] | None = None
+    """(size, keep), if it needs only its first `keep` rows and its last `size - keep`."""
+    scalars: dict[str, int] = field(default_factory=dict)
+    arrays: dict[str, mx.array] = field(default_factory=dict)
+    """State that cannot be cut by token."""
+    stateful: bool = False
+    """It can be restored only at a length where it was put. Set this with `arrays`."""
+    children: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What is known of a layer that is being restored."""
+
+    length: int
+    params: Mapping[str, int]
+    scalars: Mapping[str, int]
+    """Empty if no put ended at this length."""
+    first_row: int
+    """A window holds its kept rows and those from here on. 0 if it holds all."""
+    room: int
+    """Tokens that the caller is about to add."""
+    like: Any = None
+
+
+class Codec(ABC):
+    kind: str
+    """Names the class in the store and on the wire."""
+    fields: frozenset[str]
+    """Every attribute that an object may have. One with others is refused."""
+
+    @abstractmethod
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        """Must not change `cache`. Raises InvalidInput for one that cannot be stored."""
+
+    def place(self, stored: Stored) -> tuple[int, list[Run]]:
+        """How many rows the buffers get, and where each token's row goes. Raises ValueError on bad scalars."""
+        capacity = -(-(stored.length + max(stored.room, 1)) // _BUFFER_STEP) * _BUFFER_STEP
+        return capacity, [Run(0, 0, stored.length)]
+
+    @abstractmethod
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        """`arrays` holds the row buffers and the state, by name."""
+
+
+def check_single(cache: Any, arrays: Sequence[mx.array]) -> None:
+    if batch := max((array.shape[0] for array in arrays if array.ndim > 1 and array.shape[0] != 1), default=0):
+        raise InvalidInput(
+            f"this {type(cache).__name__} holds a batch of {batch} prompts; put each prompt's own cache instead"
+        )
+
+
+class AttributeCodec(Codec):
+    """Stores the named attributes whole, at each length that is put. It suits any simple class."""
+
+    def __init__(
+        self, cls: type, *, arrays: Sequence[str], integers: Sequence[str] = (), kind: str | None = None
+    ) -> None:
+        """`arrays` may be None. An integer called "offset" is checked against the number of tokens."""
+        self._cls, self._arrays, self._integers = cls, tuple(arrays), tuple(integers)
+        self.kind, self.fields = kind or cls.__name__, frozenset((*arrays, *integers))
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        arrays = {name: value for name in self._arrays if (value := getattr(cache, name)) is not None}
+        scalars = {name: getattr(cache, name) for name in self._integers}
+        return Parts(scalars.get("offset"), scalars=scalars, arrays=arrays, stateful=True)
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        if stored.scalars.get("offset", stored.length) != stored.length:
+            raise ValueError("its offset is not its length")
+        cache: Any = object.__new__(self._cls)
+        for name in self._arrays:
+            setattr(cache, name, arrays.get(name))
+        for name in self._integers:
+            setattr(cache, name, stored.scalars[name])
+        return cache

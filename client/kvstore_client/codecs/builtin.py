@@ -1,0 +1,211 @@
+"""The codecs of mlx-lm's classes. They use attributes, since `state` differs between its releases."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import cache as lm
+
+from kvstore.errors import InvalidInput
+from kvstore_client.batching import BatchableQuantizedKVCache, ShortRotatingKVCache
+from kvstore_client.codecs.base import AttributeCodec, Codec, Parts, Run, Stored, check_single
+from kvstore_client.codecs.registry import register_codec
+
+_KV_FIELDS = frozenset({"keys", "values", "offset", "step"})
+_QUANTIZED_NAMES = ("packed", "scales", "biases")
+
+
+def _pair(cache: Any) -> dict[str, mx.array]:
+    if cache.keys is None:
+        return {}
+    check_single(cache, [cache.keys, cache.values])
+    return {"keys": cache.keys, "values": cache.values}
+
+
+def _filled(cache: Any, stored: Stored, arrays: Mapping[str, mx.array]) -> Any:
+    if arrays:  # Or else it is a member of a CacheList that the model never uses.
+        cache.keys, cache.values, cache.offset = arrays["keys"], arrays["values"], stored.length
+    return cache
+
+
+class PlainCodec(Codec):
+    kind, fields = "KVCache", _KV_FIELDS
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        return Parts(cache.offset, rows=_pair(cache))
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        return _filled(lm.KVCache(), stored, arrays)
+
+
+class ConcatenateCodec(PlainCodec):
+    kind = "ConcatenateKVCache"
+
+    def place(self, stored: Stored) -> tuple[int, list[Run]]:
+        return stored.length, [Run(0, 0, stored.length)]  # It takes its offset from its buffer.
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        return _filled(lm.ConcatenateKVCache(), stored, arrays)
+
+
+class QuantizedCodec(Codec):
+    kind, fields = "QuantizedKVCache", _KV_FIELDS | {"bits", "group_size"}
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        rows = {
+            f"{side}.{name}": array
+            for side in ("keys", "values")
+            if cache.keys is not None
+            for name, array in zip(_QUANTIZED_NAMES, getattr(cache, side), strict=True)
+        }
+        check_single(cache, list(rows.values()))
+        return Parts(cache.offset, {"bits": cache.bits, "group_size": cache.group_size}, rows)
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        cache = lm.QuantizedKVCache(stored.params["group_size"], stored.params["bits"])
+        if arrays:
+            cache.keys, cache.values = (
+                tuple(arrays[f"{side}.{name}"] for name in _QUANTIZED_NAMES) for side in ("keys", "values")
+            )
+            cache.offset = stored.length
+        return cache
+
+
+def _ring_runs(offset: int, rows: int, index: int, size: int, keep: int) -> list[Run]:
+    """Where a ring of `rows` rows that will next write at `index` has each position."""
+    if index == offset <= rows and (offset == rows or rows <= size):
+        return [Run(0, 0, offset)]
+    if not (keep < rows < offset and (index == rows or keep <= index < rows == size)):
+        raise ValueError(f"no ring of {size} has {rows} rows, offset {offset} and _idx {index}")
+    newest = index - keep
+    runs = [
+        Run(0, 0, keep),
+        Run(offset - (rows - keep), index, rows - index),
+        Run(offset - newest, keep, newest),
+    ]
+    return [run for run in runs if run.length]
+
+
+class RotatingCodec(Codec):
+    kind, fields = "RotatingKVCache", _KV_FIELDS | {"keep", "max_size", "_idx"}
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        parts = Parts(cache.offset, {"max_size": cache.max_size, "keep": cache.keep}, _pair(cache))
+        if parts.rows:
+            parts.window, parts.scalars = (cache.max_size, cache.keep), {"_idx": cache._idx}
+            try:
+                parts.runs = _ring_runs(cache.offset, cache.keys.shape[2], cache._idx, *parts.window)
+            except ValueError as error:
+                raise InvalidInput(f"{error}; was it trimmed after it wrapped?") from None
+        return parts
+
+    def place(self, stored: Stored) -> tuple[int, list[Run]]:
+        size, keep = stored.params["max_size"], stored.params["keep"]
+        rows = stored.length - max(stored.first_row - keep, 0)
+        return rows, _ring_runs(stored.length, rows, stored.scalars.get("_idx", rows), size, keep)
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        size, rows = stored.params["max_size"], arrays["keys"].shape[2] if arrays else 0
+        cls = ShortRotatingKVCache if 0 < rows < min(stored.length, size) else lm.RotatingKVCache
+        cache = _filled(cls(size, stored.params["keep"]), stored, arrays)
+        cache._idx = stored.scalars.get("_idx", rows)
+        return cache
+
+
+class ChunkedCodec(Codec):
+    kind, fields = "ChunkedKVCache", _KV_FIELDS | {"chunk_size", "start_position"}
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        runs = [Run(cache.start_position, 0, cache.offset - cache.start_position)]
+        params = {"chunk_size": cache.chunk_size}
+        return Parts(cache.offset, params, _pair(cache), runs=runs, window=(cache.chunk_size, 0))
+
+    def place(self, stored: Stored) -> tuple[int, list[Run]]:
+        rows = stored.length - stored.first_row
+        return rows, [Run(stored.first_row, 0, rows)]
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        cache = _filled(lm.ChunkedKVCache(stored.params["chunk_size"]), stored, arrays)
+        cache.start_position = stored.first_row
+        return cache
+
+
+class ArraysCodec(Codec):
+    kind, fields = "ArraysCache", frozenset({"cache", "left_padding", "lengths"})
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        if cache.left_padding is not None or cache.lengths is not None:
+            raise InvalidInput("this ArraysCache is part of a batch; put each prompt's own, from its extract(index)")
+        arrays = {str(slot): array for slot, array in enumerate(cache.cache) if array is not None}
+        check_single(cache, [array for array in arrays.values() if isinstance(array, mx.array)][:1])
+        return Parts(params={"size": len(cache.cache)}, arrays=arrays, stateful=True)
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        cache = lm.ArraysCache(stored.params["size"])
+        for slot, array in arrays.items():
+            cache[int(slot)] = array
+        return cache
+
+
+class ListCodec(Codec):
+    kind, fields = "CacheList", frozenset({"caches"})
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        return Parts(children=cache.caches)
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        return lm.CacheList(*children)
+
+
+class StackedCodec(Codec):
+    """A NamedTuple of `k` and `v`, each (layers, batch, max_seq_len, kv_heads, head_dim), with no position."""
+
+    kind, fields = "StackedKV", frozenset[str]()
+
+    @staticmethod
+    def serves(cache: Any) -> bool:
+        return isinstance(cache, tuple) and hasattr(cache, "_fields")
+
+    def take_apart(self, cache: Any, length: int) -> Parts:
+        if sorted(cache._fields) != ["k", "v"]:
+            raise InvalidInput(f"a stacked cache has the fields k and v; this one has {', '.join(cache._fields)}")
+        if not all(isinstance(array, mx.array) and array.ndim == 5 for array in cache):
+            raise InvalidInput("k and v must have the shape (layers, batch, max_seq_len, kv_heads, head_dim)")
+        if cache.k.shape[1] != 1:
+            raise InvalidInput(f"this cache holds a batch of {cache.k.shape[1]}; put k[:, i : i + 1] and v alike")
+        return Parts(rows={"k": cache.k, "v": cache.v})
+
+    def place(self, stored: Stored) -> tuple[int, list[Run]]:
+        return stored.like.k.shape[2], [Run(0, 0, stored.length)]
+
+    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
+        return type(stored.like)(**arrays)
+
+
+STACKED = StackedCodec()
+
+for _codec, _classes in (
+    (PlainCodec(), [lm.KVCache]),
+    (ConcatenateCodec(), [lm.ConcatenateKVCache]),
+    (QuantizedCodec(), [lm.QuantizedKVCache, BatchableQuantizedKVCache]),
+    (RotatingCodec(), [lm.RotatingKVCache, ShortRotatingKVCache]),
+    (ChunkedCodec(), [lm.ChunkedKVCache]),
+    (ArraysCodec(), [lm.ArraysCache]),
+    (ListCodec(), [lm.CacheList]),
+):
+    for _cls in _classes:
+        register_codec(_cls, _codec)
+
+with suppress(ImportError):  # mlx-lm 0.31 does not have this model.
+    from mlx_lm.models.deepseek_v41 import LayerCache
+
+    register_codec(
+        LayerCache,
+        AttributeCodec(
+            LayerCache,
+            arrays=("window", "compress_kv", "index_k", "pending_kv", "pending_gate"),
+            integers=("window_size", "offset"),
+            kind="deepseek_v41.LayerCache",
+        ),
+    )

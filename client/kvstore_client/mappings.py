@@ -1,0 +1,96 @@
+"""A shared-memory session: the daemon's segments, mapped for as long as the daemon keeps them."""
+
+import mmap
+import os
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from kvstore.errors import Unavailable
+from kvstore.notices import NOTICE, Notice
+
+
+class Mappings:
+    """Raises OSError if there is no session to be had."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        self._timeout = timeout
+        self._segments: dict[int, mmap.mmap] = {}
+        self._changed = threading.Condition()
+        self._users = 0
+        self.usable = True
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(timeout)
+            self._socket.connect(str(path))
+            self.id = self._receive()[0][8:]
+            self._socket.settimeout(None)
+        except OSError:
+            self._socket.close()
+            raise
+        threading.Thread(target=self._listen, name="kvstore-mappings", daemon=True).start()
+
+    def _receive(self) -> tuple[bytes, list[int]]:
+        notice, descriptors = b"", list[int]()
+        while len(notice) < NOTICE.size:
+            data, received, _, _ = socket.recv_fds(self._socket, NOTICE.size - len(notice), 1)
+            if not data:
+                raise ConnectionResetError("the session has ended")
+            notice, descriptors = notice + data, descriptors + received
+        return notice, descriptors
+
+    def _listen(self) -> None:
+        """Its own thread, so that an idle worker lets go of memory too."""
+        with suppress(OSError, IndexError):
+            while True:
+                notice, descriptors = self._receive()
+                kind, number, size = NOTICE.unpack(notice)
+                try:
+                    with self._changed:
+                        if kind == Notice.MAP:
+                            self._segments[number] = mmap.mmap(descriptors[0], size)
+                            self._changed.notify_all()
+                        else:
+                            self._segments.pop(number, None)
+                finally:
+                    for descriptor in descriptors:
+                        os.close(descriptor)
+        with self._changed:
+            self.usable = False
+            self._segments.clear()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._users)
+            self._socket.close()
+
+    def segment(self, number: int) -> mmap.mmap:
+        with self._changed:
+            self._changed.wait_for(lambda: number in self._segments, self._timeout)
+            if number not in self._segments:
+                raise Unavailable("the shared-memory session has ended")
+            return self._segments[number]
+
+    def acquire(self) -> bool:
+        with self._changed:
+            self._users += self.usable
+            return self.usable
+
+    def release(self, retire: bool) -> None:
+        """Ending the session frees the slots of a broken put, so it waits for every copy to finish."""
+        with self._changed:
+            self._users -= 1
+            self._changed.notify_all()
+            if retire or not self.usable:
+                self.close()
+
+    def close(self) -> None:
+        with self._changed:
+            self.usable = False
+            if not self._users:
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def forget(self) -> None:
+        """In a forked child, whose copy of the socket would keep its parent's session alive."""
+        self._socket.close()
+        self._segments.clear()

@@ -1,0 +1,79 @@
+"""What the store's verbs return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvstore.v1 import kvstore_pb2 as pb
+
+
+class Reason(str):
+    """A sentence for people, with a `kind` for programs, such as "diverged"."""
+
+    kind: str
+
+    def __new__(cls, text: str, kind: str = "") -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.kind = kind
+        return reason
+
+    @classmethod
+    def of(cls, message: pb.Reason) -> "Reason":
+        return cls(message.text, pb.Reason.Kind.Name(message.kind).lower())
+
+    @property
+    def is_miss(self) -> bool:
+        """Whether something other than the prompt's being new held the hit back."""
+        return self.kind not in ("hit", "new_tokens")
+
+
+@dataclass(frozen=True)
+class Hit:
+    cache: Any = field(repr=False)
+    """The caller's own, to change at will; None on a miss."""
+    length: int
+    rest: list[int] = field(repr=False)
+    """The tokens that are still to be computed."""
+    tier: str | None
+    reason: Reason
+    matched: int
+    """Leading tokens that some stored prompt shares; at least `length`."""
+
+    def __bool__(self) -> bool:
+        return self.length > 0
+
+
+@dataclass(frozen=True)
+class Match:
+    matched: int
+    lengths: tuple[range, ...]
+    """The lengths that can be restored, ascending."""
+    reason: Reason
+
+    @property
+    def longest(self) -> int:
+        return self.lengths[-1][-1] if self.lengths else 0
+
+    def __contains__(self, length: int) -> bool:
+        return any(length in lengths for lengths in self.lengths)
+
+
+@dataclass(frozen=True)
+class Saved:
+    length: int
+    """Leading tokens whose rows are stored."""
+    sent_bytes: int
+    problem: str | None
+    """Why not all was stored."""
+
+    def __bool__(self) -> bool:
+        return self.problem is None
+
+
+@dataclass(frozen=True)
+class Evicted:
+    records: int
+    bytes: int
+    shared_objects: int | None = None
+    """Deleted from the shared tier; None if that was left alone."""
+    problem: str | None = None
+    """Why nothing could be evicted."""

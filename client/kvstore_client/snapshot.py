@@ -1,0 +1,110 @@
+"""A cache at one moment: its description, and views of its bytes that any thread can send."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+
+from kvstore.errors import InvalidInput
+from kvstore.limits import MAX_LAYERS, MAX_NESTING
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.arrays import as_matrix, dtype_number, raw_views
+from kvstore_client.codecs.base import Parts, Run
+from kvstore_client.codecs.builtin import STACKED
+from kvstore_client.codecs.registry import codec_for
+from kvstore_client.copying import STATE, Tensor, Tracks
+
+
+def _walk(cache: Any, length: int, where: str, depth: int) -> Iterator[tuple[str, Parts, str]]:
+    if depth > MAX_NESTING:
+        raise InvalidInput(f"{where} is nested more than {MAX_NESTING} deep")
+    try:
+        codec = codec_for(cache)
+        parts = codec.take_apart(cache, length)
+    except InvalidInput as error:
+        raise InvalidInput(f"{where}: {error}") from None
+    unused = depth > 1 and parts.offset == 0 and not parts.rows  # Models leave some members of a list alone.
+    if parts.offset not in (None, length) and not unused:
+        raise InvalidInput(f"{length} tokens were given, but {where} ({codec.kind}) is at offset {parts.offset}")
+    yield codec.kind, parts, where
+    for index, child in enumerate(parts.children):
+        yield from _walk(child, length, f"{where}.{index}", depth + 1)
+
+
+def _take_apart(cache: Any, length: int) -> list[tuple[str, Parts, str]]:
+    if STACKED.serves(cache):
+        return [(STACKED.kind, STACKED.take_apart(cache, length), "the cache")]
+    if not isinstance(cache, list | tuple):
+        raise InvalidInput(f"a prompt cache is a list with one object per layer, not a {type(cache).__name__}")
+    if len(cache) > MAX_LAYERS:
+        raise InvalidInput(f"{len(cache)} layers, over the limit of {MAX_LAYERS}")
+    return [found for index, layer in enumerate(cache) for found in _walk(layer, length, f"layer {index}", 1)]
+
+
+class Description:
+    """The layout and checkpoint of a cache of `length` tokens, and the arrays that they name."""
+
+    def __init__(self, cache: Any, length: int) -> None:
+        self.layout, self.checkpoint = pb.Layout(), pb.Checkpoint()
+        self.arrays: list[tuple[int, mx.array, int, int, list[Run]]] = []
+        """Each with its track, outer size, bytes in a row, and runs."""
+        self._length = length
+        self._tracks: dict[tuple[int, int, int], int] = {}
+        for kind, parts, where in _take_apart(cache, length):
+            for name, array in (parts.rows | parts.arrays).items():
+                if not isinstance(array, mx.array):
+                    raise InvalidInput(f"{where}: {name} is a {type(array).__name__}, not an MLX array")
+            try:
+                self._add(kind, parts, where)
+            except (TypeError, ValueError) as error:
+                raise (error if isinstance(error, InvalidInput) else InvalidInput(f"{where}: {error}")) from None
+        if not self.arrays:
+            raise InvalidInput(f"{length} tokens were given, but the cache is empty, at offset 0")
+        if not self._tracks and not any(layer.stateful for layer in self.layout.layers):
+            self.checkpoint.ClearField("layers")
+
+    def _track(self, parts: Parts, runs: list[Run]) -> int:
+        if parts.window is None or not parts.rows:
+            return 0
+        size, keep = parts.window
+        first_row = self._length - sum(run.length for run in runs) + keep
+        window = (size, keep, first_row if first_row > keep else 0)
+        if window not in self._tracks:
+            self._tracks[window] = len(self._tracks) + 1
+            self.layout.windows.add(size=size, keep=keep)
+            self.checkpoint.first_rows.append(window[2])
+        return self._tracks[window]
+
+    def _add(self, kind: str, parts: Parts, where: str) -> None:
+        runs = [Run(0, 0, self._length)] if parts.runs is None else parts.runs
+        track, stateful = self._track(parts, runs), parts.stateful or bool(parts.arrays)
+        layer = self.layout.layers.add(
+            kind=kind, params=parts.params, track=track, stateful=stateful, num_children=len(parts.children)
+        )
+        needed = max(run.row + run.length for run in runs)
+        for name, array in parts.rows.items():
+            outer, inner = array.shape[: parts.axis], array.shape[parts.axis + 1 :]
+            rows = array.shape[parts.axis] if array.ndim > parts.axis else 0
+            if rows < needed:
+                raise InvalidInput(f"{self._length} tokens were given, but {name} of {where} has {rows} rows")
+            layer.rows.add(name=name, dtype=dtype_number(array.dtype), outer=outer, inner=inner)
+            self.arrays.append((track, array, math.prod(outer), math.prod(inner) * array.dtype.size, runs))
+        state = self.checkpoint.layers.add(scalars=parts.scalars)
+        for name, array in parts.arrays.items():
+            state.arrays.add(name=name, dtype=dtype_number(array.dtype), shape=array.shape)
+            self.arrays.append((STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
+
+
+class Snapshot:
+    """Take it on the thread that made the cache. The cache may then go on changing."""
+
+    def __init__(self, description: Description) -> None:
+        self.layout, self.checkpoint = description.layout, description.checkpoint
+        self.tracks: Tracks = {}
+        views = raw_views([array for _, array, *_ in description.arrays])
+        for view, (track, _, outer, row_bytes, runs) in zip(views, description.arrays, strict=True):
+            matrix = functools.cache(functools.partial(as_matrix, view, outer))
+            self.tracks.setdefault(track, []).append(Tensor(outer, row_bytes, runs, matrix))
+        self.held_bytes = sum(view.nbytes for view in views)

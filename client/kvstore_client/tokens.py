@@ -1,0 +1,65 @@
+"""Token ids in the form that the store takes, and the ids that stand for images."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstore.errors import InvalidInput
+from kvstore.limits import MAX_TOKENS
+
+Tokens = NDArray[np.int64]
+
+
+def as_tokens(tokens: Any) -> Tokens:
+    """A private copy of a list, NumPy array or MLX array of integers, flat or as a batch of one."""
+    if isinstance(tokens, str | bytes) or not hasattr(tokens, "__len__"):
+        raise InvalidInput(f"tokens must be integer ids, not {type(tokens).__name__}; tokenize the prompt first")
+    try:
+        if len(tokens) > MAX_TOKENS:
+            raise ValueError(f"there are {len(tokens)}, over the limit of {MAX_TOKENS}")
+        array = np.asarray(tokens)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"tokens must be a sequence of integers: {error}") from error
+    if array.ndim == 2 and len(array) == 1:
+        array = array[0]
+    if array.ndim != 1 or len(array) > MAX_TOKENS:
+        raise InvalidInput(f"tokens must be one prompt of at most {MAX_TOKENS} ids; these have shape {array.shape}")
+    if array.size and (array.dtype.kind not in "iu" or (array.dtype == np.uint64 and array.max() >= 2**63)):
+        raise InvalidInput(f"tokens must be integers that fit 64 signed bits; these are {array.dtype}")
+    return array.astype("<i8")
+
+
+def negative_id(digest: bytes) -> int:
+    return -1 - (int.from_bytes(digest[:8]) >> 1)
+
+
+class Image(NamedTuple):
+    digest: bytes | str
+    """Anything that changes when the image, or the way it is processed, does."""
+    start: int
+    length: int
+
+
+def with_images(tokens: Any, images: Iterable[Image]) -> list[int]:
+    """The tokens with each image's placeholders replaced by a run of one negative id."""
+    ids, taken = as_tokens(tokens), 0
+    for digest, start, length in sorted(images, key=lambda image: image[1]):
+        if not digest or not isinstance(digest, bytes | str):
+            raise InvalidInput("an image's digest must be bytes or text, and not empty")
+        if length < 1 or start < taken or start + length > len(ids):
+            raise InvalidInput(
+                f"an image of {length} tokens at {start} overlaps another, or leaves the {len(ids)} tokens"
+            )
+        taken = start + length
+        content = digest.encode() if isinstance(digest, str) else digest
+        # The placeholders count too: they can carry the image's shape.
+        ids[start:taken] = negative_id(hashlib.sha256(ids[start:taken].tobytes() + content).digest())
+    result: list[int] = ids.tolist()
+    return result
+
+
+def ends_inside_image(tokens: Tokens, length: int) -> bool:
+    return bool(0 < length < len(tokens) and tokens[length] < 0 and tokens[length] == tokens[length - 1])
