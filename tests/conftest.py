@@ -1,0 +1,88 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import EVERYTHING, Daemon, InProcess
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_settings(tmp_path_factory):
+    """No test sees the user's own daemon, configuration or bucket."""
+    for name in [name for name in os.environ if name.startswith(("KVSTORE_", "AWS_"))]:
+        del os.environ[name]
+    empty = tmp_path_factory.mktemp("config") / "empty.toml"
+    empty.touch()
+    os.environ["KVSTORE_CONFIG"] = str(empty)
+
+
+def _finish(site):
+    """Every store test ends with the store's own check."""
+    try:
+        if getattr(site, "running", True):
+            assert site.check() == []
+        if isinstance(site, Daemon) and site.process:
+            assert "Traceback" not in site.log
+    finally:
+        site.remove()
+
+
+@pytest.fixture
+def start_daemon():
+    started = []
+
+    def start(*flags, env=None):
+        started.append(Daemon(*flags, env=env))
+        return started[-1].start()
+
+    yield start
+    try:
+        while started:
+            _finish(started.pop())
+    finally:
+        for daemon in started:
+            daemon.remove()
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()
+
+
+@pytest.fixture
+def in_process():
+    started = []
+
+    def start(**options):
+        started.append(InProcess(**options))
+        return started[-1]
+
+    yield start
+    for site in started:
+        _finish(site)
+
+
+@pytest.fixture(scope="module")
+def common_daemon():
+    daemon = Daemon().start()
+    yield daemon
+    _finish(daemon)
+
+
+@pytest.fixture(params=["shared-memory", "streaming"])
+def client(request, common_daemon):
+    """A client of an empty store, on each of the two ways for bytes."""
+    common_daemon.call("Evict", EVERYTHING)
+    with common_daemon.client(shared_memory=request.param == "shared-memory") as client:
+        yield client
+    assert common_daemon.check() == []
+
+
+@pytest.fixture
+def store(client):
+    return client.for_id("model")

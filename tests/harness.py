@@ -1,0 +1,190 @@
+"""Real daemons for tests and benchmarks."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from kvstore.options import resolve
+from kvstore.store import Config, Store
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client import Client
+from kvstored.listeners import Listeners
+
+MIB = 1 << 20
+EVERYTHING = pb.EvictRequest(everything=True)
+TESTS = Path(__file__).parent
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def until(condition, seconds=30):
+    """Waits for a condition, and returns its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def short_folder():
+    """Socket paths must be short, and macOS's temporary directory is not."""
+    return Path(tempfile.mkdtemp(prefix="kvs", dir="/tmp"))
+
+
+def python(code, *arguments, **options):
+    """Starts another worker process, which can import the test helpers."""
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path} | options.pop("env", {})
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+
+
+class Site:
+    """A directory and an address."""
+
+    def __init__(self):
+        self.folder = short_folder()
+        self.dir = self.folder / "store"
+        self.address = f"unix:{self.folder}/s"
+        self._clients = []
+
+    def client(self, **options):
+        self._clients.append(Client(self.address, **options))
+        return self._clients[-1]
+
+    def store(self, name="model", **options):
+        return self.client(**options).for_id(name)
+
+    def stats(self):
+        with Client(self.address) as client:
+            return client.stats()
+
+    def call(self, name, request):
+        with Client(self.address) as client:
+            return client.connection.call_patiently(name, request)
+
+    def flush(self):
+        with Client(self.address) as client:
+            return client.flush()
+
+    def check(self):
+        with Client(self.address) as client:
+            return list(list(client.connection.stream("Check", pb.CheckRequest()))[-1].problems)
+
+    def disk_bytes(self):
+        total = 0
+        for path in self.dir.iterdir():
+            try:
+                total += path.stat().st_blocks * 512
+            except FileNotFoundError:
+                continue
+        return total
+
+    def cli(self, *arguments, **options):
+        command = [BIN / "kvstore-cli", "--address", self.address, *map(str, arguments)]
+        options.setdefault("input", "")
+        return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+    def remove(self):
+        for client in self._clients:
+            client.close()
+        shutil.rmtree(self.folder)
+
+
+class Daemon(Site):
+    def __init__(self, *flags, env=None):
+        super().__init__()
+        self.flags, self.env, self.process = flags, env or {}, None
+
+    def command(self, *flags):
+        ours = ["--dir", self.dir, "--listen", self.address, "--budget", "256M", "--disk-budget", "1G"]
+        return [sys.executable, "-m", "kvstored", *map(str, [*ours, *self.flags, *flags])]
+
+    def start(self, *flags):
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(self.command(*flags), stderr=log, env=os.environ | self.env)
+        with Client(self.address) as client:
+            until(lambda: client.wait_ready(0.2) or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
+        assert self.process.wait(120) == 0, self.log
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self, *flags):
+        self.stop()
+        return self.start(*flags)
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def memory_bytes(self):
+        """Anonymous memory, and the pages of its shared segments whoever touched them. Linux only."""
+        proc = Path(f"/proc/{self.process.pid}")
+        anonymous = next(row for row in (proc / "status").read_text().splitlines() if row.startswith("RssAnon"))
+        segments = {}
+        for descriptor in (proc / "fd").iterdir():
+            try:
+                if "memfd:kvstore" in os.readlink(descriptor):
+                    stat = descriptor.stat()
+                    segments[stat.st_ino] = stat.st_blocks * 512
+            except FileNotFoundError:
+                continue
+        return int(anonymous.split()[1]) * 1024 + sum(segments.values())
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.remove()
+
+    def remove(self):
+        if self.running:
+            self.kill()
+        super().remove()
+
+
+class InProcess(Site):
+    """The same service on threads of this process, for tests that reach in to stall its disk."""
+
+    def __init__(self, budget=64 * MIB, disk_budget=256 * MIB, under_pressure=lambda: False):
+        super().__init__()
+        self.budget, self.disk_budget, self._under_pressure = budget, disk_budget, under_pressure
+        self.start()
+
+    def start(self):
+        self._stack = ExitStack()
+        listeners = Listeners(resolve({"listen": [self.address]}, {}), self._stack)
+        self.core = Store(Config(self.dir, self.budget, self.disk_budget), self._under_pressure)
+        self._stack.callback(self.core.close)
+        self._stack.callback(listeners.stop)
+        listeners.start(self.core)
+
+    def stop(self):
+        self._stack.close()
+
+    def remove(self):
+        self.stop()
+        super().remove()

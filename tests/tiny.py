@@ -1,0 +1,164 @@
+"""Real mlx-lm models of each family, with few and random weights, and a tokenizer for them."""
+
+import copy
+import functools
+import importlib
+import json
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from caches import assert_same
+
+BASE = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+_LLAMA4_TEXT = BASE | {
+    "model_type": "llama4_text",
+    "num_hidden_layers": 4,
+    "attention_bias": False,
+    "attention_chunk_size": 32,
+    "interleave_moe_layer_step": 8,
+    "intermediate_size_mlp": 64,
+    "num_experts_per_tok": 1,
+    "num_local_experts": 2,
+    "rope_scaling": None,
+    "use_qk_norm": True,
+}
+CONFIGS = {
+    "llama": {},
+    "gemma3_text": {"sliding_window": 32, "sliding_window_pattern": 2},
+    "llama4": {"text_config": _LLAMA4_TEXT},
+    "deepseek_v3": {
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
+    "mamba": {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4},
+    "qwen3_next": {
+        "linear_num_value_heads": 2,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+        "num_experts": 0,
+        "num_experts_per_tok": 0,
+        "decoder_sparse_step": 1,
+        "shared_expert_intermediate_size": 32,
+        "mlp_only_layers": [0, 1],
+        "moe_intermediate_size": 32,
+        "partial_rotary_factor": 0.5,
+        "full_attention_interval": 2,
+    },
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 8},
+    "recurrent_gemma": {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "attention_bias": False,
+        "conv1d_width": 4,
+        "logits_soft_cap": 30.0,
+        "attention_window_size": 32,
+        "block_types": ["recurrent", "recurrent", "attention"],
+    },
+    "deepseek_v41": {
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+        "compress_ratios": [0, 2],
+        "kv_source_layer_ids": [1],
+        "index_source_layer_ids": [1],
+        "index_n_heads": 2,
+        "index_head_dim": 32,
+        "index_topk": 8,
+        "hc_sinkhorn_iters": 2,
+    },
+    "phi3": {},  # It has no make_cache, so mlx-lm honours max_kv_size.
+}
+THINK, END_THINK, EOS = 1, 2, 0
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if opener %}(...{% endif %}{% endif %}"
+)
+
+
+def config(family, **changes):
+    return BASE | CONFIGS[family] | {"model_type": family} | changes
+
+
+def build(family, seed=0, **changes):
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    mx.random.seed(seed)
+    model = module.Model(module.ModelArgs.from_dict(config(family, **changes)))
+    model.eval()
+    mx.eval(model.parameters())
+    return model
+
+
+model = functools.cache(build)
+
+
+def _characters(thinking):
+    """One token for each ASCII character."""
+    vocabulary = {chr(code): code for code in range(3, 128)} | {"<eos>": EOS}
+    vocabulary |= {"<think>": THINK, "</think>": END_THINK} if thinking else {"\1": 1, "\2": 2}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_tokens(["<think>", "</think>"] if thinking else [])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", chat_template=TEMPLATE, clean_up_tokenization_spaces=False
+    )
+
+
+@functools.cache
+def tokenizer(thinking=False):
+    """Its end token is one that no model can produce, so replies have the length asked for."""
+    return TokenizerWrapper(_characters(thinking), eos_token_ids=[999])
+
+
+def save(family, folder, seed=0, **changes):
+    """A folder that mlx_lm.load takes. The model writes only letters, which survive a trip through text."""
+    folder.mkdir(parents=True)
+    weights = dict(tree_flatten(build(family, seed, **changes).parameters()))
+    letters = mx.array([chr(code).isalpha() for code in range(128)])[:, None]
+    weights["lm_head.weight"] = weights["lm_head.weight"] * letters
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config(family, **changes)))
+    _characters(False).save_pretrained(folder)
+    return folder
+
+
+def run(model, tokens, cache=None):
+    cache = make_prompt_cache(model) if cache is None else cache
+    mx.eval(model(mx.array([tokens]), cache=cache), [layer.state for layer in cache])
+    return cache
+
+
+def assert_exact(model, restored, saved):
+    """The same object, and the same logits for one token, then five at once, then forty one by one."""
+    assert_same(restored, saved)
+    saved = copy.deepcopy(saved)
+    for step in ([7], [9, 8, 7, 6, 5], *([token] for token in range(20, 60))):
+        ours, theirs = (model(mx.array([step]), cache=cache) for cache in (restored, saved))
+        assert mx.array_equal(ours, theirs).item()
