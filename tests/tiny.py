@@ -95,7 +95,7 @@ CONFIGS = {
     },
     "phi3": {},  # It has no make_cache, so mlx-lm honours max_kv_size.
 }
-THINK, END_THINK, EOS = 1, 2, 0
+THINK, END_THINK, EOS = 1, 2, 128
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% if opener %}(...{% endif %}{% endif %}"
@@ -120,7 +120,7 @@ model = functools.cache(build)
 
 def _characters(thinking):
     """One token for each ASCII character."""
-    vocabulary = {chr(code): code for code in range(3, 128)} | {"<eos>": EOS}
+    vocabulary = {chr(code): code for code in range(3, 128)} | {"\0": 0, "<eos>": EOS}
     vocabulary |= {"<think>": THINK, "</think>": END_THINK} if thinking else {"\1": 1, "\2": 2}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
@@ -134,7 +134,7 @@ def _characters(thinking):
 @functools.cache
 def tokenizer(thinking=False):
     """Its end token is one that no model can produce, so replies have the length asked for."""
-    return TokenizerWrapper(_characters(thinking), eos_token_ids=[999])
+    return TokenizerWrapper(_characters(thinking))
 
 
 def save(family, folder, seed=0, **changes):

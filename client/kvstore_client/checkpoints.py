@@ -1,6 +1,7 @@
 """Where in a prompt to save, so that the next turn, a sibling or a second attempt finds a state to start from."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlx_lm.models import cache as lm
@@ -17,17 +18,38 @@ _SHORTEST_BRANCH_TOKENS = 16  # Prompts that share less share only the template'
 class Stop(NamedTuple):
     role: Any
     length: int
-    """The tokens to store: fewer than the cache has, if it can be cut."""
+
+
+Stops = dict[int, list[Stop]]
+"""The saves of a prefill, by the position at which they are made."""
+
+
+def leaves(cache: Sequence[Any]) -> Iterator[Any]:
+    for layer in cache:
+        yield from leaves(layer.caches) if isinstance(layer, lm.CacheList) else [layer]
 
 
 def cuts_anywhere(cache: Sequence[Any]) -> bool:
     """Whether every layer keeps all its rows and nothing else."""
-    return all(
-        cuts_anywhere(layer.caches)
-        if isinstance(layer, lm.CacheList)
-        else isinstance(layer, lm.KVCache | lm.QuantizedKVCache)
-        for layer in cache
-    )
+    return all(isinstance(layer, lm.KVCache | lm.QuantizedKVCache) for layer in leaves(cache))
+
+
+def _holds_only_rows(cache: Sequence[Any]) -> bool:
+    kinds = lm.KVCache | lm.QuantizedKVCache | lm.RotatingKVCache | lm.ChunkedKVCache
+    return all(isinstance(layer, kinds) for layer in leaves(cache))
+
+
+def rewound(cache: Sequence[Any], num_tokens: int) -> list[Any]:
+    """A copy of the cache as if its last prefill step had been that much shorter. It shares the buffers."""
+    result = copy.deepcopy(list(cache))
+    for layer in leaves(result) if num_tokens else ():
+        if layer.keys is None:
+            continue
+        layer.offset -= num_tokens
+        if isinstance(layer, lm.RotatingKVCache):  # After a step of several tokens it is in order of time.
+            layer._idx -= num_tokens
+            layer.keys, layer.values = layer.keys[:, :, : layer._idx], layer.values[:, :, : layer._idx]
+    return result
 
 
 def opener_start(tokenizer: Any, prompt: Sequence[int] | Tokens) -> int:
@@ -39,23 +61,26 @@ def opener_start(tokenizer: Any, prompt: Sequence[int] | Tokens) -> int:
     return len(prompt) - _USUAL_OPENER_TOKENS
 
 
-def interval_stops(start: int, end: int, step: int) -> dict[int, Stop]:
+def interval_stops(start: int, end: int, step: int) -> Stops:
     """So that a long prefill that is killed resumes."""
     interval = step * _STEPS_BETWEEN_SAVES
-    return {at: Stop(pb.Checkpoint.TURN, at) for at in range(start + interval, end - step, interval)}
+    return {at: [Stop(pb.Checkpoint.TURN, at)] for at in range(start + interval, end - step, interval)}
 
 
-def plan_stops(
-    ids: Tokens, start: int, branches: Sequence[int], opener: int, step: int, plain: bool
-) -> dict[int, Stop]:
-    """The saves of a prefill from `start` to the last token but one, by the position at which each is made."""
-    last = len(ids) - 1
-    stops = interval_stops(start, opener, step)
-    if opener > start:
-        stops[last if plain else opener] = Stop(pb.Checkpoint.TURN, opener)
-    for at in () if plain else branches:
-        while ends_inside_image(ids, at):
-            at -= 1
-        if max(start + 1, _SHORTEST_BRANCH_TOKENS) <= at < opener:
-            stops[at] = Stop(pb.Checkpoint.BRANCH, at)
-    return {at: stop for at, stop in sorted(stops.items()) if plain or not ends_inside_image(ids, at)}
+def plan_stops(ids: Tokens, cache: Sequence[Any], start: int, branches: Sequence[int], opener: int, step: int) -> Stops:
+    """For a prefill from `start` to the last token but one.
+
+    Recurrent state must be saved where it stands, which cuts a step short. Rows can be rewound from the
+    end of the step, so those models are computed in just the steps that mlx-lm would take.
+    """
+    roles = dict.fromkeys([*interval_stops(start, opener, step), opener], pb.Checkpoint.TURN)
+    if not cuts_anywhere(cache):
+        roles |= {at: pb.Checkpoint.BRANCH for at in branches if _SHORTEST_BRANCH_TOKENS <= at < opener}
+    stops: Stops = {}
+    for length, role in sorted(roles.items()):
+        while ends_inside_image(ids, length):
+            length -= 1
+        if length > start:
+            step_end = min(length + (start - length) % step, len(ids) - 1)
+            stops.setdefault(step_end if _holds_only_rows(cache) else length, []).append(Stop(role, length))
+    return stops

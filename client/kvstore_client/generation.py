@@ -17,7 +17,16 @@ from mlx_lm.models import cache as lm
 from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.arrays import as_matrix, raw_views
-from kvstore_client.checkpoints import Stop, cuts_anywhere, interval_stops, opener_start, plan_stops
+from kvstore_client.checkpoints import (
+    Stop,
+    Stops,
+    cuts_anywhere,
+    interval_stops,
+    leaves,
+    opener_start,
+    plan_stops,
+    rewound,
+)
 from kvstore_client.results import Reason, Saved
 from kvstore_client.settings import Settings
 from kvstore_client.tokens import Tokens, as_tokens, negative_id, with_images
@@ -30,7 +39,8 @@ log = logging.getLogger("kvstore_client")
 DEFAULT_STEP = 2048
 SETTING_NAMES = tuple(field.name for field in dataclasses.fields(Settings))
 
-Save = Callable[[Tokens, list[Any], Stop], None]
+Save = Callable[[Tokens, list[Any], Any], None]
+"""Takes over a cache, with its tokens and its role."""
 
 
 @dataclasses.dataclass
@@ -75,7 +85,7 @@ class Turn:
             save,
         )
         self.position = self._start = self._saved = position
-        self.stops: dict[int, Stop] = {}
+        self.stops: Stops = {}
         self.cache, self._draft_cache = cache, list[Any]()
         if settings.draft_model is not None:
             count = len(lm.make_prompt_cache(model))
@@ -85,12 +95,16 @@ class Turn:
     def layers(self) -> list[Any]:
         return self.cache + self._draft_cache
 
-    def _save(self, ids: Tokens, stop: Stop) -> None:
-        try:
-            self._save_cache(ids, self.layers, stop)
-        except InvalidInput as error:  # A cache that cannot be stored still generates.
-            log.warning("this cache cannot be saved: %s", error)
-        self._saved = len(ids)
+    def save(self, ids: Tokens, cache: list[Any], stops: list[Stop]) -> None:
+        """`cache` holds all of `ids`."""
+        quantized = any(isinstance(layer, lm.QuantizedKVCache) for layer in cache)
+        for role, length in stops:
+            try:
+                if not (quantized and length < self._settings.start <= len(ids)):  # It was float back there.
+                    self._save_cache(ids[:length], rewound(cache, len(ids) - length), role)
+            except InvalidInput as error:  # A cache that cannot be stored still generates.
+                log.warning("this cache cannot be saved: %s", error)
+            self._saved = length
 
     def prefill(self, step: int, stream: Any, embeddings: mx.array | None = None) -> Iterator[int]:
         """Computes up to the last token but one. Whenever it yields its position, the cache is whole."""
@@ -110,8 +124,7 @@ class Turn:
                         self._settings.quantize(cache)
                         mx.eval([layer.state for layer in cache])
             self.position = end
-            if end in self.stops:
-                self._save(self._ids[:end], self.stops[end])
+            self.save(self._ids[:end], self.layers, self.stops.get(end, []))
             mx.clear_cache()
             yield end
 
@@ -129,7 +142,7 @@ class Turn:
                     report(position, total)
                 except BaseException:  # The caller cancels. Let the next attempt start here.
                     if position > self._saved:
-                        self._save(self._ids[:position], Stop(pb.Checkpoint.TURN, position))
+                        self.save(self._ids[:position], self.layers, [Stop(pb.Checkpoint.TURN, position)])
                     raise
         if embeddings is not None:
             options["input_embeddings"] = embeddings[-1:]
@@ -189,12 +202,12 @@ class Turn:
         """mlx-lm feeds each token before it yields it. After a draft, either cache may be behind or ahead."""
         ids = np.concatenate([self._ids, np.array(reply, self._ids.dtype)])
         if speculative:
-            layers = [m for layer in self.layers for m in getattr(layer, "caches", [layer])]
+            layers = list(leaves(self.layers))
             ids = ids[: min(layer.offset for layer in layers)]
             for layer in layers:
                 layer.trim(layer.offset - len(ids))
         if speculative or not self._draft_cache:
-            self._save(ids, Stop(pb.Checkpoint.REPLY, len(ids)))
+            self.save(ids, self.layers, [Stop(pb.Checkpoint.REPLY, len(ids))])
 
 
 def encode(tokenizer: Any, prompt: Any) -> Tokens:
@@ -210,11 +223,8 @@ def warm(store: "ModelStore", ids: Tokens, report: Callable[[int, int], None]) -
     hit, model = store.get(ids, allow_full=True), store.identity.model
     cache = hit.cache or store.settings.new_cache(model)
 
-    def save(held: Tokens, layers: list[Any], stop: Stop) -> None:
-        store.put_behind(held, layers, stop.role)
-
     padded = np.append(ids, 0)  # A turn leaves its last token for decoding.
-    turn = Turn(model, store.settings, padded, padded, cache, hit.length, save)
+    turn = Turn(model, store.settings, padded, padded, cache, hit.length, store.put_behind)
     turn.stops = interval_stops(hit.length, len(ids), DEFAULT_STEP)
     report(hit.length, len(ids))
     for position in turn.prefill(DEFAULT_STEP, generation_stream):
@@ -259,13 +269,9 @@ def stream_generate(
     if embeddings is not None:
         options["input_embeddings"] = embeddings[hit.length :]
 
-    def save(held: Tokens, layers: list[Any], stop: Stop) -> None:
-        cache[:] = layers
-        store.put_behind(held, layers, stop.role, stop.length)
-
-    turn = Turn(model, store.settings, np.maximum(tokens, 0), ids, cache, hit.length, save)
+    turn = Turn(model, store.settings, np.maximum(tokens, 0), ids, cache, hit.length, store.put_behind)
     opener, step = opener_start(tokenizer, tokens), options.get("prefill_step_size", DEFAULT_STEP)
-    turn.stops = plan_stops(ids, hit.length, [hit.matched], opener, step, cuts_anywhere(cache))
+    turn.stops = plan_stops(ids, cache, hit.length, [hit.matched], opener, step)
     facts: dict[str, Any] = {"cached_tokens": hit.length, "tier": hit.tier, "reason": hit.reason}
     del hit  # It would keep the restored buffers alive beside those that replace them.
     try:
@@ -274,4 +280,5 @@ def stream_generate(
                 facts.setdefault("prompt_tps", len(tokens) / (time.perf_counter() - started))
                 yield Response(**vars(response) | facts | {"prompt_tokens": len(tokens)})
     finally:
+        cache[:] = turn.layers
         store.client.saver.drain()

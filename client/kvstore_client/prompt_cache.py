@@ -12,7 +12,7 @@ from mlx_lm.models import cache as lm
 from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import ranks
-from kvstore_client.checkpoints import Stop, cuts_anywhere
+from kvstore_client.checkpoints import cuts_anywhere
 from kvstore_client.results import Hit, Reason
 from kvstore_client.store import ModelStore
 from kvstore_client.tokens import Tokens, as_tokens, ends_inside_image
@@ -92,8 +92,10 @@ class StorePromptCache:
         salt: str | None = None,
     ) -> None:
         """Takes the cache over, and saves it on another thread."""
-        stop = Stop(_ROLES[cache_type], len(tokens))
-        self.keep(self._store_for(model).with_salt(salt), as_tokens(tokens), prompt_cache, stop)
+        try:
+            self.keep(self._store_for(model).with_salt(salt), as_tokens(tokens), prompt_cache, _ROLES[cache_type])
+        except InvalidInput as error:  # Raising would end the server's generation loop.
+            log.warning("this cache cannot be saved: %s", error)
 
     def restore(self, store: ModelStore, ids: Tokens) -> Hit:
         mine = [live for live in reversed(self._live) if live.owner == _owner(store)]
@@ -120,19 +122,15 @@ class StorePromptCache:
             lm.trim_prompt_cache(cache, len(best.ids) - length)
         return Hit(cache, length, ids[length:].tolist(), None, Reason("live in this worker", "hit"), matched)
 
-    def keep(self, store: ModelStore, ids: Tokens, cache: list[Any], stop: Stop) -> None:
-        try:
-            store.put_behind(ids, cache, stop.role, stop.length)
-        except InvalidInput as error:
-            log.warning("this cache cannot be saved: %s", error)
-            return
+    def keep(self, store: ModelStore, ids: Tokens, cache: list[Any], role: Any) -> None:
+        store.put_behind(ids, cache, role)
         shortest = len(ids)
         if cuts_anywhere(cache):
             quantized = any(isinstance(layer, lm.QuantizedKVCache) for layer in cache)
             shortest = min(store.settings.start, shortest) if quantized else 1
-            if stop.role != pb.Checkpoint.REPLY:
+            if role != pb.Checkpoint.REPLY:
                 return  # The reply's cache will hold these rows too.
-        new = _Live(_owner(store), ids, cache, stop.role, sum(layer.nbytes for layer in cache), shortest)
+        new = _Live(_owner(store), ids, cache, role, sum(layer.nbytes for layer in cache), shortest)
         self._live = [
             live
             for live in self._live

@@ -1,12 +1,12 @@
 """Runs mlx-lm's own server on the store. All that touches that server's internals is in this file."""
 
-import copy
+import functools
 import inspect
 import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +18,7 @@ from kvstore.errors import InvalidInput
 from kvstore.limits import MAX_TEXT_CHARS
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.batching import make_batchable
-from kvstore_client.checkpoints import Stop, cuts_anywhere, opener_start, plan_stops
+from kvstore_client.checkpoints import Stop, opener_start, plan_stops
 from kvstore_client.client import Client
 from kvstore_client.generation import SETTING_NAMES, Turn
 from kvstore_client.prompt_cache import StorePromptCache
@@ -66,7 +66,6 @@ class _Job:
     segments: list[list[int]]
     segment_types: list[str]
     cached_tokens: int = 0
-    stops: dict[int, Stop] = field(default_factory=dict)
     turn: Turn | None = None
 
 
@@ -117,24 +116,19 @@ class _Cache(StorePromptCache):
         super().__init__(lambda key: provider.store, args.prompt_cache_size, args.prompt_cache_bytes or 1 << 63)  # type: ignore[arg-type, return-value]
         self._step: int = args.prefill_step_size
         self.sequential = False
-        self.job: _Job | None = None
+        self._turn: Turn | None = None
 
     def fetch_nearest_cache(self, model: Any, tokens: Any, *, salt: str | None = None) -> tuple[Any, Any]:
         job, ids = tokens[0].job, as_tokens(tokens)
         store, hit = job.store, self.restore(job.store, ids)
         log.info("reusing %d of %d prompt tokens: %s", hit.length, len(ids), hit.reason)
         cache = hit.cache or store.settings.new_cache(store.identity.model)
-        branches = [hit.matched, job.system_end]
-        job.cached_tokens = hit.length
-        job.stops = plan_stops(ids, hit.length, branches, job.opener, self._step, cuts_anywhere(cache))
-
-        def save(held: Any, layers: list[Any], stop: Stop) -> None:
-            self.keep(store, held, copy.deepcopy(layers), stop)
-
-        turn = Turn(store.identity.model, store.settings, as_tokens(job.prompt), ids, cache, hit.length, save)
-        turn.stops = job.stops
+        keep = functools.partial(self.keep, store)
+        turn = Turn(store.identity.model, store.settings, as_tokens(job.prompt), ids, cache, hit.length, keep)
+        turn.stops = plan_stops(ids, cache, hit.length, [hit.matched, job.system_end], job.opener, self._step)
+        job.cached_tokens, job.turn = hit.length, turn
         if self.sequential:
-            job.turn, self.job = turn, job
+            self._turn = turn
             return cache, tokens[hit.length :]
         if store.settings.kv_bits:
             # A batch cannot change format midway, so the float beginning is computed here, as stock would.
@@ -142,23 +136,23 @@ class _Cache(StorePromptCache):
             while any(type(layer) is lm.KVCache for layer in cache) and next(steps, None):
                 pass
             cache = make_batchable(cache, store.settings.kv_bits, store.settings.kv_group_size)
+        turn.cache = []  # The batch has its own copy from here on.
         # The server skips what is cached, and calls insert_cache at the end of each segment that has a type.
-        ends = [at for at in (turn.position, *job.stops) if at and at >= turn.position]
-        ends = list(dict.fromkeys(ends))
+        ends = sorted({at for at in (turn.position, *turn.stops) if at >= max(turn.position, 1)})
         job.segments[:] = [job.prompt[a:b] for a, b in zip([0, *ends], [*ends, len(ids)], strict=True)]
         job.segment_types[:] = ["user"] * len(ends)
         return cache, tokens[turn.position :]
 
     def insert_cache(self, model: Any, tokens: Any, prompt_cache: list[Any], **_: Any) -> None:
-        job = tokens[0].job
-        if job.turn is None:  # A turn has saved for itself.
-            stop = job.stops.get(len(tokens), Stop(pb.Checkpoint.REPLY, len(tokens)))
-            self.keep(job.store, as_tokens(tokens), prompt_cache, stop)
+        if not self.sequential:  # There, the turn has saved for itself.
+            turn = tokens[0].job.turn
+            stops = turn.stops.get(len(tokens), [Stop(pb.Checkpoint.REPLY, len(tokens))])
+            turn.save(as_tokens(tokens), prompt_cache, stops)
 
     def stream_generate(self, tokenizer: Any, max_tokens: int, **options: Any) -> Iterator[Any]:
         """Stands in for mlx-lm's on the sequential path, where the stock server saves only at the end."""
-        assert self.job and self.job.turn
-        turn, self.job = self.job.turn, None
+        turn, self._turn = self._turn, None
+        assert turn
         for name in ("model", "prompt", "prompt_cache", *SETTING_NAMES):
             options.pop(name, None)
         return turn.generate(tokenizer, max_tokens, options)

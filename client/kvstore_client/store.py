@@ -153,11 +153,11 @@ class ModelStore:
         ids = as_tokens(tokens)
         return self._send(ids, Snapshot(self._describe(ids, cache)))
 
-    def put_behind(self, ids: Tokens, cache: Any, role: Any, length: int | None = None) -> None:
-        """Takes a snapshot now and sends it on another thread; of a plain cache, its first `length` tokens."""
+    def put_behind(self, ids: Tokens, cache: Any, role: Any) -> None:
+        """Takes a snapshot now and sends it on another thread."""
         snapshot = Snapshot(self._describe(ids, cache))
         snapshot.checkpoint.role = role
-        self.client.saver.submit(lambda: self._send(ids[:length], snapshot), snapshot.held_bytes)
+        self.client.saver.submit(lambda: self._send(ids, snapshot), snapshot.held_bytes)
 
     def _target(self, tokens: Any) -> pb.Target:
         ids = b"" if tokens is None else as_tokens(tokens).tobytes()

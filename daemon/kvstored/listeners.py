@@ -21,11 +21,9 @@ from kvstore.addresses import SOCKET_LOCK, TcpAddress, UnixAddress, grpc_target,
 from kvstore.errors import InvalidInput
 from kvstore.options import Options
 from kvstore.store import Store
-from kvstore.v1 import kvstore_pb2_grpc as rpc
-from kvstored.service import Service
+from kvstored.service import SERVICE_NAME, service
 from kvstored.sessions import Sessions
 
-_SERVICE_NAME = "kvstore.v1.KVStore"
 _MIN_TOKEN_CHARS = 16
 _GRACE_SECONDS = 3.0
 _GRPC_OPTIONS = [
@@ -136,12 +134,12 @@ class Listeners:
                 sessions.listen(address.memory_path)
                 server.add_insecure_port(grpc_target(address))
             sessions.start()
-        service, healthy = Service(store, sessions), health.HealthServicer()
-        healthy.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        handler, healthy = service(store, sessions), health.HealthServicer()
+        healthy.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         for server in self._servers:
-            rpc.add_KVStoreServicer_to_server(service, server)
+            server.add_generic_rpc_handlers([handler])
             health_pb2_grpc.add_HealthServicer_to_server(healthy, server)
-            reflection.enable_server_reflection((_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+            reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
             server.start()
 
     def stop(self) -> None:

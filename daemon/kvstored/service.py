@@ -1,20 +1,19 @@
 """The gRPC service: each verb of the store, with its errors as status codes."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from kvstore.errors import InvalidInput, KVStoreError, Unavailable
 from kvstore.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstored.sessions import Sessions
 from kvstored.streams import Exhausted, Streams
 
-log = logging.getLogger(__name__)
+SERVICE_NAME = "kvstore.v1.KVStore"
 
 _CODES: dict[type, grpc.StatusCode] = {
     InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,49 +30,51 @@ def _reporting(context: Any) -> Iterator[None]:
         context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
 
 
-class Service(rpc.KVStoreServicer):
-    def __init__(self, store: Store, sessions: Sessions) -> None:
-        self._store, self._streams = store, Streams(store, sessions)
+def _parse(message_type: Any, wire: bytes) -> Any:
+    """Done here, since gRPC would report the sender's mistake as an internal error."""
+    try:
+        return message_type.FromString(wire)
+    except DecodeError:
+        raise InvalidInput(f"the request is not a well-formed {message_type.__name__}") from None
 
-    def Get(self, requests: Iterator[pb.GetRequest], context: Any) -> Iterator[pb.GetResponse]:
-        with _reporting(context), closing(self._streams.get(requests, context)) as responses:
-            yield from responses
 
-    def Put(self, requests: Iterator[pb.PutRequest], context: Any) -> Iterator[pb.PutResponse]:
-        with _reporting(context), closing(self._streams.put(requests, context)) as responses:
-            yield from responses
-
-    def Lookup(self, request: pb.Query, context: Any) -> pb.LookupResponse:
+def _unary(message_type: Any, answer: Callable[[Any], Any]) -> Any:
+    def handle(wire: bytes, context: Any) -> Any:
         with _reporting(context):
-            return self._store.lookup(request)
+            return answer(_parse(message_type, wire)).SerializeToString()
 
-    def Evict(self, request: pb.EvictRequest, context: Any) -> pb.EvictResponse:
-        with _reporting(context):
-            return self._store.evict(request)
+    return grpc.unary_unary_rpc_method_handler(handle)
 
-    def Flush(self, request: pb.FlushRequest, context: Any) -> pb.FlushResponse:
-        with _reporting(context):
-            return pb.FlushResponse(problem=self._store.flush())
 
-    def Stats(self, request: pb.StatsRequest, context: Any) -> pb.StatsResponse:
-        with _reporting(context):
-            return self._store.stats()
+def _streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -> Any:
+    def handle(wires: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        requests = (_parse(message_type, wire) for wire in wires)
+        with _reporting(context), closing(answer(requests, context)) as responses:
+            for response in responses:
+                yield response.SerializeToString()
 
-    def List(self, request: pb.ListRequest, context: Any) -> pb.ListResponse:
-        with _reporting(context):
-            return self._store.prompts(request.name)
+    return grpc.stream_stream_rpc_method_handler(handle)
 
-    def Pin(self, request: pb.PinRequest, context: Any) -> pb.PinResponse:
-        with _reporting(context):
-            return pb.PinResponse(bytes=self._store.pin(request))
 
-    def Resize(self, request: pb.ResizeRequest, context: Any) -> pb.ResizeResponse:
-        with _reporting(context):
-            return self._store.resize(
-                request.budget_bytes if request.HasField("budget_bytes") else None,
-                request.disk_budget_bytes if request.HasField("disk_budget_bytes") else None,
-            )
+def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
+    streams = Streams(store, sessions)
 
-    def Check(self, request: pb.CheckRequest, context: Any) -> Iterator[pb.CheckProgress]:
-        with _reporting(context):
-            yield from self._store.check()
+    def resize(request: pb.ResizeRequest) -> pb.ResizeResponse:
+        return store.resize(
+            request.budget_bytes if request.HasField("budget_bytes") else None,
+            request.disk_budget_bytes if request.HasField("disk_budget_bytes") else None,
+        )
+
+    methods = {
+        "Get": _streaming(pb.GetRequest, streams.get),
+        "Put": _streaming(pb.PutRequest, streams.put),
+        "Lookup": _unary(pb.Query, store.lookup),
+        "Evict": _unary(pb.EvictRequest, store.evict),
+        "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
+        "Stats": _unary(pb.StatsRequest, lambda _: store.stats()),
+        "List": _unary(pb.ListRequest, lambda request: store.prompts(request.name)),
+        "Pin": _unary(pb.PinRequest, lambda request: pb.PinResponse(bytes=store.pin(request))),
+        "Resize": _unary(pb.ResizeRequest, resize),
+        "Check": _streaming(pb.CheckRequest, lambda requests, context: store.check()),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

@@ -87,7 +87,7 @@ def _run(folder: str, model: str, label: str) -> dict[str, Any]:
             raise KVStoreError("the demo's daemon did not start")
         with _child(__name__, address, model, stdout=subprocess.PIPE) as worker:
             news = (json.loads(line) for line in worker.stdout or () if line.startswith(b'{"'))
-            item = next(news, {})  # The download has its own progress bars, so ours waits for this.
+            item: dict[str, Any] = next(news, {})  # The download has its own progress bars, so ours waits for this.
             if "progress" in item:
                 with progress_bar(label) as advance:
                     while "progress" in item:
