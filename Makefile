@@ -12,7 +12,7 @@ demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
 test: lint .tools/mlx-lm-0.31.3
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/test_codecs.py
 
 lint: .venv/.dev

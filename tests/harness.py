@@ -169,15 +169,16 @@ class Daemon(Site):
 class InProcess(Site):
     """The same service on threads of this process, for tests that reach in to stall its disk."""
 
-    def __init__(self, budget=64 * MIB, disk_budget=256 * MIB, under_pressure=lambda: False):
+    def __init__(self, budget=64 * MIB, disk_budget=256 * MIB, under_pressure=lambda: False, shared=None):
         super().__init__()
+        self._shared = shared
         self.budget, self.disk_budget, self._under_pressure = budget, disk_budget, under_pressure
         self.start()
 
     def start(self):
         self._stack = ExitStack()
         listeners = Listeners(resolve({"listen": [self.address]}, {}), self._stack)
-        self.core = Store(Config(self.dir, self.budget, self.disk_budget), self._under_pressure)
+        self.core = Store(Config(self.dir, self.budget, self.disk_budget, None, self._shared), self._under_pressure)
         self._stack.callback(self.core.close)
         self._stack.callback(listeners.stop)
         listeners.start(self.core)

@@ -141,11 +141,39 @@ def save(family, folder, seed=0, **changes):
     """A folder that mlx_lm.load takes. The model writes only letters, which survive a trip through text."""
     folder.mkdir(parents=True)
     weights = dict(tree_flatten(build(family, seed, **changes).parameters()))
-    letters = mx.array([chr(code).isalpha() for code in range(128)])[:, None]
+    letters = mx.array([code < 128 and chr(code).isalpha() for code in range(len(weights["lm_head.weight"]))])[:, None]
     weights["lm_head.weight"] = weights["lm_head.weight"] * letters
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config(family, **changes)))
     _characters(False).save_pretrained(folder)
+    return folder
+
+
+_VISION_MODEL = """
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.gemma3_text import Model as Text, ModelArgs
+
+class Model(Text):
+    def embed_inputs(self, inputs, pixel_values):
+        rows = self.model.embed_tokens(inputs)
+        rows[mx.array(np.flatnonzero(np.array(inputs) == 129))] = mx.sin(mx.arange(64) * pixel_values[0][0].mean())
+        return rows
+"""
+
+
+def save_vision_model(folder):
+    """A window model that takes one image, through mlx-lm's image processor. Its own vision model needs Metal."""
+    vision = {"vision_config": {"patch_size": 14}, "processor_type": "muse_spark", "model_file": "vision.py"}
+    save("gemma3_text", folder, vocab_size=130, **vision)
+    (folder / "vision.py").write_text(_VISION_MODEL)
+    characters = _characters(False)
+    characters.add_tokens(["<|patch|>"])
+    parts = "{% for p in m.content %}{{ p.text or '<|patch|>' }}{% endfor %}"
+    characters.chat_template = TEMPLATE.replace(
+        "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    )
+    characters.save_pretrained(folder)
     return folder
 
 

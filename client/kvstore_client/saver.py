@@ -54,6 +54,7 @@ class Saver:
                 save()
             except Exception as error:
                 log.warning("a cache was not saved: %s", error)
+            del save  # Before a drain returns: freeing MLX arrays while the interpreter exits aborts it.
 
 
 def _drain_all() -> None:

@@ -121,7 +121,8 @@ class _Cache(StorePromptCache):
     def fetch_nearest_cache(self, model: Any, tokens: Any, *, salt: str | None = None) -> tuple[Any, Any]:
         job, ids = tokens[0].job, as_tokens(tokens)
         store, hit = job.store, self.restore(job.store, ids)
-        log.info("reusing %d of %d prompt tokens: %s", hit.length, len(ids), hit.reason)
+        if not hit.reason.is_miss:  # The store has logged those.
+            log.info("restored %d of %d tokens: %s", hit.length, len(ids), hit.reason)
         cache = hit.cache or store.settings.new_cache(store.identity.model)
         keep = functools.partial(self.keep, store)
         turn = Turn(store.identity.model, store.settings, as_tokens(job.prompt), ids, cache, hit.length, keep)

@@ -66,3 +66,5 @@ def serve(context: click.Context, arguments: tuple[str, ...]) -> None:
             click.echo(printable(message), err=True)
 
     server.serve(client, list(arguments), find_daemon)
+    # All is saved. MLX is still tearing down the generation thread's state, and aborts if Python ends first.
+    os._exit(0)

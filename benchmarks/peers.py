@@ -1,0 +1,51 @@
+"""What kvstore is measured against."""
+
+import importlib.util
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from common import timed
+
+
+def memcpy(num_bytes):
+    """Between buffers that are already touched, on two threads."""
+    source, target = (np.full((16, num_bytes // 16), fill, np.uint8) for fill in (1, 2))
+    pool = ThreadPoolExecutor(2)
+    return lambda: timed(lambda: list(pool.map(np.copyto, target, source)))[0]
+
+
+def _apc():
+    """mlx-vlm's cache alone. The package's own import needs its audio and image libraries."""
+    if "mlx_vlm" not in sys.modules:
+        package = types.ModuleType("mlx_vlm")
+        package.__path__ = list(importlib.util.find_spec("mlx_vlm").submodule_search_locations)
+        sys.modules["mlx_vlm"] = package
+    return importlib.import_module("mlx_vlm.apc")
+
+
+class VlmDiskCache:
+    """With blocks of 256 tokens, which restore several times faster than its default of 16."""
+
+    def __init__(self, folder, tokens, cache):
+        self._tokens = tokens.tolist()
+        writer = self._open(folder)
+        keys, values = [layer.keys for layer in cache], [layer.values for layer in cache]
+        writer.release(writer.store_kv_blocks(self._tokens, keys, values))
+        writer.disk.flush()
+        writer.close()
+        self._manager = self._open(folder)
+
+    @staticmethod
+    def _open(folder):
+        return _apc().APCManager(block_size=256, disk=_apc().DiskBlockStore(folder))
+
+    def restore(self):
+        cache, length = self._manager.lookup_prefix_disk_cache([*self._tokens, 1])
+        assert length == len(self._tokens)
+        return cache
+
+    def close(self):
+        self._manager.close()

@@ -1,0 +1,42 @@
+"""Runs the benchmarks that are named, or all. Tables and the chart go to build/bench."""
+
+import os
+import platform
+import sys
+
+import mlx.core as mx
+
+import restores
+import saves
+import scale
+import serving
+import workload
+from common import OUTPUT, WARM_POOL_BYTES, table
+
+BENCHMARKS = {
+    "ram": restores.ram,
+    "ssd": restores.ssd,
+    "put": saves.first,
+    "turn": saves.next_turn,
+    "disk": saves.disk,
+    "memory": saves.memory,
+    "streaming": scale.streaming,
+    "lookup": scale.lookup,
+    "contention": scale.contention,
+    "start": scale.start,
+    "agent": workload.agent,
+    "serve": serving.serve,
+    "shared": serving.shared,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"no benchmark is called {unknown.pop()!r}; there are {', '.join(BENCHMARKS)}")
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    (OUTPUT / "results.md").write_text("")
+    default_pool_bytes = mx.set_cache_limit(WARM_POOL_BYTES)
+    machine = [platform.system(), mx.device_info()["device_name"], os.cpu_count(), mx.__version__]
+    table("Machine", ["System", "Device", "Cores", "MLX"], [machine])
+    for name in sys.argv[1:] or BENCHMARKS:
+        BENCHMARKS[name](default_pool_bytes)
+        mx.clear_cache()

@@ -1,0 +1,74 @@
+"""`kvstore-cli serve` beside the stock server, and the shared tier beside bare reads."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import seaweed
+from common import GIB, MODEL, Times, build, getter, interleave, restoring, table, timed, tokens_for
+from harness import Daemon
+from servers import Server
+
+
+def serve(_):
+    first, per_token = ({"stock": Times(), "kvstore": Times()} for _ in range(2))
+    with Daemon() as daemon, Server(MODEL, stock=True) as stock, Server(MODEL, address=daemon.address) as ours:
+        for number in range(12):
+            system = f"{number} is today's number. " + "Count on from it, in words, for as long as you can. " * 4
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": "Write a long story."}]
+            for name, server in [("stock", stock), ("kvstore", ours)][:: (-1) ** number]:
+                started = time.perf_counter()
+                chunks = server.create(messages, max_tokens=24, stream=True)
+                arrivals = [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
+                if number:
+                    first[name].append(arrivals[0] - started)
+                    per_token[name].append((arrivals[-1] - arrivals[0]) / (len(arrivals) - 1))
+                time.sleep(1)
+    rows = [
+        [name, times["stock"], times["kvstore"], f"{times['kvstore'].median / times['stock'].median:.3f}"]
+        for name, times in (("First token on a miss", first), ("Each further token", per_token))
+    ]
+    table("Serving SmolLM2-135M, in ms", ["", "mlx_lm.server", "kvstore-cli serve", "Ratio"], rows)
+
+
+def shared(_):
+    if not seaweed.AVAILABLE:
+        print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
+        return
+    cache, length = build("plain", GIB)
+    tokens, other, flags = tokens_for(length), tokens_for(length, 1), ("--budget", "1100M", "--disk-budget", "0")
+    with seaweed.Seaweed() as weed, contextlib.ExitStack() as stack:
+        url = weed.new_url()
+        on, off = (
+            stack.enter_context(Daemon(*flags, "--shared", url, env=weed.env)),
+            stack.enter_context(Daemon(*flags)),
+        )
+        raw, store = weed.raw(url), on.store()
+        assert store.put(tokens, cache)
+        assert on.flush()
+        paths = [item["path"] for item in raw.list().collect()]
+        assert store.put(other, cache)
+        assert on.flush()
+        hit = restoring(getter(store, tokens, "shared"), cache)
+
+        def fetched():
+            seconds = hit()
+            getter(store, other, "shared")()  # It pushes the first out of RAM.
+            return seconds
+
+        pool = ThreadPoolExecutor(8)
+        remote = interleave(
+            {"ours": fetched, "bare": lambda: timed(lambda: sum(pool.map(lambda p: len(raw.get(p).bytes()), paths)))[0]}
+        )
+        store.get(tokens, allow_full=True)
+        off.store().put(tokens, cache)
+        local = interleave({d: restoring(getter(d.store(), tokens, "ram"), cache) for d in (on, off)}, rounds=21)
+    rows = [
+        [
+            "Shared hit, beside obstore's parallel reads",
+            *remote.values(),
+            f"{remote['bare'].median / remote['ours'].median:.0%}",
+        ],
+        ["RAM hit with the tier on, beside off", *local.values(), f"{local[off].median / local[on].median:.0%}"],
+    ]
+    table("The shared tier on loopback, 1 GiB, in ms", ["", "kvstore", "Beside", "Speed"], rows)

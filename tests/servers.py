@@ -1,0 +1,67 @@
+"""OpenAI-compatible servers, ours and the stock one, for tests and benchmarks."""
+
+import os
+import socket
+import subprocess
+import tempfile
+
+import httpx2
+import openai
+
+from harness import BIN, free_port, until
+
+
+class Server:
+    """Ours if given a daemon's address."""
+
+    def __init__(self, model, *flags, address=None, env=None, stock=False):
+        self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), "serve"]
+        command = [*([BIN / "mlx_lm.server"] if stock else ours), "--model", model, "--port", self.port, *flags]
+        self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=os.environ | (env or {}))
+        self.api = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key="none",
+            max_retries=0,
+            http_client=httpx2.Client(trust_env=False, timeout=200),
+        )
+
+    def _listens(self):
+        assert self.process.poll() is None, self.log
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    @property
+    def log(self):
+        with open(self._log.name) as log:
+            return log.read()
+
+    def create(self, messages, max_tokens=8, model="default_model", stream=False, **extra):
+        until(self._listens, 120)
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        return self.api.chat.completions.create(
+            model=model, messages=messages, max_tokens=max_tokens, temperature=0, extra_body=extra, **streaming
+        )
+
+    def chat(self, messages, stream=False, **options):
+        """The reply, the prompt's length, and how much of it was cached."""
+        answer = self.create(messages, stream=stream, **options)
+        if stream:
+            *chunks, answer = answer
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        else:
+            text = answer.choices[0].message.content or ""
+        return text, answer.usage.prompt_tokens, answer.usage.prompt_tokens_details.cached_tokens
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.log
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.api.close()
+        self._log.close()

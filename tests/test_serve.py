@@ -1,0 +1,270 @@
+"""`kvstore-cli serve` through the real openai client, beside the stock server."""
+
+import base64
+import io
+import json
+import os
+import re
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import mlx.core as mx
+import openai
+import PIL.Image
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm import server as lm_server
+from mlx_lm.models import cache as lm
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+import tiny
+from caches import assert_same, feed, hybrid, plain, prompt
+from harness import free_port, python, short_folder, until
+from kvstore_client import Client, InvalidInput, StorePromptCache, server
+from servers import Server
+
+SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
+FOUR_BITS = ("--kv-bits", 4, "--kv-group-size", 32, "--quantized-kv-start", 64, "--prefill-step-size", 64)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family, seed=0):
+        path = root / f"{family}-{seed}"
+        return path if path.exists() else tiny.save(family, path, seed)
+
+    return folder
+
+
+@pytest.fixture
+def launch():
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Server(*args, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "extra"),
+    [
+        ("gemma3_text", (), {}),
+        ("qwen3_next", (), {}),
+        ("gemma3_text", (), {"seed": 1}),
+        ("qwen3_next", FOUR_BITS, {"seed": 1}),
+    ],
+)
+def test_an_agent_hits_on_every_turn_across_restarts(daemon, launch, saved, family, flags, extra):
+    stock, ours = launch(saved(family), *flags, stock=True), launch(saved(family), *flags, address=daemon.address)
+    options = extra | {"chat_template_kwargs": {"opener": True}}  # The template drops it from the history.
+    messages, previous = [SYSTEM, user("What is in the log?")], 4
+    for turn in range(4):
+        if turn == 2:
+            ours.stop()
+            daemon.restart()
+            ours = launch(saved(family), *flags, address=daemon.address)
+        text, length, cached = ours.chat(messages, stream=turn % 2 == 0, **options)
+        assert (text, cached) == (stock.chat(messages, **options)[0], previous - 4)
+        assert len(text) == 8
+        again = ours.chat(messages, stream=turn % 2 == 1, **options)
+        assert (again[0], again[2] >= length - 4) == (text, True)
+        messages += [assistant(text), {"role": "tool", "tool_call_id": "1", "content": f"Result number {turn}."}]
+        previous = length
+    assert "cannot be saved" not in ours.log
+
+
+def test_a_trained_model_after_a_restart(daemon, launch):
+    model, messages = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [{"role": "system", "content": "Be brief."}, user("Name a fruit.")],
+    )
+    ours, stock = launch(model, address=daemon.address), launch(model, stock=True)
+    text, length, _ = ours.chat(messages, max_tokens=5)
+    assert text == stock.chat(messages, max_tokens=5)[0]
+    messages += [assistant(text), user("Another?")]
+    ours.stop()
+    daemon.restart()
+    ours = launch(model, address=daemon.address)
+    second, _, cached = ours.chat(messages, max_tokens=5, stream=True)
+    assert (second, cached >= length) == (stock.chat(messages, max_tokens=5)[0], True)
+
+
+@pytest.mark.parametrize(("family", "flags"), [("falcon_h1", ()), ("gemma3_text", ()), ("llama", FOUR_BITS)])
+def test_two_servers_share_a_system_prompt_and_concurrent_chats_stay_correct(daemon, launch, saved, family, flags):
+    first, second = (launch(saved(family), *flags, address=daemon.address) for _ in range(2))
+    stock = launch(saved(family), *flags, stock=True)
+    first.chat([SYSTEM, user("Hello")])
+    until(lambda: daemon.stats()["puts"] >= (2 if flags else 3))
+
+    def converse(target, number):
+        messages, results = [SYSTEM, user(f"{number} is my number." + " Really." * 4 * number)], []
+        for _ in range(2):
+            results.append(target.chat(messages, max_tokens=10 + 3 * number))
+            messages += [assistant(results[-1][0]), user("Go on.")]
+        return results
+
+    with ThreadPoolExecutor(4) as pool:
+        chats = list(pool.map(converse, [second] * 4, range(4)))
+    for number, (one, two) in enumerate(chats):
+        assert [one[0], two[0]] == [text for text, _, _ in converse(stock, number)]
+        assert one[2] >= len(SYSTEM["content"])
+        assert two[2] >= one[1]
+
+
+def test_quantized_requests_are_decoded_together(daemon, launch, saved):
+    ours = launch(saved("llama"), *FOUR_BITS, address=daemon.address)
+    ours.chat([user("Short, so it stays float.")])
+    with ours.create([SYSTEM, user("Talk for ever.")], max_tokens=10**6, stream=True) as endless:
+        next(endless)
+        assert ours.chat([SYSTEM, user("And me?")])[2] >= len(SYSTEM["content"])
+
+
+def test_a_running_chat_needs_no_restore_and_outlives_the_daemon(daemon, launch, saved):
+    ours, stock = launch(saved("qwen3_next"), address=daemon.address), launch(saved("qwen3_next"), stock=True)
+    messages, previous = [SYSTEM, user("Begin.")], 0
+    for turn in range(5):
+        if turn == 3:
+            assert daemon.stats()["gets"] == 1
+            daemon.kill()
+        text, length, cached = ours.chat(messages)
+        assert (text, cached) == (stock.chat(messages)[0], previous)
+        messages, previous = [*messages, assistant(text), user("More.")], length + 8
+    assert ours.log.count("is away") == 1
+
+
+def test_salts_swaps_adapters_and_drafts_each_have_their_own_caches(daemon, launch, saved, tmp_path):
+    model = tiny.build("llama")
+    model.freeze()
+    lora = {"rank": 2, "scale": 20.0, "dropout": 0.0}
+    linear_to_lora_layers(model, 2, lora)
+    weights = {name: mx.random.normal(a.shape) for name, a in tree_flatten(model.trainable_parameters())}
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
+    ours, messages = launch(saved("llama"), address=daemon.address), [SYSTEM, user("Hello")]
+    variants = [
+        {},
+        {"cache_salt": "a"},
+        {"cache_salt": "b", "seed": 1},
+        {"model": str(saved("llama", 1))},
+        {"model": str(saved("llama")), "adapters": str(tmp_path)},
+        {"draft_model": str(saved("llama", 1))},
+    ]
+    cold = [ours.chat(messages, **variant) for variant in variants]
+    assert [cached for _, _, cached in cold] == [0] * 6
+    assert [text == cold[0][0] for text, _, _ in cold] == [True, True, True, False, False, True]
+    assert [ours.chat(messages, **variant) for variant in variants] == [(text, n, n - 1) for text, n, _ in cold]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ours.chat(messages, cache_salt=7)
+    assert "cache_salt must be text" in refusal.value.response.text
+    completion = ours.api.completions.create(model="default_model", prompt="x", max_tokens=2)
+    assert completion.usage.completion_tokens == 2
+
+
+def picture(colour):
+    png = io.BytesIO()
+    PIL.Image.new("RGB", (84, 56), colour).save(png, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return user([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it?"}])
+
+
+def test_images_hit_only_where_they_are_the_same(daemon, launch, tmp_path):
+    folder = tiny.save_vision_model(tmp_path / "model")
+    command = (folder, "--trust-remote-code")
+    ours, stock = launch(*command, address=daemon.address), launch(*command, stock=True)
+    red, blue = [SYSTEM, picture("red")], [SYSTEM, picture("blue")]
+    text, length, _ = ours.chat(red)
+    ours.stop()
+    ours = launch(*command, address=daemon.address)
+    follow_up = [*red, assistant(text), user("Sure?")]
+    (second, _, reused), (other, _, shared) = ours.chat(follow_up), ours.chat(blue)
+    assert [text, second, other] == [stock.chat(messages)[0] for messages in (red, follow_up, blue)]
+    assert reused >= length - 4
+    assert shared == length - len("<|image_end|>What is it?\n[assistant]") - 6
+
+
+def test_it_starts_a_daemon_if_there_is_none(launch, saved):
+    home = short_folder()
+    address = f"unix:{home}/s"
+    env = {"HOME": str(home), "XDG_STATE_HOME": "", "XDG_CACHE_HOME": "", "KVSTORE_ADDRESS": address}
+    ours = launch(saved("llama"), env=env)
+    try:
+        ours.chat([user("Hello")])
+        ours.stop()
+        with Client(address) as client:
+            assert client.stats()["models"][0]["name"] == str(saved("llama"))
+    finally:
+        os.kill(int(re.search(r"Started kvstored \(pid (\d+)", ours.log)[1]), signal.SIGTERM)
+        until(lambda: not (home / "s").exists())
+        shutil.rmtree(home)
+
+
+def test_a_version_that_does_not_fit_is_named(monkeypatch):
+    server.check_version()
+    monkeypatch.setattr(lm_server.ResponseGenerator, "_serve_single", lambda self, request: None)
+    with pytest.raises(InvalidInput, match=r"does not fit mlx-lm.*_serve_single"):
+        server.check_version()
+
+
+def test_the_adapter_alone(common_daemon):
+    client, tokens = common_daemon.client(), prompt(300)
+    cache = StorePromptCache(client.for_id, max_size=2)
+    assert {name for name in dir(lm.LRUPromptCache) if name[0].islower()} <= set(dir(cache))
+    chunked = feed([lm.ChunkedKVCache(32)], tokens, [200, 100])
+    for key, layers in (("plain", plain(tokens)), ("hybrid", hybrid(tokens)), ("chunked", chunked)):
+        cache.insert_cache(key, tokens, layers, salt="a")
+    client.flush()
+    assert (len(cache), cache.stats_by_type()["assistant"]["n_bytes"]) == (2, cache.nbytes)
+    assert cache.fetch_nearest_cache("hybrid", [*tokens, 1]) == (None, [*tokens, 1])
+    assert cache.fetch_nearest_cache("chunked", tokens[:190], salt="a")[0] is None  # Its front is gone.
+    restored, rest = cache.fetch_nearest_cache("plain", tokens, salt="a")
+    assert rest == tokens[-1:]
+    assert_same(restored, plain(tokens), 299)
+    cache.trim_to(n_bytes=0)
+    assert_same(cache.fetch_nearest_cache("hybrid", [*tokens, 1], salt="a")[0], hybrid(tokens))
+
+
+def ring_of_two(folder):
+    (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
+    return [{"MLX_HOSTFILE": str(folder / "hosts.json"), "MLX_RANK": str(rank)} for rank in range(2)]
+
+
+RANK = """
+import sys, mlx.core as mx, tiny
+from caches import assert_same, prompt
+from kvstore_client import Client
+group, model, tokens = mx.distributed.init(strict=True), tiny.model("mamba"), prompt(1000)
+store = Client(sys.argv[1]).for_model(model, group=group)
+for length in (300, (900, 600)[group.rank()]):
+    store.put(tokens[:length], tiny.run(model, tokens[:length]))
+hit = store.get(tokens)
+assert_same(hit.cache, tiny.run(model, tokens[:300]))
+print(store.lookup(tokens).longest, hit.length)
+"""
+
+
+def test_ranks_agree_on_one_length(daemon, tmp_path):
+    ranks = [python(RANK, daemon.address, env=env) for env in ring_of_two(tmp_path)]
+    assert [rank.communicate(timeout=200)[0].split() for rank in ranks] == [["900", "300"], ["600", "300"]]
+
+
+def test_a_sharded_server_stores_each_shard(daemon, launch, saved, tmp_path):
+    messages, results = [SYSTEM, user("Hello")], []
+    for _ in range(2):
+        ranks = [launch(saved("llama"), address=daemon.address, env=env) for env in ring_of_two(tmp_path)]
+        puts = daemon.stats()["puts"]
+        results.append(ranks[0].chat(messages))
+        until(lambda puts=puts: daemon.stats()["puts"] >= (puts + 2 if puts else 4))
+        for rank in ranks:
+            rank.process.kill()
+    text, length, _ = results[0]
+    assert results == [(text, length, 0), (text, length, length - 1)]
+    assert len(daemon.stats()["models"]) == 2

@@ -1,0 +1,266 @@
+"""The shared tier, against a real SeaweedFS."""
+
+import json
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx_lm
+import pytest
+from mlx_lm.models import cache as lm
+
+import seaweed
+import tiny
+from caches import assert_hit, assert_same, feed, heavy, hybrid, plain, prompt, quantized, reach, windowed
+from harness import MIB, InProcess, until
+from kvstore.planner import Question, Search
+from kvstore.ram.tier import RamTier
+from kvstore.records import Kind
+from kvstore.shared import names
+from kvstore.shared.bucket import Bucket
+from kvstore.shared.tier import SharedTier
+from kvstore.tiers import LocalTiers
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client import transfer
+from kvstore_client.tokens import as_tokens
+
+pytestmark = [
+    pytest.mark.skipif(not seaweed.AVAILABLE, reason="the shared tier's tests need SeaweedFS (`weed`) on the PATH"),
+    pytest.mark.xdist_group("seaweed"),
+]
+
+
+@pytest.fixture(scope="module")
+def weed():
+    with seaweed.Seaweed() as server:
+        yield server
+
+
+class Team:
+    """Daemons with empty directories, on one prefix."""
+
+    def __init__(self, weed, start_daemon):
+        self.url, self._weed, self._start = weed.new_url(), weed, start_daemon
+        self.raw = weed.raw(self.url)
+
+    def join(self, *flags):
+        return self._start("--shared", self.url, *flags, env=self._weed.env)
+
+    def objects(self, kind=None):
+        found = [names.Name.parse(item["path"]) for item in self.raw.list().collect()]
+        return sorted((n for n in found if n and kind in (None, n.kind)), key=lambda name: name.end)
+
+    def upload(self, tokens, make=plain, lengths=()):
+        daemon = self.join()
+        for length in (*lengths, len(tokens)):
+            daemon.store().put(tokens[:length], make(tokens[:length]))
+        assert daemon.flush()
+        return daemon
+
+
+@pytest.fixture
+def team(weed, start_daemon):
+    return Team(weed, start_daemon)
+
+
+def wrapped(tokens):
+    return feed([lm.RotatingKVCache(300, 4), lm.ArraysCache(2)], tokens, [len(tokens) - 20] + [1] * 20)
+
+
+def test_another_daemon_restores_every_layout_exactly_and_keeps_a_copy(team):
+    tokens, first = prompt(1100), team.join()
+    makers = {make.__name__: make for make in (plain, quantized, windowed, hybrid, wrapped)}
+    for name, make in makers.items():
+        first.store(name).put(tokens, make(tokens))
+    assert first.flush()
+    second = team.join()
+    for name, make in makers.items():
+        assert_hit(second.store(name), tokens, make(tokens), "shared")
+    assert second.stats()["shared"]["tokens_served"] == 5 * 1100
+    second.restart()
+    for name, make in makers.items():
+        assert_hit(second.store(name), tokens, make(tokens), "ssd")
+
+
+def test_the_longest_usable_prefix_is_found(team):
+    tokens = prompt(9000)
+    first = team.upload(tokens[:700], windowed)
+    for length in (300, 8990):
+        first.store("hybrid").put(tokens[:length], hybrid(tokens[:length]))
+    first.store("plain").put(tokens[:700], plain(tokens[:700]))
+    first.client().for_id("salted", salt="a").put(tokens[:700], plain(tokens[:700]))
+    assert first.flush()
+    second = team.join()
+    assert reach(second.store("hybrid"), [*tokens[:8900], 0], hybrid) == 300
+    assert reach(second.store("hybrid"), tokens, hybrid) == 8990
+    assert [reach(second.store("plain"), [*tokens[:n], 0]) for n in (3, 300, 601)] == [3, 300, 601]
+    assert second.store().get([*tokens[:555], 0]).length == 555
+    salted = [second.client().for_id("salted", salt=salt) for salt in ("b", None, "a")]
+    assert [reach(store, tokens) for store in salted] == [0, 0, 700]
+
+
+def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed, monkeypatch):
+    def narrow(tokens):
+        return feed([lm.ArraysCache(2), lm.KVCache()], tokens, heads=1, width=1)
+
+    tokens = prompt(1100 * 256)
+    team.upload(tokens, narrow, [777])
+    for name, value in weed.env.items():
+        monkeypatch.setenv(name, value)
+    assert len(list(Bucket(team.url).listing(names.TOP))) == len(team.objects()) > 1100
+    requests = []
+    for verb in ("modified", "listing", "read"):
+        method = getattr(Bucket, verb)
+        monkeypatch.setattr(Bucket, verb, lambda *args, method=method: requests.append(1) or method(*args))
+    counts = []
+    for blocks in (11, 1090):
+        with ThreadPoolExecutor(1) as loaders:
+            tier = SharedTier(team.url, LocalTiers(RamTier(MIB)), loaders)
+            asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
+            found = tier.discover(Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
+            tier.close()
+        assert Search(found.tree, Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes()))).length == 777
+        counts.append(len(requests))
+        requests.clear()
+    assert counts[1] <= 3 * counts[0] <= 60
+
+
+def test_a_cache_larger_than_the_ram_budget_passes_through(team):
+    tokens = prompt(24 * 256)
+    first = team.join("--budget", "8M")
+    assert first.store().put(tokens, heavy(tokens))
+    big = plain(tokens[:300], heads=32, width=128)  # Its first block goes up in several parts.
+    second = team.upload(tokens[:300], lambda _: big)
+    assert first.flush()
+    assert_hit(team.join("--budget", "8M").store(), tokens, heavy(tokens), "shared")
+    assert second.stats()["shared"]["bytes_uploaded"] > 4 * MIB
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut", "flipped", "empty"])
+def test_a_bad_object_shortens_the_hit_and_a_put_replaces_it(team, damage):
+    tokens = prompt(1500)
+    team.upload(tokens, hybrid, [400])
+    path = team.objects(Kind.BLOCK)[3].path
+    data = bytearray(team.raw.get(path).bytes())
+    data[-100] ^= 1
+    if damage == "missing":
+        team.raw.delete(path)
+    else:
+        team.raw.put(path, bytes({"cut": data[:5000], "flipped": data, "empty": b""}[damage]))
+    second = team.join()
+    assert reach(second.store(), tokens, hybrid) == 400
+    second.store().put(tokens, hybrid(tokens))
+    assert second.flush()
+    assert_hit(team.join().store(), tokens, hybrid(tokens), "shared")
+
+
+def test_two_daemons_upload_the_same_keys_at_once(team):
+    tokens, daemons = prompt(2000), [team.join(), team.join()]
+    for daemon in daemons:
+        daemon.store().put(tokens, heavy(tokens))
+    assert all(daemon.flush() for daemon in daemons)
+    assert_hit(team.join().store(), tokens, heavy(tokens), "shared")
+
+
+def test_a_checkpoint_is_uploaded_after_its_rows(team, weed, monkeypatch):
+    for name, value in weed.env.items():
+        monkeypatch.setenv(name, value)
+    order, write, mark = [], Bucket.write, Bucket.write_empty
+    monkeypatch.setattr(Bucket, "write", lambda *args: (write(*args), order.append(args[2].kind))[0])
+    monkeypatch.setattr(Bucket, "write_empty", lambda *args: (mark(*args), order.append("mark"))[0])
+    site = InProcess(shared=team.url)
+    try:
+        site.store().put(prompt(3000), windowed(prompt(3000)))
+        assert site.flush()
+    finally:
+        site.remove()
+    assert order[-2:] == [Kind.CHECKPOINT, "mark"]
+    assert (order.count(Kind.BLOCK), order.count(Kind.WINDOW)) == (12, 12)
+
+
+@pytest.mark.parametrize("how", ["paused", "killed"])
+def test_losing_the_bucket_midway_breaks_nothing_and_uploads_resume(team, weed, monkeypatch, how):
+    model, tokenizer, tokens, later = tiny.model("llama"), tiny.tokenizer(), prompt(60), prompt(700, 1)
+    large = prompt(60 * 256)
+    team.upload(large, heavy)
+    second = team.join("--budget", "8M")
+    copy, stops = transfer.copy, [lambda: weed.process.send_signal(signal.SIGSTOP) if how == "paused" else weed.kill()]
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(transfer, "copy", lambda *args, **kwargs: (stops and stops.pop()(), copy(*args, **kwargs)))
+            assert 0 < reach(second.store(), large, heavy) < len(large)
+        store = second.client().for_model(model)
+        reply = [response.token for response in store.stream_generate(tokenizer, tokens, 4)]
+        assert reply == [response.token for response in mlx_lm.stream_generate(model, tokenizer, tokens, 4)]
+        assert second.store().put(later, plain(later))
+        assert not second.flush()
+        shared = second.stats()["shared"]
+        assert (bool(shared["problem"]), shared["pending_uploads"]) == (True, 3)
+    finally:
+        weed.process.send_signal(signal.SIGCONT) if how == "paused" else weed.start()
+    until(lambda: not second.stats()["shared"]["pending_uploads"], 90)
+    assert_hit(team.join().store(), later, plain(later), "shared")
+    assert second.log.count("the shared tier is away") == 1
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_what_was_evicted_here_does_not_return(team, whole_model):
+    tokens = prompt(700)
+    first = team.upload(tokens)
+    assert first.store().evict(None if whole_model else tokens).shared_objects is None
+    first.restart()
+    assert reach(first.store(), tokens) == 0
+    assert reach(team.join().store(), tokens) == 700
+    time.sleep(1)  # Objects have times in whole seconds.
+    first.store().put(tokens, plain(tokens))
+    assert first.flush()
+    first.call("Resize", pb.ResizeRequest(disk_budget_bytes=0))
+    first.call("Evict", pb.EvictRequest(everything=True, ram_only=True))
+    assert_hit(first.store(), tokens, plain(tokens), "shared")
+
+
+def test_evicting_from_the_shared_tier_spares_what_others_need(team):
+    mine = prompt(1100)
+    theirs = mine[:600] + prompt(300, 1)
+    first, _ = team.upload(mine, hybrid), team.upload(theirs, hybrid)
+    assert first.store().evict(mine, shared=True).shared_objects == 5
+    third = team.join()
+    assert third.store().lookup(mine).matched == 600
+    assert_same(third.store().get([*theirs, 0]).cache, hybrid(theirs))
+    assert "left alone" in third.cli("evict", "model").stdout
+    assert "objects from the shared tier" in third.cli("evict", "--all", "--shared", "--yes").stdout
+    assert team.objects() == []
+
+
+def test_trim_takes_tails_first_and_nothing_foreign(team, weed):
+    old = prompt(1024)
+    fresh = old[:512] + prompt(512, 1)
+    first = team.upload(old, heavy)
+    foreign = ["notes.txt", "v1/notes.txt"]
+    for path in foreign:
+        team.raw.put(path, b"not ours")
+    time.sleep(1.1)
+    first.store().put(fresh, heavy(fresh))
+    assert first.flush()
+
+    def trim(*flags):
+        return json.loads(first.cli("trim", team.url, "--json", *flags, env=os.environ | weed.env).stdout)
+
+    everything = trim("--older-than", "1h")
+    assert everything["objects"] == 0
+    assert trim("--max-size", "0", "--dry-run")["bytes"] == everything["kept_bytes"]
+    assert trim("--max-size", everything["kept_bytes"] * 0.7)["objects"] == 3
+    second = team.join().store()
+    assert [reach(second, tokens, heavy) for tokens in (old, fresh)] == [512, 1024]
+    time.sleep(1.1)
+    assert trim("--older-than", "1s")["kept_objects"] == 0
+    assert sorted(item["path"] for item in team.raw.list().collect()) == foreign
+
+
+def test_wrong_credentials_are_a_miss_and_stay_secret(team, start_daemon, weed):
+    daemon = start_daemon("--shared", team.url, env=weed.env | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    assert daemon.store().get(prompt(300)).reason.kind == "nothing_stored"
+    problem = daemon.stats()["shared"]["problem"]
+    assert problem
+    assert not any(secret in problem + daemon.log for secret in ("wrong-secret", "test-access-key"))
