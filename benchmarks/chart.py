@@ -9,7 +9,7 @@ def bar_chart(path, title, times, highlighted):
     scale = _SPAN / max(max(each) for each in times.values())
     height = 50 + _ROW * len(times)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" font-family="sans-serif" font-size="14">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" style="font: 14px sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="10" y="22" font-weight="bold">{escape(title)}</text>',
     ]

@@ -1,6 +1,7 @@
 """What kvstore is measured against."""
 
 import importlib.util
+import os
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ def memcpy(num_bytes):
 
 def _apc():
     """mlx-vlm's cache alone. The package's own import needs its audio and image libraries."""
+    os.environ["APC_DISK_RESTORE_CLEAR_EVERY"] = "0"  # Or it empties MLX's pool, for itself and for the others.
     if "mlx_vlm" not in sys.modules:
         package = types.ModuleType("mlx_vlm")
         package.__path__ = list(importlib.util.find_spec("mlx_vlm").submodule_search_locations)

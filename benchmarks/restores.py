@@ -36,7 +36,7 @@ def _ram_hits(layout, size, pools):
         if size <= 2 * GIB:  # Beyond that, their copies do not fit the machine beside ours.
             lm.save_prompt_cache(file, cache)
             contenders["load_prompt_cache"] = restoring(lambda: lm.load_prompt_cache(file), cache)
-            if layout == "plain":
+            if layout == "plain" and length >= 256:  # It stores whole blocks of plain caches.
                 vlm = stack.enter_context(contextlib.closing(VlmDiskCache(daemon.folder / "vlm", tokens, cache)))
                 contenders["mlx-vlm"] = restoring(vlm.restore, cache)
         contenders["memcpy"] = memcpy(size) if size <= 2 * GIB else None
@@ -66,39 +66,34 @@ def ram(default_pool_bytes):
     table("RAM hit, in ms; and each peer's time over ours", header, rows)
 
 
+def _ssd_hits(source):
+    cache, length = build("plain", GIB, source)
+    tokens, other = tokens_for(length), tokens_for(length, 1)
+    with Daemon("--budget", "1100M", "--disk-budget", "8G") as daemon:
+        store = daemon.store()
+        for each in (tokens, other):
+            assert store.put(each, cache)
+            assert daemon.flush()
+        vlm = VlmDiskCache(daemon.folder / "vlm", tokens, cache)
+        ours, theirs = restoring(getter(store, tokens, "ssd"), cache), restoring(vlm.restore, cache)
+
+        def cold(contender, in_use=False):
+            if contender is ours:
+                daemon.restart()  # Pages that it maps cannot be dropped.
+                if in_use:
+                    getter(store, other, "ssd")()
+            drop_page_cache(daemon.folder)
+            return contender()
+
+        contenders = {"mlx-vlm": lambda: cold(theirs), "in use": lambda: cold(ours, True), "new": lambda: cold(ours)}
+        with contextlib.closing(vlm):
+            return interleave(contenders, warmups=1).values()
+
+
 def ssd(_):
     rows = []
     for stored, source in (("raw", noise_rows), ("compressed", real_rows)):
-        cache, length = build("plain", GIB, source)
-        tokens, other = tokens_for(length), tokens_for(length, 1)
-        with Daemon("--budget", "1100M", "--disk-budget", "8G") as daemon:
-            store = daemon.store()
-            for each in (tokens, other):
-                assert store.put(each, cache)
-                assert daemon.flush()
-            vlm = VlmDiskCache(daemon.folder / "vlm", tokens, cache)
-            ours, theirs = restoring(getter(store, tokens, "ssd"), cache), restoring(vlm.restore, cache)
-
-            def cold(contender, busy=False, daemon=daemon, store=store, other=other):
-                if contender is ours:
-                    daemon.restart()  # Pages that it maps cannot be dropped.
-                    if busy:
-                        getter(store, other, "ssd")()
-                drop_page_cache(daemon.folder)
-                return contender()
-
-            times = interleave(
-                {
-                    "running": lambda: cold(ours, busy=True),
-                    "mlx-vlm": lambda: cold(theirs),
-                    "restarted": lambda: cold(ours),
-                },
-                warmups=1,
-            )
-            vlm.close()
-        peer = times["mlx-vlm"]
-        rows.append(
-            [stored, peer, *(f"{times[n]}, {times[n].median / peer.median:.2f}x" for n in ("running", "restarted"))]
-        )
+        peer, *ours = _ssd_hits(source)
+        rows.append([stored, peer, *(f"{times}, {times.median / peer.median:.2f}x" for times in ours)])
     header = ["Blocks", "mlx-vlm", "kvstore, RAM tier in use", "kvstore, just started"]
     table("SSD hit of 1 GiB with the page cache dropped, in ms; and our time over mlx-vlm's", header, rows)

@@ -188,7 +188,7 @@ def test_images_hit_only_where_they_are_the_same(daemon, launch, tmp_path):
     (second, _, reused), (other, _, shared) = ours.chat(follow_up), ours.chat(blue)
     assert [text, second, other] == [stock.chat(messages)[0] for messages in (red, follow_up, blue)]
     assert reused >= length - 4
-    assert shared == length - len("<|image_end|>What is it?\n[assistant]") - 6
+    assert shared == len(f"[system]{SYSTEM['content']}[user]<|image_start|>")
 
 
 def test_it_starts_a_daemon_if_there_is_none(launch, saved):

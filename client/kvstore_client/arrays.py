@@ -45,6 +45,5 @@ def as_matrix(view: NDArray[Any], outer: int) -> Bytes:
 
 
 def writable_bytes(fresh: mx.array) -> Bytes:
-    """The buffer of an array that was just made, and that nothing else uses yet."""
-    mx.eval(fresh)
+    """The buffer of an array that was just made and evaluated, and that nothing else uses yet."""
     return np.frombuffer(fresh, np.uint8)  # type: ignore[call-overload, no-any-return]

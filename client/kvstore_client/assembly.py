@@ -1,6 +1,8 @@
 """The cache that a plan describes, while its bytes arrive."""
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +20,35 @@ from kvstore_client.copying import STATE, Tensor, Tracks, check_parts
 _ALLOCATION_BYTES = 8 * MIB
 
 
+class _Buffers:
+    """The new arrays of one track. They take memory in groups, each while the one before is being filled."""
+
+    def __init__(self) -> None:
+        self.arrays: list[mx.array] = []
+        self._bytes: list[Bytes | None] = []
+        self._started = 0
+
+    def _start_group(self) -> None:
+        """Each evaluation has a fixed cost, so small arrays go together."""
+        first, size = self._started, 0
+        while self._started < len(self.arrays) and size < _ALLOCATION_BYTES:
+            size += self.arrays[self._started].nbytes
+            self._started += 1
+        mx.async_eval(self.arrays[first : self._started])
+
+    def matrix(self, index: int, outer: int) -> Bytes:
+        while index >= len(self._bytes):
+            if self._started == len(self._bytes):
+                self._start_group()
+            group = self.arrays[len(self._bytes) : self._started]
+            self._start_group()
+            mx.eval(group)
+            self._bytes += [writable_bytes(array) if array.size else None for array in group]
+        flat = self._bytes[index]
+        assert flat is not None
+        return flat.reshape(outer, -1)
+
+
 class Assembly:
     """Raises Damage for a plan that does not describe a cache."""
 
@@ -25,7 +56,7 @@ class Assembly:
         self._plan, self._like = plan, like
         self.parts = list(plan.parts)
         self.tracks: Tracks = {}
-        self._buffers: dict[int, list[mx.array]] = {}
+        self._buffers: dict[int, _Buffers] = defaultdict(_Buffers)
         self._layers: list[tuple[Codec, Stored, dict[str, mx.array], int]] = []
         try:
             states = plan.checkpoint.layers or [pb.LayerState()] * len(plan.layout.layers)
@@ -61,22 +92,16 @@ class Assembly:
         self, track: int, shape: Sequence[int], dtype: Any, outer: int, row_items: int, runs: list[Run]
     ) -> mx.array:
         array = mx.zeros(shape, DTYPES[dtype])  # Lazy: it takes memory when its turn comes.
-        buffers = self._buffers.setdefault(track, [])
-        index, matrices = len(buffers), list[Bytes]()
-        buffers.append(array)
-
-        def matrix() -> Bytes:
-            if not matrices:
-                _start_allocating(buffers, index)
-                matrices.append(writable_bytes(array).reshape(outer, -1))
-            return matrices[0]
-
+        buffers = self._buffers[track]
+        matrix = functools.partial(buffers.matrix, len(buffers.arrays), outer)
+        buffers.arrays.append(array)
         self.tracks.setdefault(track, []).append(Tensor(outer, row_items * array.dtype.size, runs, matrix))
         return array
 
     def finish(self) -> Any:
-        mx.eval(list(self._buffers.values()))
+        mx.eval([buffers.arrays for buffers in self._buffers.values()])
         self.tracks.clear()
+        self._buffers.clear()  # A view that outlived this would make MLX copy the buffer at its first update.
         layers = iter(self._layers)
         try:
             cache = [self._build(layer, layers) for layer in layers]
@@ -87,12 +112,3 @@ class Assembly:
     def _build(self, layer: tuple[Codec, Stored, dict[str, mx.array], int], rest: Iterator[Any]) -> Any:
         codec, stored, arrays, num_children = layer
         return codec.build(stored, arrays, [self._build(next(rest), rest) for _ in range(num_children)])
-
-
-def _start_allocating(buffers: list[mx.array], index: int) -> None:
-    """Evaluates several small arrays at once: each evaluation has a fixed cost, on Metal above all."""
-    end, size = index, 0
-    while end < len(buffers) and size < _ALLOCATION_BYTES:
-        size += buffers[end].nbytes
-        end += 1
-    mx.eval(buffers[index:end])
