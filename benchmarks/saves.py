@@ -109,7 +109,8 @@ def _private_bytes():
 
 def _extra_memory(work):
     done, base = threading.Event(), _private_bytes()
-    samples = []
+    samples, active = [], mx.get_active_memory()
+    mx.reset_peak_memory()
 
     def sample():
         while not done.wait(0.001):
@@ -122,7 +123,7 @@ def _extra_memory(work):
     done.set()
     sampler.join()
     del result
-    return max(max(samples) - base, 0)
+    return max(max(samples) - base, mx.get_peak_memory() - active, 0)  # The heap may reuse what it had.
 
 
 def memory(_):

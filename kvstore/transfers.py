@@ -50,19 +50,22 @@ def _window_bytes(ram: RamTier) -> int:
 def _await_slot(
     ram: RamTier, size: int, own: Collection[bytes], for_write: bool, seconds: float
 ) -> Generator[Window, None, Slot | None]:
+    if (slot := ram.reserve(size, own, for_write)) is not None:
+        return slot
     deadline = time.monotonic() + seconds
-    while True:
-        beat = min(time.monotonic() + _BEAT_SECONDS, deadline)
-        with ram.changed:
-            while (slot := ram.reserve(size, own, for_write)) is None and ram.room_may_come(size):
-                if (remaining := beat - time.monotonic()) <= 0:
-                    break
-                ram.changed.wait(remaining)
-            else:
-                return slot
-        if beat == deadline:
-            return None
-        yield []
+    with ram.waiting_for_room():
+        while True:
+            beat = min(time.monotonic() + _BEAT_SECONDS, deadline)
+            with ram.changed:
+                while (slot := ram.reserve(size, own, for_write)) is None and ram.room_may_come(size):
+                    if (remaining := beat - time.monotonic()) <= 0:
+                        break
+                    ram.changed.wait(remaining)
+                else:
+                    return slot
+            if beat == deadline:
+                return None
+            yield []
 
 
 @dataclass

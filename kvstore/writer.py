@@ -37,7 +37,7 @@ class Writer:
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._touches: dict[bytes, int] = {}
         self._hits: Counter[bytes] = Counter()
-        self._touched_at = self._wrote_at = time.monotonic()
+        self._touched_at = self._idle_at = time.monotonic()
         self._retry_at = 0.0
         self._transfers = self._flushes = self._rounds = self._refusals = 0
         self._stopping = False
@@ -125,12 +125,12 @@ class Writer:
         if self._jobs or self._stopping:
             return True
         if not ram.unwritten:
-            self._wrote_at = now
+            self._idle_at = now
             return False
         if self._flushes:
             return True
-        urgent = ram.unwritten_bytes > ram.allowed_bytes // 4 or now > self._wrote_at + _MAX_YIELD_SECONDS
-        return now >= self._retry_at and (urgent or not self._transfers)
+        urgent = ram.waiting or ram.unwritten_bytes > ram.limit_bytes // 2 or now > self._idle_at + _MAX_YIELD_SECONDS
+        return now >= self._retry_at and bool(urgent or not self._transfers)
 
     def _run(self) -> None:
         while not self._stopping:
@@ -236,7 +236,6 @@ class Writer:
                     self._ram.set_state(entry, State.VOLATILE)
         finally:
             self._ram.release(batch)
-            self._wrote_at = time.monotonic()
         for entry in safe:
             if entry.state != State.REMOVED:
                 redundant = made_redundant(self._tiers, entry.record)

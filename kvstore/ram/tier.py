@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 
@@ -61,6 +62,8 @@ class RamTier:
         self.unwritten_bytes = 0
         self.last_ticket = 0
         self.evictions = 0
+        self.waiting = 0
+        """Transfers that wait for room."""
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()
         self._paths: SortedDict[bytes, bytes] = SortedDict()
         self._overhead_bytes = 0
@@ -111,14 +114,29 @@ class RamTier:
                 queued = self.unwritten_bytes + max(len(self.unwritten) - 1000, 0) * _ENTRY_OVERHEAD_BYTES
                 if queued + size > self.limit_bytes * 3 // 4:
                     return None
-            return self._allocate(size, self._victims(own))
+            return self._allocate(size, self._victims(own, patient=for_write))
 
     def room_may_come(self, size: int) -> bool:
         """Whether waiting can help a reservation: only leases and the writer free anything."""
         with self.changed:
-            settled = sum(entry.record.size for entry in self._entries.values() if not entry.leases)
-            writing = bool(self.unwritten) and not self.can_drop_unwritten
-            return size <= self.allowed_bytes and (writing or settled < self.arena.used_bytes)
+            if size > self.allowed_bytes:
+                return False
+            if self.unwritten and not self.can_drop_unwritten:
+                return True
+            return (
+                sum(entry.record.size for entry in self._entries.values() if not entry.leases) < self.arena.used_bytes
+            )
+
+    @contextmanager
+    def waiting_for_room(self) -> Iterator[None]:
+        with self.changed:
+            self.waiting += 1
+            self.changed.notify_all()
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.waiting -= 1
 
     def _allocate(self, size: int, victims: Iterator[Entry]) -> Slot | None:
         while True:
@@ -138,13 +156,20 @@ class RamTier:
             self.evictions += len(self.drop([victim.record.key]))
         return victim is not None
 
-    def _victims(self, own: Collection[bytes]) -> Iterator[Entry]:
-        """Least recently used first; then the prompt's own tail, if the SSD has it."""
+    def _victims(self, own: Collection[bytes], patient: bool = False) -> Iterator[Entry]:
+        """Least recently used first; then the prompt's own tail, if the SSD has it.
+
+        If `patient`, it ends at a record that awaits the SSD: better to wait for that one than to evict
+        what was used since. Otherwise a flood of puts would push out every prompt that is in use.
+        """
         skipped = 0
         while batch := list(itertools.islice(self._entries.values(), skipped, skipped + 64)):
             for entry in batch:
-                if entry.record.key not in own and self._is_evictable(entry):
-                    yield entry
+                if entry.record.key not in own:
+                    if self._is_evictable(entry):
+                        yield entry
+                    elif patient and entry.state == State.UNWRITTEN and not self.can_drop_unwritten:
+                        return
                 skipped += entry.state != State.REMOVED
         for key in reversed(list(own)):
             mine = self._entries.get(key)

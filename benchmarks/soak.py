@@ -1,0 +1,193 @@
+"""Kills the daemon under four clients, then corrupts its files, and checks every hit. It stops by itself."""
+
+import argparse
+import ast
+import contextlib
+import os
+import random
+import statistics
+import sys
+import threading
+import time
+from collections import Counter
+
+import psutil
+from mlx_lm.models import cache as lm
+
+from caches import essence, feed, heavy, prompt
+from harness import MIB, Daemon, python
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client import Client, Unavailable
+
+HANG_SECONDS = 60
+RAM_ONLY = pb.EvictRequest(everything=True, ram_only=True)
+
+
+def mixed(tokens):
+    return feed([lm.KVCache(), lm.RotatingKVCache(4096), lm.ArraysCache(2)], tokens)
+
+
+def tokens_of(seed):
+    """Prompts share heads, and part in the middle of blocks."""
+    return prompt(300, seed % 5) + prompt(1 + seed * 37 % 500, seed)
+
+
+class Checker:
+    def __init__(self, client):
+        self.client, self.counts = client, Counter()
+
+    def call(self, verb, *args, **options):
+        started = time.monotonic()
+        result = verb(*args, **options)
+        self.counts["hangs"] += time.monotonic() - started > HANG_SECONDS
+        return result
+
+    def get(self, name, seed):
+        """Whether all came back; None if the daemon was away."""
+        tokens, make = tokens_of(seed), (heavy, mixed)[seed % 2]
+        hit = self.call(self.client.for_id(f"{name}{seed % 2}").get, tokens, allow_full=True)
+        self.counts["hits"] += bool(hit)
+        self.counts["wrong hits"] += bool(hit) and essence(hit.cache) != essence(make(tokens[: hit.length]))
+        return None if hit.reason.kind == "daemon_away" else hit.length == len(tokens)
+
+    def put(self, name, seed):
+        tokens = tokens_of(seed)
+        return self.call(self.client.for_id(f"{name}{seed % 2}").put, tokens, (heavy, mixed)[seed % 2](tokens))
+
+
+def one_daemon_since(client, moment):
+    """A flush vouches for a put only if the same daemon took both."""
+    try:
+        return client.stats()["uptime_seconds"] > time.monotonic() - moment
+    except Unavailable:
+        return False
+
+
+def worker(address, number):
+    """Puts, flushes, reads back and evicts, until its standard input closes."""
+    done = threading.Event()
+    threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
+    client, chance = Client(address, shared_memory=number != 3), random.Random(number)
+    checker, flushed, name = Checker(client), [], f"worker {number} "
+    for seed in range(number, 10**6, 5):
+        if done.is_set() or not client.wait_ready(HANG_SECONDS):
+            break
+        started = time.monotonic()
+        if checker.put(name, seed) and checker.call(client.flush) and one_daemon_since(client, started):
+            flushed.append(seed)
+            checker.counts["flushed"] += 1
+        for old in chance.sample(flushed, min(len(flushed), 2)):
+            checker.counts["flushed and lost"] += checker.get(name, old) is False
+        if len(flushed) > 12:
+            old = flushed.pop(0)
+            checker.call(client.for_id(f"{name}{old % 2}").evict, tokens_of(old))
+        if chance.random() < 0.1:
+            checker.put("scratch", seed)
+            checker.call(client.for_id(f"scratch{seed % 2}").evict)
+    print(dict(checker.counts))
+
+
+def usage(daemon):
+    process = psutil.Process(daemon.process.pid)
+    return (daemon.memory_bytes() if sys.platform == "linux" else process.memory_info().rss) / MIB, process.num_fds()
+
+
+def trend(samples):
+    quarter = max(len(samples) // 4, 1)
+    return [
+        f"{what} {statistics.median(s[i] for s in samples[quarter : 2 * quarter]):.0f} in the second quarter, "
+        f"{statistics.median(s[i] for s in samples[-quarter:]):.0f} in the last"
+        for i, what in enumerate(("MiB", "descriptors"))
+    ]
+
+
+def kills(count, calm_seconds):
+    chance, totals = random.Random(0), Counter()
+    with Daemon("--budget", "32M", "--disk-budget", "2G") as daemon:
+        code = f"import runpy, sys; runpy.run_path({__file__!r})['worker'](sys.argv[1], int(sys.argv[2]))"
+        workers, of_worker, of_daemon = [python(code, daemon.address, number) for number in range(4)], [], []
+        time.sleep(10)
+        for _ in range(count):
+            time.sleep(chance.uniform(0.05, 1.0))
+            daemon.kill()
+            daemon.start()
+            process = psutil.Process(workers[0].pid)
+            of_worker.append((process.memory_info().rss / MIB, process.num_fds()))
+        for _ in range(calm_seconds):
+            time.sleep(1)
+            of_daemon.append(usage(daemon))
+        for process in workers:
+            totals.update(ast.literal_eval(process.communicate(timeout=2 * HANG_SECONDS)[0]))
+        totals["problems at the end"] = len(daemon.check()) + daemon.log.count("Traceback")
+    print(f"{count} kills: {dict(totals)}\n  a worker: {trend(of_worker)}\n  the daemon, unharmed: {trend(of_daemon)}")
+    return totals
+
+
+def corrupt(daemon, chance):
+    path = chance.choice([path for path in daemon.dir.iterdir() if path.suffix in (".mdb", ".kvs")])
+    status, how = path.stat(), chance.choice(["bit"] * 4 + ["header"] * 4 + ["page", "truncate", "delete"])
+    if how == "delete":
+        path.unlink()
+    elif how == "truncate" or not status.st_size:
+        os.truncate(path, chance.randint(0, status.st_size))
+    else:
+        with open(path, "r+b") as file:
+            offset = chance.randrange(status.st_size if how == "bit" else min(status.st_size, 64 * 1024))
+            offset = offset if how == "bit" else offset // 4096 * 4096 + (how == "header") * chance.randrange(48)
+            file.seek(offset)
+            byte = file.read(1) or b"\0"
+            file.seek(offset)
+            file.write(chance.randbytes(4096) if how == "page" else bytes([byte[0] ^ 1 << chance.randrange(8)]))
+        if chance.random() < 0.5:  # As the medium's own decay would be: with no trace in the file's times.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def corruptions(count, at_once):
+    chance, seeds = random.Random(1), range(10)
+    with Daemon("--budget", "32M", "--disk-budget", "128M") as daemon:
+        checker = Checker(daemon.client())
+        counts = checker.counts
+
+        def revive():
+            """What a service manager does."""
+            while not daemon.running or not checker.client.wait_ready(0):
+                counts["daemon crashes"] += daemon.process.wait(HANG_SECONDS) != 0
+                with contextlib.suppress(AssertionError):
+                    daemon.start()
+
+        for _ in range(count // at_once):
+            for _ in range(3):
+                revive()
+                if all([checker.put("", seed) for seed in seeds]) and checker.call(checker.client.flush):  # noqa: C419
+                    break
+            revive()
+            daemon.call("Evict", RAM_ONLY)
+            counts["not repaired"] += sum(checker.get("", seed) is False for seed in seeds)
+            revive()
+            daemon.stop()
+            for _ in range(at_once):
+                corrupt(daemon, chance)
+            for seed in seeds:
+                revive()
+                counts["shortened"] += checker.get("", seed) is False
+        revive()
+        daemon.check()
+        counts["problems at the end"] = len(daemon.check()) + daemon.log.count("Traceback")
+        if counts["problems at the end"]:
+            print(*(line for line in daemon.log.splitlines() if "Traceback" in line), sep="\n")
+    print(f"{count} corruptions: {dict(counts)}")
+    return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--calm-seconds", type=int, default=120, help="How long the last daemon runs unharmed.")
+    parser.add_argument("--corruptions", type=int, default=1000)
+    parser.add_argument("--at-once", type=int, default=4, help="Corruptions between two starts.")
+    given = parser.parse_args()
+    results = Counter()
+    results.update(kills(given.kills, given.calm_seconds) if given.kills else {})
+    results.update(corruptions(given.corruptions, given.at_once) if given.corruptions else {})
+    failures = ("wrong hits", "flushed and lost", "hangs", "not repaired", "problems at the end")
+    sys.exit(any(results[name] for name in failures) or not results["hits"])
