@@ -76,13 +76,13 @@ def lookup(_):
 
 
 WRITER = """
-import itertools, select, sys
+import select, sys
 sys.path.insert(0, "benchmarks")
 from common import *
 from kvstore_client import Client
 store, (cache, length) = Client(sys.argv[1]).for_id("writer"), build("plain", 256 * MIB)
 print(flush=True)
-for seed in range(100_000):
+for seed in range(int(sys.argv[2]), 10**6, 2):
     if select.select([sys.stdin], [], [], 0)[0]:
         break
     store.put(tokens_for(length, seed), cache)
@@ -96,10 +96,10 @@ def contention(_):
         store = daemon.store()
         store.put(tokens, cache)
         get = restoring(getter(store, tokens, "ram"), cache)
-        for _ in range(2):
+        for turn in range(2):
             daemon.flush()
             samples["idle"] += [get() for _ in range(52)][2:]
-            with python(WRITER, daemon.address) as writer:
+            with python(WRITER, daemon.address, turn) as writer:
                 writer.stdout.readline()
                 samples["busy"] += [get() for _ in range(50)]
         written = daemon.stats()["bytes_received"]

@@ -1,11 +1,23 @@
 """`kvstore-cli serve` beside the stock server, and the shared tier beside bare reads."""
 
-import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import seaweed
-from common import GIB, MODEL, Times, build, getter, interleave, restoring, table, timed, tokens_for
+from common import (
+    GIB,
+    MODEL,
+    Times,
+    build,
+    getter,
+    interleave,
+    noise_rows,
+    real_rows,
+    restoring,
+    table,
+    timed,
+    tokens_for,
+)
 from harness import Daemon
 from servers import Server
 
@@ -31,18 +43,11 @@ def serve(_):
     table("Serving SmolLM2-135M, in ms", ["", "mlx_lm.server", "kvstore-cli serve", "Ratio"], rows)
 
 
-def shared(_):
-    if not seaweed.AVAILABLE:
-        print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
-        return
-    cache, length = build("plain", GIB)
+def _shared_hits(weed, source):
+    cache, length = build("plain", GIB, source)
     tokens, other, flags = tokens_for(length), tokens_for(length, 1), ("--budget", "1100M", "--disk-budget", "0")
-    with seaweed.Seaweed() as weed, contextlib.ExitStack() as stack:
-        url = weed.new_url()
-        on, off = (
-            stack.enter_context(Daemon(*flags, "--shared", url, env=weed.env)),
-            stack.enter_context(Daemon(*flags)),
-        )
+    url = weed.new_url()
+    with Daemon(*flags, "--shared", url, env=weed.env) as on, Daemon(*flags) as off, ThreadPoolExecutor(8) as pool:
         raw, store = weed.raw(url), on.store()
         assert store.put(tokens, cache)
         assert on.flush()
@@ -56,19 +61,26 @@ def shared(_):
             getter(store, other, "shared")()  # It pushes the first out of RAM.
             return seconds
 
-        pool = ThreadPoolExecutor(8)
-        remote = interleave(
-            {"ours": fetched, "bare": lambda: timed(lambda: sum(pool.map(lambda p: len(raw.get(p).bytes()), paths)))[0]}
-        )
+        def bare():
+            return timed(lambda: sum(pool.map(lambda path: len(raw.get(path).bytes()), paths)))[0]
+
+        remote = interleave({"ours": fetched, "bare": bare})
         store.get(tokens, allow_full=True)
         off.store().put(tokens, cache)
-        local = interleave({d: restoring(getter(d.store(), tokens, "ram"), cache) for d in (on, off)}, rounds=21)
-    rows = [
-        [
-            "Shared hit, beside obstore's parallel reads",
-            *remote.values(),
-            f"{remote['bare'].median / remote['ours'].median:.0%}",
-        ],
-        ["RAM hit with the tier on, beside off", *local.values(), f"{local[off].median / local[on].median:.0%}"],
-    ]
+        local = interleave({d: restoring(getter(d.store(), tokens, "ram"), cache) for d in (on, off)}, rounds=15)
+    return remote.values(), local.values()
+
+
+def shared(_):
+    if not seaweed.AVAILABLE:
+        print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
+        return
+    with seaweed.Seaweed() as weed:
+        (raw, _), (compressed, local) = (_shared_hits(weed, source) for source in (noise_rows, real_rows))
+    cases = {
+        "Shared hit of raw blocks, beside obstore's parallel reads of the same objects": raw,
+        "The same, of compressed blocks": compressed,
+        "RAM hit with the tier on, beside off": local,
+    }
+    rows = [[name, ours, other, f"{other.median / ours.median:.0%}"] for name, (ours, other) in cases.items()]
     table("The shared tier on loopback, 1 GiB, in ms", ["", "kvstore", "Beside", "Speed"], rows)

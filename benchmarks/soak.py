@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import logging
 import os
 import random
 import statistics
@@ -18,6 +19,8 @@ from caches import essence, feed, heavy, prompt
 from harness import MIB, Daemon, python
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client, Unavailable
+
+logging.getLogger("kvstore_client").setLevel(logging.ERROR)  # The daemon is away on purpose.
 
 HANG_SECONDS = 60
 RAM_ONLY = pb.EvictRequest(everything=True, ram_only=True)
@@ -155,14 +158,18 @@ def corruptions(count, at_once):
                 with contextlib.suppress(AssertionError):
                     daemon.start()
 
-        for _ in range(count // at_once):
-            for _ in range(3):
-                revive()
-                if all([checker.put("", seed) for seed in seeds]) and checker.call(checker.client.flush):  # noqa: C419
-                    break
+        def repaired():
             revive()
-            daemon.call("Evict", RAM_ONLY)
-            counts["not repaired"] += sum(checker.get("", seed) is False for seed in seeds)
+            for seed in seeds:
+                checker.put("", seed)
+            with contextlib.suppress(Unavailable):
+                daemon.call("Evict", RAM_ONLY)
+            counts["rounds of puts"] += 1
+            return all(checker.get("", seed) for seed in seeds)
+
+        for _ in range(count // at_once):
+            # A hit ends at the first damage, so more behind it can show only after that is repaired.
+            counts["not repaired"] += not any(repaired() for _ in range(at_once + 1))
             revive()
             daemon.stop()
             for _ in range(at_once):

@@ -1,10 +1,15 @@
-"""Verifies a running store from end to end, and repairs it."""
+"""Verifies a store from end to end, and repairs it."""
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 
-from kvstore.errors import Damage
+from kvstore.errors import Damage, InvalidInput, KVStoreError
+from kvstore.limits import MIN_BUDGET_BYTES
+from kvstore.ram.tier import RamTier
 from kvstore.ssd import database
+from kvstore.ssd.directory import Directory, holds_store
+from kvstore.ssd.space import Space
 from kvstore.ssd.tier import SsdTier
 from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
@@ -50,5 +55,27 @@ def check(tiers: LocalTiers, writer: Writer) -> Iterator[pb.CheckProgress]:
             problems += writer.call(functools.partial(_check_volume, ssd, number))
             progress.checked_bytes += size
     progress.problems.extend(problems + writer.call(tiers.audit))
+    if ssd and ssd.needs_repair and writer.space and not writer.space.can_repair():
+        raise KVStoreError("the store needs a repair, and the file system has no room for it")
     progress.done = True
     yield progress
+
+
+def check_directory(path: Path) -> Iterator[pb.CheckProgress]:
+    """For a store whose daemon is stopped. No budget applies, so nothing is evicted."""
+    if not holds_store(path):
+        raise InvalidInput(f"{path} holds no store")
+    tiers, ssd = LocalTiers(RamTier(MIN_BUDGET_BYTES)), SsdTier(Directory(path))
+    tiers.attach(ssd)
+    writer = Writer(tiers, pinned=())
+    writer.space = Space(ssd, budget_bytes=2**62, daily_write_bytes=None)
+    writer.start()
+    try:
+        for progress in check(tiers, writer):
+            if progress.done and ssd.counters.damaged and not progress.problems:
+                progress.problems.append("damage was found while opening the store")
+            yield progress
+    finally:
+        if writer.stop():
+            ssd.close()
+            ssd.directory.close()

@@ -93,7 +93,7 @@ class Eviction:
         partial = bool(self._tokens or self._request.idle_seconds)
         for batch in removals:
             self._tiers.remove(batch)
-            self._pins.release(record.key for record in batch)
+            self._pins.forget(record.key for record in batch)
             self._count(batch)
             if self._shared and partial:
                 for record in batch:

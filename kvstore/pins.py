@@ -79,6 +79,14 @@ class Pins:
                 self._save()
             return before - self.pinned_bytes
 
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """For records that were evicted on purpose. The rest of each pin stays."""
+        with self._lock:
+            if gone := self._sizes.keys() & keys:
+                for pin in self._pins.values():
+                    pin.sizes = {key: size for key, size in pin.sizes.items() if key not in gone}
+                self._save()
+
     def expire(self, limit_bytes: int) -> None:
         """Releases pins that are due; and, after a budget was lowered, those that are due first."""
         with self._lock:

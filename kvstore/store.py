@@ -90,7 +90,7 @@ class Store:
         self.activity = Activity()
         self.writer = Writer(self.tiers, self._pins)
         # More threads than cores, since each waits for the disk part of the time.
-        self._loaders = ThreadPoolExecutor(max(min(2 * (os.cpu_count() or 1), 12), 6), "kvstore-load")
+        self._loaders = ThreadPoolExecutor(min(6 + (os.cpu_count() or 1), 14), "kvstore-load")
         self._shared = SharedTier(config.shared_url, self.tiers, self._loaders) if config.shared_url else None
         if config.disk_budget_bytes != 0:
             self._open_ssd(config.disk_budget_bytes)

@@ -31,13 +31,16 @@ class Server:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
+    def await_listening(self):
+        until(self._listens, 120)
+
     @property
     def log(self):
         with open(self._log.name) as log:
             return log.read()
 
     def create(self, messages, max_tokens=8, model="default_model", stream=False, **extra):
-        until(self._listens, 120)
+        self.await_listening()
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         return self.api.chat.completions.create(
             model=model, messages=messages, max_tokens=max_tokens, temperature=0, extra_body=extra, **streaming

@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -256,3 +257,14 @@ def test_the_store_works_on_the_shared_memory_of_macos(in_process, monkeypatch):
     (segment,) = site.core.ram.arena.segments.values()
     assert isinstance(segment.mapping, mmap.mmap)
     assert os.fstat(segment.descriptor).st_nlink == 0
+
+
+def test_a_flood_of_puts_does_not_push_out_a_prompt_that_is_in_use(in_process, monkeypatch):
+    site, write = in_process(budget=16 * MIB), Volume.write
+    store, hot = site.store(), prompt(6 * 256)
+    store.put(hot, noise(len(hot)))
+    assert site.flush()
+    monkeypatch.setattr(Volume, "write", lambda *args: (time.sleep(0.3), write(*args))[1])
+    for seed in range(1, 12):
+        assert store.put(prompt(512, seed), noise(512))
+        assert store.get(hot).tier == "ram"

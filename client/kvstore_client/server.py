@@ -23,7 +23,7 @@ from kvstore_client.client import Client
 from kvstore_client.generation import SETTING_NAMES, Turn
 from kvstore_client.prompt_cache import StorePromptCache
 from kvstore_client.store import ModelStore
-from kvstore_client.tokens import as_tokens
+from kvstore_client.tokens import Tokens, as_tokens
 
 log = logging.getLogger("kvstore_client")
 
@@ -61,6 +61,7 @@ class _Job:
 
     store: ModelStore
     prompt: list[int]
+    tokens: Tokens
     opener: int
     system_end: int
     segments: list[list[int]]
@@ -125,7 +126,7 @@ class _Cache(StorePromptCache):
             log.info("restored %d of %d tokens: %s", hit.length, len(ids), hit.reason)
         cache = hit.cache or store.settings.new_cache(store.identity.model)
         keep = functools.partial(self.keep, store)
-        turn = Turn(store.identity.model, store.settings, as_tokens(job.prompt), ids, cache, hit.length, keep)
+        turn = Turn(store.identity.model, store.settings, job.tokens, ids, cache, hit.length, keep)
         turn.stops = plan_stops(ids, cache, hit.length, [hit.matched, job.system_end], job.opener, self._step)
         job.cached_tokens, job.turn = hit.length, turn
         if self.sequential:
@@ -167,7 +168,9 @@ class _Generator(server.ResponseGenerator):  # type: ignore[misc]
                 raise ValueError("The prompt is empty.")
             store = self.model_provider.store.with_salt(request.cache_salt)
             system_end = len(segments[0]) if types[0] == "system" else 0
-            request.job = _Job(store, prompt, opener_start(tokenizer, prompt), system_end, segments, types)
+            request.job = _Job(
+                store, prompt, as_tokens(prompt), opener_start(tokenizer, prompt), system_end, segments, types
+            )
             for tokens in (prompt, vision.cache_key) if vision else (prompt,):
                 tokens[0] = _FirstToken(tokens[0])
                 tokens[0].job = request.job

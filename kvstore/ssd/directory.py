@@ -1,11 +1,14 @@
 """The store's directory: who may use it, what is in it, and how it was left."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from kvstore.addresses import SOCKET_LOCK
 from kvstore.errors import Damage, InvalidInput
@@ -109,8 +112,14 @@ class Directory:
         draft.replace(self.path / f"{name}.kvs")
 
     def _signature(self) -> list[list[Any]]:
-        stats = ((path.name, path.stat()) for path in sorted(self.path.glob("*.mdb")))
-        return [[name, stat.st_size, stat.st_mtime_ns] for name, stat in stats]
+        """The index is small enough to checksum whole. For volumes, size and time must do."""
+        signature = []
+        for path in sorted(self.path.glob("*.mdb")):
+            with path.open("rb") as file:
+                stat = os.fstat(file.fileno())
+                checksum = hashlib.file_digest(file, xxhash.xxh3_64).digest() if "index" in path.name else b""
+            signature.append([path.name, stat.st_size, stat.st_mtime_ns, checksum])
+        return signature
 
     def mark_clean(self) -> None:
         self.write_note("clean", self._signature())

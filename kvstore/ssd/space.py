@@ -29,7 +29,7 @@ class Space:
     """Only the writer's thread may call the methods that change the tier."""
 
     def __init__(self, tier: SsdTier, budget_bytes: int, daily_write_bytes: int | None) -> None:
-        self._tier = tier
+        self._tier, self._file_system_bytes = tier, tier.directory.free_bytes()[1]
         self.budget_bytes, self.daily_write_bytes = budget_bytes, daily_write_bytes
         self.pinned: Container[bytes] = ()
 
@@ -67,7 +67,7 @@ class Space:
 
     @property
     def _usual_volume_bytes(self) -> int:
-        return min(self.budget_bytes // 32, GIB)
+        return min(self.budget_bytes // 32, self._file_system_bytes // 64, GIB)
 
     @property
     def batch_bytes(self) -> int:

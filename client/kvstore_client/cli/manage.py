@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from kvstore.errors import InvalidInput, KVStoreError
+from kvstore.errors import KVStoreError
 from kvstore.text import format_size, printable
 from kvstore_client.cli.common import DURATION, SIZE, call, connect, json_option, progress_bar, report
 
@@ -132,28 +132,15 @@ def _follow(steps: Iterable[Any]) -> list[str]:
         return list(step.problems)
 
 
-def _check_directory(directory: Path) -> list[str]:
-    from kvstore.limits import MIB
-    from kvstore.ssd.directory import holds_store
-    from kvstore.store import Config, Store
-
-    if not holds_store(directory):
-        raise InvalidInput(f"{directory} holds no store")
-    store = Store(Config(directory, 64 * MIB, disk_budget_bytes=2**61))  # A check evicts nothing.
-    try:
-        problems = _follow(store.check())
-        return problems or (["damage was found while opening the store"] if store.stats().damaged else [])
-    finally:
-        store.close()
-
-
 @click.command()
 @click.option("--dir", "directory", type=click.Path(path_type=Path), help="Check a store whose daemon is stopped.")
 @json_option
 def check(directory: Path | None, as_json: bool) -> None:
     """Read the whole store, and repair what is wrong."""
     if directory:
-        problems = _check_directory(directory.expanduser())
+        from kvstore.checking import check_directory
+
+        problems = _follow(check_directory(directory.expanduser()))
     else:
         problems = _follow(connect().connection.stream("Check", _messages().CheckRequest()))
     for problem in () if as_json else problems:
