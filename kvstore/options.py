@@ -97,17 +97,17 @@ def daemon_flags(command: F) -> F:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8-sig") as file:
             content = file.read(_MAX_CONFIG_BYTES + 1)
         if len(content) > _MAX_CONFIG_BYTES:
             raise InvalidInput(f"{path} is larger than 1 MiB")
-        table = tomllib.loads(content.decode("utf-8-sig"))
+        table = tomllib.loads(content)
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidInput(f'{path} is not valid TOML: {error}. Text needs quotes: budget = "28G"') from None
+        raise InvalidInput(f'{path} is not valid TOML: {error}. Each line must look like: budget = "28G"') from None
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
@@ -118,9 +118,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         items = value if name == "listen" and isinstance(value, list) else [value]
         if name in values or not all(type(item) in (str, int) for item in items):
             raise InvalidInput(f"{key!r} in {path} must be given once, as text in quotes")
-        texts = [str(item) for item in items]
+        texts = [str(item) for item in items if str(item).strip()]  # Like an empty variable, "" is unset.
         # A relative path starts from the file's folder, wherever the daemon is started.
-        values[name] = [str(path.parent / os.path.expanduser(t)) if t and name in PATH_OPTIONS else t for t in texts]
+        values[name] = [str(path.parent / os.path.expanduser(t)) if name in PATH_OPTIONS else t for t in texts]
     return values
 
 

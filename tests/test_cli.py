@@ -69,7 +69,7 @@ def test_flags_beat_variables_beat_the_file(tmp_path):
     )
     for text, message in (
         ('disk_bugdet = "1G"', "did you mean 'disk_budget'"),
-        ("budget = 28G", "needs quotes"),
+        ("budget = 28G", 'must look like: budget = "28G"'),
         ("budget = true", "as text"),
         ('budget = "lots"', "budget in .*'lots' is not a size"),
     ):
@@ -195,10 +195,10 @@ def test_evict_pin_flush_and_resize(daemon):
 
 def test_warm_stores_what_every_chat_with_that_system_prompt_begins_with(daemon, tmp_path):
     folder, text = tiny.save("qwen3_next", tmp_path / "model"), "Answer briefly.\nCite the log."
-    (tmp_path / "system.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    (tmp_path / "system.txt").write_bytes(b"\xef\xbb\xbf" + f"{text}\n\n".replace("\n", "\r\n").encode())
     command = ("warm", "--model", folder, "--prompt-file", tmp_path / "system.txt", "--json", "--pin", "1h")
     warmed = as_json(daemon.cli(*command))
-    assert warmed["tokens"] == len(f"[system]{text}\n[user]")
+    assert warmed["tokens"] == len(f"[system]{text}")
     model, tokenizer = load(str(folder))
     messages = [{"role": "system", "content": text}, {"role": "user", "content": "Hello"}]
     assert daemon.client().for_model(model).get(tokenizer.apply_chat_template(messages)).length == warmed["tokens"]

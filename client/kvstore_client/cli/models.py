@@ -1,5 +1,6 @@
 """The commands that load a model: warm, import and export."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable
@@ -80,18 +81,18 @@ def _open(model: str, adapter_path: str | None, draft_model: str | None, **setti
 
 
 def _system_tokens(tokenizer: Any, text: str) -> list[int]:
-    """What every chat with this system prompt begins with."""
+    """What every chat with this system prompt begins with, whether or not it ends in the file's last newline."""
     try:
-        first, second = (
+        forms = [
             tokenizer.apply_chat_template(
-                [{"role": "system", "content": text}, {"role": "user", "content": question}], add_generation_prompt=True
+                [{"role": "system", "content": text.rstrip() + ending}, {"role": "user", "content": question}],
+                add_generation_prompt=True,
             )
-            for question in ("A", "1")
-        )
+            for ending, question in (("", "A"), ("\n", "1"), (" ", "?"))
+        ]
     except Exception as error:  # Templates raise what they like.
         raise InvalidInput(f"the model's chat template takes no system prompt ({error}); try --raw") from error
-    shared = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
-    return list(first[:shared])
+    return [same[0] for same in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*forms, strict=False))]
 
 
 @click.command()
