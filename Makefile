@@ -44,7 +44,7 @@ $(UV):
 	.tools/uv/bin/pip install -q uv==0.14.0
 
 .venv/.run: requirements/run.txt pyproject.toml | $(UV)
-	$(UV) venv -q --allow-existing --python '>=3.11' .venv
+	$(UV) venv -q --allow-existing --python '>=3.11,<3.15' .venv
 	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/run.txt -e .
 	touch $@
 

@@ -3,6 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 import seaweed
 from common import (
     GIB,
@@ -68,7 +70,9 @@ def _shared_hits(weed, source):
         store.get(tokens, allow_full=True)
         off.store().put(tokens, cache)
         local = interleave({d: restoring(getter(d.store(), tokens, "ram"), cache) for d in (on, off)}, rounds=15)
-    return remote.values(), local.values()
+        turn = np.append(tokens, tokens_for(2000, 2))
+        asking = interleave({d: restoring(lambda s=d.store(): s.get(turn).cache, cache) for d in (on, off)}, rounds=15)  # noqa: B008
+    return remote.values(), local.values(), asking.values()
 
 
 def shared(_):
@@ -76,11 +80,12 @@ def shared(_):
         print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
         return
     with seaweed.Seaweed() as weed:
-        (raw, _), (compressed, local) = (_shared_hits(weed, source) for source in (noise_rows, real_rows))
+        (raw, *_), (compressed, local, asking) = (_shared_hits(weed, source) for source in (noise_rows, real_rows))
     cases = {
         "Shared hit of raw blocks, beside obstore's parallel reads of the same objects": raw,
         "The same, of compressed blocks": compressed,
         "RAM hit with the tier on, beside off": local,
+        "The same, with 2,000 new tokens to look for in the bucket": asking,
     }
     rows = [[name, ours, other, f"{other.median / ours.median:.0%}"] for name, (ours, other) in cases.items()]
     table("The shared tier on loopback, 1 GiB, in ms", ["", "kvstore", "Beside", "Speed"], rows)

@@ -148,6 +148,8 @@ class Store:
         held = 4 * len(tokens)  # The message, its copies, and the records made from it.
         self.ram.charge(held)
         try:
+            if self.ram.arena.mapped_bytes > self.ram.limit_bytes and held > MIB:
+                self.ram.fit()
             with self.writer.yielding():
                 yield
         finally:

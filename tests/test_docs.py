@@ -51,7 +51,7 @@ def test_the_serving_example(daemon, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_the_grpcurl_example(daemon, tmp_path):
-    assert "budgetBytes" in run(["sh", "-ec", *blocks("docs/protocol.md", "sh")], daemon, tmp_path)
+    assert "budget_bytes" in run(["sh", "-ec", *blocks("docs/protocol.md", "sh")], daemon, tmp_path)
 
 
 def test_the_config_example(tmp_path):

@@ -130,7 +130,8 @@ def test_check_finds_and_repairs_damage_with_or_without_a_daemon(daemon):
         assert "sound" in daemon.cli(*arguments).stdout
         if offline:
             daemon.start()
-        assert 0 < reach(store, tokens, heavy) < 1024
+        assert reach(store, tokens, heavy) < 1024
+        assert store.put(tokens, heavy(tokens)).sent_bytes == MIB
     assert "another kvstored is using" in daemon.cli("check", "--dir", daemon.dir).stderr
 
 

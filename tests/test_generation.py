@@ -220,3 +220,13 @@ def test_text_an_empty_cache_and_mistakes(client):
     ):
         with pytest.raises(InvalidInput, match=message):
             next(store.stream_generate(tokenizer, *arguments, **options))
+
+
+def test_parting_from_its_own_reply_leaves_no_lasting_checkpoint(daemon):
+    client, history = daemon.client(), prompt(20)
+    store = client.for_model(tiny.model("mamba"))
+    for turn in range(16):
+        reply, _ = answer(store, history, 20)
+        history += [*reply[:18], 127 - (reply[18] == 127), *prompt(21, turn)]
+    client.flush()
+    assert len(store.lookup(history).lengths) <= 11  # Of the 31 that were saved along it.

@@ -65,6 +65,8 @@ class Assembly:
         except (ValueError, KeyError, IndexError) as error:
             raise Damage(f"a stored layer is inconsistent: {error}") from error
         check_parts(self.tracks, self.parts, complete=True)
+        if plan.loading:
+            mx.async_eval([buffers.arrays for buffers in self._buffers.values()])
 
     def _first_row(self, track: int) -> int:
         if not track:

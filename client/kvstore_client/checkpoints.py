@@ -12,7 +12,7 @@ from kvstore_client.tokens import Tokens, ends_inside_image
 _USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
-_SHORTEST_BRANCH_TOKENS = 16  # Prompts that share less share only the template's first words.
+_TOKENS_WORTH_A_BRANCH = 16  # Fewer are only a template's own words.
 
 
 class Stop(NamedTuple):
@@ -67,7 +67,9 @@ def interval_stops(start: int, end: int, step: int) -> Stops:
     return {at: [Stop(pb.Checkpoint.TURN, at)] for at in range(start + interval, end - step, interval)}
 
 
-def plan_stops(ids: Tokens, cache: Sequence[Any], start: int, branches: Sequence[int], opener: int, step: int) -> Stops:
+def plan_stops(
+    ids: Tokens, cache: Sequence[Any], start: int, matched: int, opener: int, step: int, system_end: int = 0
+) -> Stops:
     """For a prefill from `start` to the last token but one.
 
     Recurrent state must be saved where it stands, which cuts a step short. Rows can be rewound from the
@@ -75,7 +77,9 @@ def plan_stops(ids: Tokens, cache: Sequence[Any], start: int, branches: Sequence
     """
     roles = dict.fromkeys([*interval_stops(start, opener, step), opener], pb.Checkpoint.TURN)
     if not cuts_anywhere(cache):
-        roles |= {at: pb.Checkpoint.BRANCH for at in branches if _SHORTEST_BRANCH_TOKENS <= at < opener}
+        # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
+        forks = {matched: pb.Checkpoint.TURN, system_end: pb.Checkpoint.BRANCH}
+        roles |= {at: role for at, role in forks.items() if start + _TOKENS_WORTH_A_BRANCH <= at < opener}
     stops: Stops = {}
     for length, role in sorted(roles.items()):
         while ends_inside_image(ids, length):

@@ -271,7 +271,7 @@ def stream_generate(
 
     turn = Turn(model, store.settings, np.maximum(tokens, 0), ids, cache, hit.length, store.put_behind)
     opener, step = opener_start(tokenizer, tokens), options.get("prefill_step_size", DEFAULT_STEP)
-    turn.stops = plan_stops(ids, cache, hit.length, [hit.matched], opener, step)
+    turn.stops = plan_stops(ids, cache, hit.length, hit.matched, opener, step)
     facts: dict[str, Any] = {"cached_tokens": hit.length, "tier": hit.tier, "reason": hit.reason}
     del hit  # It would keep the restored buffers alive beside those that replace them.
     try:

@@ -127,7 +127,7 @@ class _Cache(StorePromptCache):
         cache = hit.cache or store.settings.new_cache(store.identity.model)
         keep = functools.partial(self.keep, store)
         turn = Turn(store.identity.model, store.settings, job.tokens, ids, cache, hit.length, keep)
-        turn.stops = plan_stops(ids, cache, hit.length, [hit.matched, job.system_end], job.opener, self._step)
+        turn.stops = plan_stops(ids, cache, hit.length, hit.matched, job.opener, self._step, job.system_end)
         job.cached_tokens, job.turn = hit.length, turn
         if self.sequential:
             self._turn = turn

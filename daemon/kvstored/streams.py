@@ -110,8 +110,12 @@ class Streams:
                     if step.length and not session and not streaming:
                         self._begin_stream(stack)
                         streaming = True
+                    plan = step.message()
+                    plan.loading = not all(
+                        self._store.ram.entry(use.record.key) for use in step.uses if use.record.size
+                    )
                     with call.deadline():
-                        yield pb.GetResponse(plan=step.message())
+                        yield pb.GetResponse(plan=plan)
                 elif isinstance(step, int):
                     yield pb.GetResponse(done=step)
                 elif not step:

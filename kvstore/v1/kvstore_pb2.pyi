@@ -273,20 +273,22 @@ class GetRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[GetStart, _Mapping]] = ..., copied: bool = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts")
+    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts", "loading")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MATCHED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
     length: int
     matched: int
     reason: Reason
     layout: Layout
     checkpoint: Checkpoint
     parts: _containers.RepeatedCompositeFieldContainer[Part]
-    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
+    loading: bool
+    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., loading: bool = ...) -> None: ...
 
 class GetResponse(_message.Message):
     __slots__ = ("plan", "piece", "lease", "done")

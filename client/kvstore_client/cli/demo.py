@@ -102,7 +102,7 @@ def _run(folder: str, model: str, label: str) -> dict[str, Any]:
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 @json_option
 def demo(model: str, as_json: bool) -> None:
-    """Answer a prompt, restart everything, and answer it again from the SSD."""
+    """Answer a prompt before and after a restart."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Not $TMPDIR: on macOS that is too long for a socket's path.
     with tempfile.TemporaryDirectory(prefix="kvstore-demo-", dir="/tmp") as folder:

@@ -47,7 +47,7 @@ def evict(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Remove a MODEL, one of its prompts, what is old, or everything."""
+    """Remove a MODEL, a prompt, what is old, or everything."""
     if (model is not None and everything) or (prompt is not None and model is None) or "" in (model, prompt):
         raise click.UsageError("give a MODEL, with or without --prompt; or --all")
     if model is None and not (everything or older_than or ram_only):

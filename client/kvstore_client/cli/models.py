@@ -178,7 +178,7 @@ def export(
     as_json: bool,
     **model: Any,
 ) -> None:
-    """Write what is stored of a prompt as a prompt-cache .safetensors file."""
+    """Write a stored prompt as an mlx-lm prompt-cache file."""
     given = _given_prompt(prompt, prompt_file, tokens_file)
     if file.exists():
         raise InvalidInput(f"{file} exists; remove it or choose another name")

@@ -50,7 +50,7 @@ def stats(watch: bool, as_json: bool) -> None:
 @click.argument("model", required=False)
 @json_option
 def ls(model: str | None, as_json: bool) -> None:
-    """List the stored models; or the prompts of one MODEL, by name or id."""
+    """List the stored models, or the prompts of one MODEL."""
     from kvstore.v1 import kvstore_pb2 as pb
     from kvstore_client.client import as_dict
 
@@ -64,7 +64,7 @@ def ls(model: str | None, as_json: bool) -> None:
 @click.option("-n", "--count", type=click.IntRange(1), default=20, help="How many. The daemon keeps 100.")
 @json_option
 def misses(count: int, as_json: bool) -> None:
-    """Show the latest misses, each with its reason and what would help."""
+    """Show the latest misses, and what would help."""
     latest = connect().stats()["recent_misses"][-count:]
     _show(as_json, [miss | {"advice": _ADVICE.get(miss["kind"], "")} for miss in latest], "misses")
 

@@ -50,7 +50,7 @@ def _start_daemon(client: "Client") -> str:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def serve(context: click.Context, arguments: tuple[str, ...]) -> None:
-    """Run mlx-lm's OpenAI-compatible server, with all its flags, on the store."""
+    """Run mlx_lm.server, with all its flags, on the store."""
     from kvstore_client import server
 
     server.check_version()
