@@ -29,11 +29,14 @@ _MAX_WINDOW_BYTES = 256 * MIB
 
 
 class Source(Protocol):
-    """A tier that payloads can be loaded from."""
+    """A remote tier that payloads can be loaded from."""
 
     def find(self, key: bytes) -> Record | None: ...
 
     def load(self, record: Record, chunks: Sequence[Bytes]) -> bool: ...
+
+    def too_slow(self) -> None:
+        """A load was given up."""
 
 
 class Interrupted(Exception):
@@ -159,6 +162,8 @@ class Reading:
             deadline = time.monotonic() + _PATIENCE_SECONDS + record.size / _SLOWEST_READ_BYTES_PER_SECOND
             while futures.wait([step.done], _BEAT_SECONDS).not_done:
                 if time.monotonic() > deadline:
+                    if self._remote and not step.from_ssd:
+                        self._remote.too_slow()
                     raise Interrupted(record, busy=True)
                 yield []
 

@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,8 @@ def _private_settings(tmp_path_factory):
     """No test sees the user's own daemon, configuration or bucket."""
     for name in [name for name in os.environ if name.startswith(("KVSTORE_", "AWS_"))]:
         del os.environ[name]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS starts at 256.
     empty = tmp_path_factory.mktemp("config") / "empty.toml"
     empty.touch()
     os.environ["KVSTORE_CONFIG"] = str(empty)

@@ -1,5 +1,6 @@
 """The daemon as another language's client meets it, with malformed requests and records."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -22,6 +23,7 @@ from kvstore.records import Chain, Kind, seal
 from kvstore.ssd.volume import Placed
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
+from kvstore_client import Client
 from kvstore_client.snapshot import Description
 
 MODEL = pb.Model(id="model")
@@ -274,3 +276,23 @@ def test_the_node_client_shares_wrapped_rings_with_python(daemon):
         "keys": expected.keys.flatten().tolist(),
         "values": expected.values.flatten().tolist(),
     }
+
+
+def test_keys_and_frames_are_those_of_format_1():
+    """A change here makes every stored record unreachable, and needs a new format and a migration."""
+    chain = Chain.new(MODEL, start().start.layout)
+    block = chain.rows(chain.root.key, ids(10), 0, 0, 10)
+    checkpoint = chain.checkpoint(chain.root.key, ids(10), 10, pb.Checkpoint())
+    keys = [record.key.hex()[:16] for record in (chain.root, block, checkpoint)]
+    assert keys == ["5933564e8b4a793f", "4145162b63b62f55", "56811145de36e458"]
+    assert block.path[18:28].hex() == "04ec6063c5926f99b7c5"
+    frame = np.concatenate(list(payload.encode(block.key, [np.arange(4, dtype=np.uint8)])))
+    assert frame.tobytes().hex() == "00000000e68a06337455d1b700010203"
+
+
+def test_connections_past_the_limit_are_closed(daemon):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Client(daemon.address)) for _ in range(limits.MAX_CONNECTIONS + 2)]
+        answers = [client.wait_ready(0) for client in clients]
+    assert (answers[: limits.MAX_CONNECTIONS - 2].count(False), answers[-1]) == (0, False)
+    assert daemon.client().wait_ready(10)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,6 +203,33 @@ def test_losing_the_bucket_midway_breaks_nothing_and_uploads_resume(team, weed, 
     until(lambda: not second.stats()["shared"]["pending_uploads"], 90)
     assert_hit(team.join().store(), later, plain(later), "shared")
     assert second.log.count("the shared tier is away") == 1
+
+
+@pytest.mark.parametrize("slow_step", ["listing", "read"])
+def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_step):
+    tokens, go_on, step, calls = prompt(300), threading.Event(), getattr(Bucket, slow_step), []
+    team.upload(tokens)
+    for name, value in weed.env.items():
+        monkeypatch.setenv(name, value)
+
+    def slowly(bucket, path, *rest):
+        calls.append(path)
+        if rest in ((), (MIB,)):  # Any listing; and reads of payloads, not of headers.
+            go_on.wait()
+        return step(bucket, path, *rest)
+
+    monkeypatch.setattr(Bucket, slow_step, slowly)
+    monkeypatch.setattr("kvstore.transfers._PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("kvstore.shared.link._FIRST_PAUSE_SECONDS", 30)
+    site = InProcess(shared=team.url)
+    try:
+        assert reach(site.store(), tokens) == 0
+        asked = len(calls)
+        assert (reach(site.store(), tokens), len(calls)) == (0, asked)
+        assert site.stats()["shared"]["problem"]
+    finally:
+        go_on.set()
+        site.remove()
 
 
 @pytest.mark.parametrize("whole_model", [False, True])

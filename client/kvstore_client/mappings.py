@@ -19,7 +19,7 @@ class Mappings:
         self._segments: dict[int, mmap.mmap] = {}
         self._changed = threading.Condition()
         self._users = 0
-        self.usable = True
+        self.usable, self._ended = True, False
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.settimeout(timeout)
@@ -57,7 +57,7 @@ class Mappings:
                     for descriptor in descriptors:
                         os.close(descriptor)
         with self._changed:
-            self.usable = False
+            self.usable, self._ended = False, True
             self._segments.clear()
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._users)
@@ -65,7 +65,7 @@ class Mappings:
 
     def segment(self, number: int) -> mmap.mmap:
         with self._changed:
-            self._changed.wait_for(lambda: number in self._segments, self._timeout)
+            self._changed.wait_for(lambda: number in self._segments or self._ended, self._timeout)
             if number not in self._segments:
                 raise Unavailable("the shared-memory session has ended")
             return self._segments[number]

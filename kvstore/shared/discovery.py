@@ -74,6 +74,9 @@ class Discovery:
         self._records[record.key] = replace(record, lost=True)
         return False
 
+    def too_slow(self) -> None:
+        self._link.failed("an object was arriving too slowly")
+
     def _discard(self, path: str, error: Damage) -> None:
         """Deletes a damaged object, so that the next put uploads it again."""
         log.warning("an object in the shared tier is damaged (%s); deleting it", error)

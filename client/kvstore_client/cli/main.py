@@ -18,7 +18,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly.
-        except (KVStoreError, OSError) as error:
+        except (KVStoreError, OSError, UnicodeError) as error:
             raise click.ClickException(printable(str(error))) from error
 
 
