@@ -39,7 +39,9 @@ def streaming(_):
                     "bare Get": lambda: timed(lambda: sum(map(len, bare.unary_stream("/Bare/Get")(b""))))[0],
                     "Put": lambda: timed(lambda: store.put(tokens_for(length, next(seeds)), cache))[0],
                     "bare Put": lambda: timed(lambda: bare.stream_unary("/Bare/Put")(piece for _ in range(256)))[0],
-                }
+                },
+                rounds=15,
+                warmups=3,
             )
             bare.close()
     rows = [

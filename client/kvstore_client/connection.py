@@ -16,7 +16,9 @@ import grpc
 from kvstore.addresses import Address, TcpAddress, UnixAddress, grpc_target
 from kvstore.errors import InvalidInput, Unavailable
 from kvstore.limits import MAX_MESSAGE_BYTES, MIB
+from kvstore.pieces import serialize
 from kvstore.text import printable
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstore.watchdog import Watchdog
 from kvstore_client.mappings import Mappings
@@ -233,11 +235,13 @@ class Connection:
 
     @contextmanager
     def exchange(self, name: str, shared_memory: bool) -> Iterator[tuple[Exchange, Mappings | None]]:
-        with self._attempt() as (_, stub):
+        with self._attempt() as (channel, _):
+            parse = getattr(pb, f"{name}Response").FromString
+            method: Any = channel.stream_stream(f"/kvstore.v1.KVStore/{name}", serialize, parse)
             mappings = self._acquire_mappings() if shared_memory else None
             exchange, broken = None, True
             try:
-                exchange = Exchange(getattr(stub, name), self._metadata, self._watchdog, self._timeout)
+                exchange = Exchange(method, self._metadata, self._watchdog, self._timeout)
                 yield exchange, mappings
                 broken = False
             finally:

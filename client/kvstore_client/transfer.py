@@ -8,6 +8,7 @@ import xxhash
 
 from kvstore.errors import Damage, Unavailable
 from kvstore.limits import CHUNK_BYTES
+from kvstore.pieces import serialize_piece
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.assembly import Assembly
 from kvstore_client.client import Client
@@ -68,17 +69,13 @@ def restore(client: Client, query: pb.Query, num_tokens: int, like: Any) -> tupl
             raise Unusable(plan.length, error) from error
 
 
-def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[pb.PutRequest]:
+def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
     buffer = np.empty(CHUNK_BYTES, np.uint8)
     for index, part in enumerate(parts):
         for offset in range(0, part.size, CHUNK_BYTES):
             data = buffer[: part.size - offset]
             copy(tracks, [Stretch.of(part, offset, data)], into_cache=False)
-            request = pb.PutRequest()
-            piece = request.piece
-            piece.part, piece.offset, piece.data = index, offset, data.tobytes()
-            piece.xxh3 = xxhash.xxh3_64_intdigest(data.data)
-            yield request
+            yield serialize_piece(pb.PutRequest, index, offset, data.data)
 
 
 def save(client: Client, model: pb.Model, tokens: bytes, snapshot: Snapshot) -> pb.PutResult:

@@ -42,9 +42,11 @@ def _prepare_process(options: Options) -> None:
 
 def _serve(options: Options) -> None:
     # Imported here so that --help and a mistyped option answer at once.
+    from kvstore.ram.memory import share_one_heap
     from kvstore.store import Config, Store
     from kvstored.listeners import Listeners
 
+    share_one_heap()
     with ExitStack() as stack:
         listeners = Listeners(options, stack)
         store = Store(Config(options.dir, options.budget, options.disk_budget, options.daily_write_cap, options.shared))

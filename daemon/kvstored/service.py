@@ -1,5 +1,6 @@
 """The gRPC service: each verb of the store, with its errors as status codes."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvstore.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.pieces import serialize
 from kvstore.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstored.sessions import Sessions
@@ -48,10 +50,9 @@ def _unary(message_type: Any, answer: Callable[[Any], Any]) -> Any:
 
 def _streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -> Any:
     def handle(wires: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        requests = (_parse(message_type, wire) for wire in wires)
+        requests = map(functools.partial(_parse, message_type), wires)
         with _reporting(context), closing(answer(requests, context)) as responses:
-            for response in responses:
-                yield response.SerializeToString()
+            yield from map(serialize, responses)
 
     return grpc.stream_stream_rpc_method_handler(handle)
 

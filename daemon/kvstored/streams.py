@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from kvstore.errors import InvalidInput, KVStoreError, Unavailable
-from kvstore.limits import MAX_PIECE_BYTES, MAX_STREAMS, MIB
+from kvstore.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
 from kvstore.payload import Bytes
+from kvstore.pieces import serialize_piece
 from kvstore.planner import Plan
 from kvstore.ram.arena import chunks
 from kvstore.store import Store
@@ -24,7 +25,7 @@ Request = TypeVar("Request", pb.GetRequest, pb.PutRequest)
 # How long a client may take over a step, and the slowest that it may copy.
 LEASE_SECONDS = 10.0
 _SLOWEST_COPY_BYTES_PER_SECOND = 50 * MIB
-_STREAM_WAIT_SECONDS = 2.0
+_STREAM_WAIT_SECONDS = 10
 
 
 class Exhausted(KVStoreError):
@@ -63,22 +64,25 @@ def _lease(window: Window, session: Session) -> tuple[pb.Lease, int]:
     return pb.Lease(spans=spans), sum(span.size for span in spans)
 
 
+def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
+    data = np.frombuffer(piece.data, np.uint8)
+    if (piece.part, piece.offset) != (part, offset):
+        raise InvalidInput(f"expected part {part} from byte {offset}, and got part {piece.part} from {piece.offset}")
+    if not 0 < len(data) <= MAX_PIECE_BYTES:
+        raise InvalidInput(f"a piece holds 1 to {MAX_PIECE_BYTES} bytes, and this one {len(data)}")
+    if piece.HasField("xxh3") and piece.xxh3 != xxhash.xxh3_64_intdigest(data.data):
+        raise InvalidInput(f"a piece of part {part} fails its checksum")
+    return data
+
+
 def _fill(call: _Call[pb.PutRequest], part: int, targets: Iterator[Bytes]) -> None:
     data: Bytes = np.empty(0, np.uint8)
     offset = 0
     for target in targets:
         while len(target):
             if not len(data):
-                piece = call.expect("piece").piece
-                data = np.frombuffer(piece.data, np.uint8)
-                if (piece.part, piece.offset) != (part, offset):
-                    raise InvalidInput(
-                        f"expected part {part} from byte {offset}, and got part {piece.part} from {piece.offset}"
-                    )
-                if not 0 < len(data) <= MAX_PIECE_BYTES:
-                    raise InvalidInput(f"a piece holds 1 to {MAX_PIECE_BYTES} bytes, and this one {len(data)}")
-                if piece.HasField("xxh3") and piece.xxh3 != xxhash.xxh3_64_intdigest(data.data):
-                    raise InvalidInput(f"a piece of part {part} fails its checksum")
+                del data  # An empty view still holds its piece, and the next arrives in several copies.
+                data = _piece_data(call.expect("piece").piece, part, offset)
             count = min(len(target), len(data))
             target[:count] = data[:count]
             target, data, offset = target[count:], data[count:], offset + count
@@ -92,13 +96,16 @@ class Streams:
         self._watchdog = Watchdog()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
-    def _begin_stream(self, stack: ExitStack) -> None:
-        """Each stream holds a few pieces in the heap, so their number is bounded."""
-        if not self._streams.acquire(timeout=_STREAM_WAIT_SECONDS):
-            raise Exhausted(f"{MAX_STREAMS} transfers are streaming already")
-        stack.callback(self._streams.release)
+    def _await_turn(self, stack: ExitStack) -> Iterator[bytes]:
+        """Each stream holds a few pieces in the heap, so they take turns. Yields empty messages meanwhile."""
+        for _ in range(_STREAM_WAIT_SECONDS):
+            if self._streams.acquire(timeout=1):
+                stack.callback(self._streams.release)
+                return
+            yield b""
+        raise Exhausted(f"{MAX_STREAMS} transfers are streaming already")
 
-    def get(self, requests: Iterator[pb.GetRequest], context: Any) -> Generator[pb.GetResponse, None, None]:
+    def get(self, requests: Iterator[pb.GetRequest], context: Any) -> Generator[pb.GetResponse | bytes, None, None]:
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
@@ -108,7 +115,7 @@ class Streams:
             for step in stack.enter_context(closing(self._store.get(start.query))):
                 if isinstance(step, Plan):
                     if step.length and not session and not streaming:
-                        self._begin_stream(stack)
+                        yield from self._await_turn(stack)
                         streaming = True
                     plan = step.message()
                     plan.loading = not all(
@@ -127,17 +134,11 @@ class Streams:
                     call.expect("copied", size)
                 else:
                     for part, slot in step:
-                        offset = 0
-                        for chunk in chunks(slot):
-                            response = pb.GetResponse()
-                            piece = response.piece
-                            piece.part, piece.offset, piece.data = part, offset, chunk.tobytes()
-                            piece.xxh3 = xxhash.xxh3_64_intdigest(chunk.data)
-                            offset += len(chunk)
+                        for index, chunk in enumerate(chunks(slot)):
                             with call.deadline():
-                                yield response
+                                yield serialize_piece(pb.GetResponse, part, index * CHUNK_BYTES, chunk.data)
 
-    def put(self, requests: Iterator[pb.PutRequest], context: Any) -> Generator[pb.PutResponse, None, None]:
+    def put(self, requests: Iterator[pb.PutRequest], context: Any) -> Generator[pb.PutResponse | bytes, None, None]:
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
@@ -146,7 +147,7 @@ class Streams:
             for step in stack.enter_context(closing(steps)):
                 if isinstance(step, pb.Wanted):
                     if step.parts and not session:
-                        self._begin_stream(stack)
+                        yield from self._await_turn(stack)
                     with call.deadline():
                         yield pb.PutResponse(wanted=step)
                 elif isinstance(step, pb.PutResult):

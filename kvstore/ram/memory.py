@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import secrets
 import sys
 from pathlib import Path
@@ -36,6 +37,13 @@ def discard_pages(mapping: mmap.mmap) -> None:
     """Frees the pages even if a paused client still maps them. macOS frees them at the last unmap."""
     if sys.platform == "linux":
         mapping.madvise(mmap.MADV_REMOVE)
+
+
+def share_one_heap() -> None:
+    """glibc gives threads heaps of their own, and each would keep its largest load of freed pieces."""
+    if platform.libc_ver()[0] == "glibc":
+        m_arena_max = -8
+        ctypes.CDLL(None).mallopt(m_arena_max, 1)
 
 
 def cgroup_memory(membership: str, root: Path = _CGROUP_ROOT) -> list[tuple[int, int]]:

@@ -27,7 +27,6 @@ def verify_structure(path: Path) -> None:
 
 
 def unlink(path: Path) -> None:
-    """An open Database is never closed under its readers: the last of them lets it go."""
     path.unlink(missing_ok=True)
     Path(f"{path}-lock").unlink(missing_ok=True)
 
@@ -55,8 +54,12 @@ class Database:
             )
             self.page_bytes: int = self._env.stat()["psize"]
             self._size = self._needed_size()
-            self.check_size()
-            self.tables = [self._env.open_db(name.encode(), create=create) for name in tables]
+            try:
+                self.check_size()
+                self.tables = [self._env.open_db(name.encode(), create=create) for name in tables]
+            except BaseException:
+                self.close()  # Or the traceback would keep it open, and a second attempt be refused.
+                raise
 
     def _needed_size(self) -> int:
         return int(self._env.info()["last_pgno"] + 1) * self.page_bytes

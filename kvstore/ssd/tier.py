@@ -22,7 +22,7 @@ from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.index import Index, Totals
 from kvstore.ssd.rebuild import as_lost, batches, rebuild
-from kvstore.ssd.volume import Placed, Volume
+from kvstore.ssd.volume import OpenVolumes, Placed, Volume
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -42,8 +42,12 @@ class SsdTier:
         self.counters = Counters()
         self.on_gone: Callable[[Sequence[bytes]], None] = lambda keys: None
         """Told of records that have left the SSD or lost their payload."""
+        self._open_volumes = OpenVolumes()
         clean = directory.take_clean_mark()
-        self.volumes = {n: Volume(directory.database("volume", n), n, clean) for n in directory.numbers("volume")}
+        self.volumes = {
+            n: Volume(directory.database("volume", n), n, self._open_volumes, clean)
+            for n in directory.numbers("volume")
+        }
         self.index: Index | None = None
         self.live: dict[int, Totals] = {}
         self.needs_rebuild = not clean
@@ -182,7 +186,8 @@ class SsdTier:
         self._last_volume += 1
         path = self.directory.database("volume", self._last_volume)
         database.unlink(path)
-        volume = self.volumes[self._last_volume] = Volume(path, self._last_volume, trusted=True, new=True)
+        volume = Volume(path, self._last_volume, self._open_volumes, trusted=True, new=True)
+        self.volumes[volume.number] = volume
         return volume
 
     def _commit(self, placed: list[Placed], stamps: dict[bytes, int]) -> None:
@@ -243,8 +248,7 @@ class SsdTier:
             self.discard(removed)
 
     def _drop(self, volume: Volume) -> None:
-        del self.volumes[volume.number]
-        database.unlink(volume.path)
+        self.volumes.pop(volume.number).drop()
 
     def _contents(self, volume: Volume) -> Iterator[tuple[Placed, bool]]:
         """The records that the index has in a volume, and whether each payload is intact."""

@@ -18,8 +18,9 @@ from kvstore.ssd import database
 from kvstore.ssd.database import Database
 
 PIECE_BYTES = MIB - 16  # With LMDB's page header, a whole number of pages.
-_PIECES_PER_COMMIT = 24  # LMDB holds a transaction's pages in the heap.
+_PIECES_PER_COMMIT = 16  # LMDB holds a transaction's pages in the heap.
 _MAP_BYTES = 8 * GIB
+_MAX_OPEN = 4
 _TICK_KEY = b"tick"
 
 
@@ -68,42 +69,79 @@ def _pieces(fragments: Iterable[Bytes]) -> Iterator[Bytes]:
         yield piece[:filled]
 
 
+class OpenVolumes:
+    """Closes the volumes that were used least recently. LMDB takes 3 MiB of heap for each open file."""
+
+    def __init__(self) -> None:
+        self._recent: dict[Volume, None] = {}
+        self._lock = threading.Lock()
+
+    def note_use(self, volume: "Volume") -> None:
+        with self._lock:
+            self._recent.pop(volume, None)
+            self._recent[volume] = None
+            for old in list(self._recent)[:-_MAX_OPEN]:
+                if old.close():
+                    del self._recent[old]
+
+
 class Volume:
     """Any thread may read. Only the writer's changes it."""
 
-    def __init__(self, path: Path, number: int, trusted: bool, new: bool = False) -> None:
-        self.path, self.number = path, number
+    def __init__(self, path: Path, number: int, others: OpenVolumes, trusted: bool, new: bool = False) -> None:
+        self.path, self.number, self._others = path, number, others
         self.disk_bytes = database.disk_bytes(path)
         self.suspect = False
         """Damage was seen in it. It takes no more writes, and its records will be moved out."""
         self._trusted, self._verified, self._new = trusted, new, new
         self._database: Database | None = None
-        self._opening = threading.Lock()
+        self._users = 0
+        self._dropped = False
+        self._lock = threading.Lock()
 
-    def _open(self, writing: bool = False) -> Database:
-        with self._opening:
+    @contextmanager
+    def _open(self, writing: bool = False) -> Iterator[Database]:
+        with self._lock:
             # Reads after an orderly stop skip the walk, which would delay the first hit.
             if not self._verified and (writing or not self._trusted):
                 database.verify_structure(self.path)
                 self._verified = True
             if self._database is None:
                 self._database = Database(self.path, ("records", "pieces"), _MAP_BYTES, self._new)
-        self._database.check_size()
-        return self._database
+            db, self._new = self._database, False
+            self._users += 1
+        try:
+            self._others.note_use(self)
+            db.check_size()
+            yield db
+        finally:
+            with self._lock:
+                self._users -= 1
+            if self._dropped:
+                self.close()
 
     def verify_structure(self) -> None:
-        self._verified = False
-        self._open(writing=True)
+        database.verify_structure(self.path)
+        self._verified = True
 
-    def close(self) -> None:
-        if self._database:
-            self._database.close()
+    def close(self) -> bool:
+        """False if it is in use. The next use opens it again."""
+        with self._lock:
+            if self._database and not self._users:
+                self._database.close()
+                self._database = None
+            return self._database is None
+
+    def drop(self) -> None:
+        """The file system gets the space back when the last reader is done."""
+        self._dropped = True
+        database.unlink(self.path)
+        self.close()
 
     @contextmanager
     def read(self, placed: Placed) -> Iterator[Iterator[Bytes]]:
         """The stored form of a payload, as views that are valid only inside the `with`."""
-        db = self._open()
-        with db.read(buffers=True) as txn:
+        with self._open() as db, db.read(buffers=True) as txn:
 
             def pieces() -> Iterator[Bytes]:
                 for index in range(-(-placed.stored_bytes // PIECE_BYTES)):
@@ -116,17 +154,20 @@ class Volume:
 
     def records(self) -> Iterator[Placed | None]:
         """None stands for a record that is damaged."""
-        db = self._open()
-        for key, sealed in db.scan(db.tables[0]):
-            try:
-                placed = Placed.unpack(key, sealed)
-                yield placed if placed.volume == self.number else None
-            except Damage:
-                yield None
+        with self._open() as db:
+            for key, sealed in db.scan(db.tables[0]):
+                try:
+                    placed = Placed.unpack(key, sealed)
+                    yield placed if placed.volume == self.number else None
+                except Damage:
+                    yield None
 
     def write(self, items: Iterable[tuple[Record, Iterable[Bytes]]]) -> list[Placed]:
         """Stores records with the stored form of their payloads. They are durable when this returns."""
-        db = self._open(writing=True)
+        with self._open(writing=True) as db:
+            return self._write(db, items)
+
+    def _write(self, db: Database, items: Iterable[tuple[Record, Iterable[Bytes]]]) -> list[Placed]:
         records, pieces = db.tables
         written: list[Placed] = []
 
@@ -156,15 +197,15 @@ class Volume:
         return written
 
     def delete(self, items: Iterable[Placed]) -> None:
-        db = self._open(writing=True)
-        records, pieces = db.tables
-        with db.write() as txn:
-            for placed in items:
-                txn.delete(placed.record.key, db=records)
-                for index in range(-(-placed.stored_bytes // PIECE_BYTES)):
-                    txn.delete(_piece_key(placed.record.key, index), db=pieces)
-        # LMDB reuses freed pages only after a further commit.
-        with db.write() as txn:
-            txn.put(_TICK_KEY, b"", db=pieces)
-        db.sync()
-        self.disk_bytes = database.disk_bytes(self.path)
+        with self._open(writing=True) as db:
+            records, pieces = db.tables
+            with db.write() as txn:
+                for placed in items:
+                    txn.delete(placed.record.key, db=records)
+                    for index in range(-(-placed.stored_bytes // PIECE_BYTES)):
+                        txn.delete(_piece_key(placed.record.key, index), db=pieces)
+            # LMDB reuses freed pages only after a further commit.
+            with db.write() as txn:
+                txn.put(_TICK_KEY, b"", db=pieces)
+            db.sync()
+            self.disk_bytes = database.disk_bytes(self.path)
