@@ -182,9 +182,9 @@ def test_memory_holds_under_eight_clients_and_a_cache_twice_the_budget(start_dae
 def test_memory_holds_under_many_streams_of_the_largest_pieces(start_daemon, monkeypatch):
     monkeypatch.setattr("kvstore_client.transfer.CHUNK_BYTES", 4 * MIB)
     daemon, cache = start_daemon("--budget", "128M"), noise(1024, 32768)
-    stores = [daemon.store(shared_memory=False, timeout=30) for _ in range(12)]
+    stores = [daemon.store(shared_memory=False, timeout=30) for _ in range(100)]
     with Peak(daemon.memory_bytes) as peak, ThreadPoolExecutor(12) as pool:
-        assert all(pool.map(lambda seed: stores[seed % 12].put(prompt(1024, seed), cache), range(24)))
+        assert all(pool.map(lambda seed: stores[seed].put(prompt(1024, seed), cache), range(100)))
     assert 128 * MIB < peak.value <= (128 + 150) * MIB
 
 

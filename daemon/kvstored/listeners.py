@@ -34,6 +34,8 @@ _GRPC_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 2 * limits.MIB),
     ("grpc.http2.max_frame_size", limits.MIB),
+    # Each connection keeps its read buffer, which would grow past a MiB.
+    ("grpc.experimental.tcp_max_read_buffer_size", 128 * limits.KIB),
 ]
 
 
