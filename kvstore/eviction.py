@@ -102,7 +102,10 @@ class Eviction:
             if not partial:
                 self._shared.hide(self._selection)
             self._shared.save_evictions()
-        if space := self._writer.space:
+        if (space := self._writer.space) and (ssd := self._tiers.ssd):
+            if ssd.needs_repair and space.can_repair():
+                ssd.repair()  # A damaged volume takes no deletes, and a crash would bring its records back.
+                self._tiers.reconcile()
             space.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
 
     def _idle(self) -> Iterator[list[Record]]:

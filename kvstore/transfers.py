@@ -187,7 +187,7 @@ class Writing:
     """Reserves slots for the records that a put brings, and publishes them in order as they are filled."""
 
     def __init__(self, tiers: LocalTiers, items: Sequence[tuple[Use, bool]]) -> None:
-        self._tiers, self._ram, self._items = tiers, tiers.ram, items
+        self._tiers, self._ram = tiers, tiers.ram
         self._own = dict.fromkeys(use.record.key for use, _ in items)
         self._todo = deque(use.record for use, stored in items if not stored)
         self._reserved: deque[tuple[Record, Slot]] = deque()
