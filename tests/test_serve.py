@@ -9,6 +9,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import mlx.core as mx
 import openai
@@ -202,8 +203,9 @@ def test_it_starts_a_daemon_if_there_is_none(launch, saved):
         with Client(address) as client:
             assert client.stats()["models"][0]["name"] == str(saved("llama"))
     finally:
-        os.kill(int(re.search(r"Started kvstored \(pid (\d+)", ours.log)[1]), signal.SIGTERM)
-        until(lambda: not (home / "s").exists())
+        pid, log = re.search(r"Started kvstored \(pid (\d+), log (.*?)\)", ours.log).groups()
+        os.kill(int(pid), signal.SIGTERM)
+        until(lambda: "stopped" in Path(log).read_text())  # Its socket goes before its last writes.
         shutil.rmtree(home)
 
 
