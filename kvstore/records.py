@@ -111,6 +111,10 @@ class Record:
             tokens = tokens[: (self.start - self.cell_start + 1) * TOKEN_BYTES]
         return path_prefix(self.parent, self.kind, self.track) + fingerprint(tokens) + b"\0" + self.key[:8]
 
+    def describes_same_payload(self, other: "Record") -> bool:
+        """A key can be evicted and put again with other state, which a plan made before must not read."""
+        return self.size == other.size and (not self.size or self.info == other.info)
+
     def checkpoint(self) -> pb.Checkpoint:
         try:
             return pb.Checkpoint.FromString(self.info)

@@ -129,8 +129,8 @@ class Reading:
             record = self._todo[0]
             if entry := self._ram.lease(record.key):
                 self._ahead.append((self._todo.popleft(), entry))
-                if (entry.record.size, entry.record.info) != (record.size, record.info) and record.size:
-                    raise Interrupted(record, busy=False)  # Evicted and put again, with other state.
+                if record.size and not entry.record.describes_same_payload(record):
+                    raise Interrupted(record, busy=False)
                 continue
             remote = self._remote if self._remote and self._remote.find(record.key) else None
             if remote and ssd and (stored := ssd.find(record.key)) and not stored.lost:
@@ -177,7 +177,7 @@ class Reading:
         self._ahead.popleft()
         self._loading_bytes -= record.size
         entry = self._tiers.admit(record, step.slot, step.from_ssd)
-        if entry and entry.record.size == record.size and (entry.record.info == record.info or not record.size):
+        if entry and entry.record.describes_same_payload(record):
             return entry
         self._ram.release([entry] if entry else [])
         raise Interrupted(record, busy=False)

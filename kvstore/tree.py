@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from sortedcontainers import SortedDict
+
 from kvstore.limits import TOKEN_BYTES
 from kvstore.records import (
     PARENT_PREFIX_BYTES,
@@ -24,6 +26,13 @@ class Tier(Protocol):
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
         """The path and key that sort next after `path`, or next before it."""
+
+
+def neighbour_in(paths: "SortedDict[bytes, bytes]", path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+    """`Tier.neighbour`, for a tier that keeps its paths in memory."""
+    low, high = (None, path) if reverse else (path, None)
+    found = next(paths.irange(low, high, (False, False), reverse), None)
+    return (found, paths[found]) if found else None
 
 
 class Tree:

@@ -21,6 +21,7 @@ from kvstore.watchdog import Watchdog
 from kvstored.sessions import Session, Sessions
 
 Request = TypeVar("Request", pb.GetRequest, pb.PutRequest)
+Response = TypeVar("Response", pb.GetResponse, pb.PutResponse)
 
 # How long a client may take over a step, and the slowest that it may copy.
 LEASE_SECONDS = 10.0
@@ -50,7 +51,8 @@ class _Call(Generic[Request]):
         return request
 
 
-def _lease(window: Window, session: Session) -> tuple[pb.Lease, int]:
+def _lend(call: _Call[Request], window: Window, session: Session, response: type[Response]) -> Iterator[Response]:
+    """Sends a lease on the window, and waits until the client has copied it."""
     spans = []
     for part, slot in window:
         offset = 0
@@ -61,7 +63,9 @@ def _lease(window: Window, session: Session) -> tuple[pb.Lease, int]:
                 raise Unavailable("the shared-memory session has ended") from None
             spans.append(pb.Span(part=part, offset=offset, size=size, segment=segment.number, address=address))
             offset += size
-    return pb.Lease(spans=spans), sum(span.size for span in spans)
+    with call.deadline():
+        yield response(lease=pb.Lease(spans=spans))
+    call.expect("copied", sum(span.size for span in spans))
 
 
 def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
@@ -128,10 +132,7 @@ class Streams:
                 elif not step:
                     yield pb.GetResponse()
                 elif session:
-                    lease, size = _lease(step, session)
-                    with call.deadline():
-                        yield pb.GetResponse(lease=lease)
-                    call.expect("copied", size)
+                    yield from _lend(call, step, session, pb.GetResponse)
                 else:
                     for part, slot in step:
                         for index, chunk in enumerate(chunks(slot)):
@@ -155,10 +156,7 @@ class Streams:
                 elif not step:
                     yield pb.PutResponse()
                 elif session:
-                    lease, size = _lease(step, session)
-                    with call.deadline():
-                        yield pb.PutResponse(lease=lease)
-                    call.expect("copied", size)
+                    yield from _lend(call, step, session, pb.PutResponse)
                 else:
                     for part, slot in step:
                         _fill(call, part, chunks(slot))

@@ -15,6 +15,7 @@ from kvstore.limits import MIB
 from kvstore.ram import memory
 from kvstore.ram.arena import Arena, Slot, chunks
 from kvstore.records import PARENT_PREFIX_BYTES, Record
+from kvstore.tree import neighbour_in
 
 # Python's own memory for one entry, beyond its tokens and info.
 _ENTRY_OVERHEAD_BYTES = 1600
@@ -84,9 +85,7 @@ class RamTier:
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
         with self.changed:
-            low, high = (None, path) if reverse else (path, None)
-            found = next(self._paths.irange(low, high, (False, False), reverse), None)
-            return (found, self._paths[found]) if found else None
+            return neighbour_in(self._paths, path, reverse)
 
     @property
     def allowed_bytes(self) -> int:

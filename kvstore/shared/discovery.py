@@ -21,6 +21,7 @@ from kvstore.shared.evicted import Evicted
 from kvstore.shared.link import Link
 from kvstore.shared.names import Name
 from kvstore.tiers import LocalTiers
+from kvstore.tree import neighbour_in
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,7 @@ class Discovery:
         return self._records.get(key)
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
-        low, high = (None, path) if reverse else (path, None)
-        found = next(self._paths.irange(low, high, (False, False), reverse), None)
-        return (found, self._paths[found]) if found else None
+        return neighbour_in(self._paths, path, reverse)
 
     def load(self, record: Record, chunks: Sequence[Bytes]) -> bool:
         if not record.size:
@@ -59,8 +58,7 @@ class Discovery:
             try:
                 with self._link.bucket.read(path, MIB) as (reader, modified):
                     stored = read_header(record.key, reader)
-                    same = (stored.size, stored.info) == (record.size, record.info)
-                    if same and not self._evicted.hides(path, modified):
+                    if stored.describes_same_payload(record) and not self._evicted.hides(path, modified):
                         payload.decode(record.key, reader, chunks)
                         self._link.bytes_downloaded += record.size
                         return True

@@ -139,8 +139,8 @@ class SsdTier:
         """Fills the chunks with a payload. False if it was evicted meanwhile, or is damaged."""
         failed, problem = None, ""
         while (placed := self.placed(record.key)) and placed.volume:
-            if (placed.record.size, placed.record.info) != (record.size, record.info):
-                break  # Evicted and put again, with other state.
+            if not placed.record.describes_same_payload(record):
+                break
             if placed == failed:  # Twice in the same place, so it was not just being moved.
                 self._condemn(placed, problem)
                 break
