@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from harness import EVERYTHING, Daemon, InProcess
 
+pytest.register_assert_rewrite("servers")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

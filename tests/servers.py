@@ -4,11 +4,38 @@ import os
 import socket
 import subprocess
 import tempfile
+from typing import NamedTuple
 
 import httpx2
 import openai
+import pytest
 
 from harness import BIN, free_port, until
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    prompt_tokens: int
+    cached_tokens: int
+
+    @classmethod
+    def of(cls, response):
+        choice, usage = response["choices"][0], response["usage"]
+        return cls(
+            text=choice.get("text") or choice.get("message", {}).get("content") or "",
+            tokens=[item["id"] for item in choice["logprobs"]["content"]],
+            logprobs=[item["logprob"] for item in choice["logprobs"]["content"]],
+            prompt_tokens=usage["prompt_tokens"],
+            cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+        )
+
+
+def assert_same_answer(ours, cold, tolerance=1e-3):
+    """Other prefill steps, or a batch, move the last bits of a float32."""
+    assert ours.tokens == cold.tokens
+    assert ours.logprobs == pytest.approx(cold.logprobs, abs=tolerance)
 
 
 class Server:
@@ -55,6 +82,19 @@ class Server:
         else:
             text = answer.choices[0].message.content or ""
         return text, answer.usage.prompt_tokens, answer.usage.prompt_tokens_details.cached_tokens
+
+    def complete(self, text, max_tokens=8, model="default_model", **extra):
+        body = {"prompt": text, "model": model, "max_tokens": max_tokens} | extra
+        return self._answer("completions", body)
+
+    def answer(self, messages, max_tokens=8, model="default_model", **extra):
+        return self._answer(
+            "chat/completions", {"messages": messages, "model": model, "max_tokens": max_tokens} | extra
+        )
+
+    def _answer(self, endpoint, body):
+        self.await_listening()
+        return Answer.of(self.api.post(endpoint, cast_to=object, body={"logprobs": True, "temperature": 0} | body))
 
     def stop(self):
         self.process.terminate()

@@ -72,6 +72,22 @@ def test_a_short_ring_is_padded_and_not_filled_with_zeros(store):
     assert together(model, rests, caches, counts)[0] == expected
 
 
+def test_a_ring_from_a_padded_batch_gives_no_wrong_hit(store):
+    model, tokens = tiny.model("gemma3_text"), prompt(151)
+    generator = BatchGenerator(model, prefill_step_size=128)
+    uid, _ = generator.insert([tokens, prompt(400, 1)])
+    generator.next(), generator.next()
+    cache, held = generator.extract_cache([uid])[uid]
+    assert (len(held), cache[0].keys.shape[2]) == (150, 150)  # Most of the ring is padding.
+    assert store.put(held, cache)
+    assert_same(store.get(tokens).cache, cache)
+    for length in range(20, 151, 13):
+        hit = store.get(tokens[:length])
+        ours = model(mx.array([hit.rest]), cache=hit.cache or lm.make_prompt_cache(model))
+        assert mx.allclose(ours[0, -1], model(mx.array([tokens[:length]]))[0, -1], atol=1e-4).item()
+    assert hit.length == 149
+
+
 def unlike(tokens, bits=4, group_size=32):
     """Keys and values of different widths and contents."""
     layer = lm.KVCache()

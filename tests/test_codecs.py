@@ -116,11 +116,34 @@ def test_a_ring_restores_wherever_its_window_is_stored(store):
     store.put(tokens[:50], feed([lm.RotatingKVCache(64, 4)], tokens[:50]))
     assert_same(store.get([*tokens[:30], 0]).cache, feed([lm.RotatingKVCache(64, 4)], tokens[:30]))
     store.put(tokens, feed([lm.RotatingKVCache(64, 4)], tokens, [500, 200]))  # It holds rows 441 to 700.
+    assert store.lookup(tokens).lengths == (range(1, 51), range(700, 701))  # Only its last window counts.
+    for length in (501, 550, 600, 650):
+        store.put(tokens[:length], feed([lm.RotatingKVCache(64, 4)], tokens[:length]))
     assert store.lookup(tokens).lengths == (range(1, 51), range(501, 701))
-    (ring,) = store.get([*tokens[:600], 0]).cache
-    assert (type(ring), ring.offset, ring._idx) == (lm.RotatingKVCache, 600, 64)
-    assert bits(ring.keys) == bits(mx.concatenate([rows(tokens)[:, :, :4], rows(tokens)[:, :, 540:600]], axis=2))
+    (ring,) = store.get([*tokens[:590], 0]).cache
+    assert (type(ring), ring.offset, ring._idx) == (lm.RotatingKVCache, 590, 64)
+    assert bits(ring.keys) == bits(mx.concatenate([rows(tokens)[:, :, :4], rows(tokens)[:, :, 530:590]], axis=2))
     assert store.get([*tokens[:500], 0]).length == 50
+
+
+@pytest.mark.parametrize("steps", [[99, 1], [100], [20] + [1] * 80])
+def test_a_window_model_gets_all_but_the_last_of_the_tokens_that_were_put(client, steps):
+    model, tokens = tiny.model("gemma3_text"), prompt(100)
+    store, cache, at = client.for_model(model), None, 0
+    for step in steps:
+        cache, at = tiny.run(model, tokens[at : at + step], cache), at + step
+    store.put(tokens, cache)
+    hit = store.get(tokens)
+    assert (hit.length, hit.reason.kind) == (99, "hit")
+    ours, cold = model(mx.array([[*hit.rest, 5, 6]]), cache=hit.cache), model(mx.array([[*tokens, 5, 6]]))
+    assert mx.allclose(ours, cold[:, -3:], atol=1e-4).item()
+
+
+def test_a_ring_whose_front_does_not_fit_is_stored_without_it(start_daemon):
+    store, tokens = start_daemon("--budget", "4M").store(), prompt(2000)
+    assert store.put(tokens, feed([lm.RotatingKVCache(64)], tokens, heads=8, width=128))
+    (ring,) = store.get([*tokens, 0]).cache
+    assert bits(ring.keys) == bits(rows(tokens, heads=8, width=128)[:, :, -64:])
 
 
 def test_a_ring_trimmed_after_wrapping_is_refused(store):

@@ -24,7 +24,7 @@ import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import free_port, python, short_folder, until
 from kvstore_client import Client, InvalidInput, StorePromptCache, server
-from servers import Server
+from servers import Server, assert_same_answer
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
 FOUR_BITS = ("--kv-bits", 4, "--kv-group-size", 32, "--quantized-kv-start", 64, "--prefill-step-size", 64)
@@ -270,3 +270,18 @@ def test_a_sharded_server_stores_each_shard(daemon, launch, saved, tmp_path):
     text, length, _ = results[0]
     assert results == [(text, length, 0), (text, length, length - 1)]
     assert len(daemon.stats()["models"]) == 2
+
+
+def test_concurrent_prompts_on_a_window_model_store_no_padding(daemon, launch, tmp_path):
+    folder = tiny.save("gemma3_text", tmp_path / "model", sliding_window=128)
+    short, long = ("".join(chr(97 + token % 26) for token in prompt(n, n)) for n in (2200, 6500))
+    ours, stock = launch(folder, address=daemon.address), launch(folder, "--prompt-cache-size", 0, stock=True)
+    ours.complete("Load the model.")
+    with ours.create([user("Keep the loop busy.")], max_tokens=10**6, stream=True) as busy:
+        next(busy)
+        with ThreadPoolExecutor(2) as pool:  # The loop takes both in at its next look.
+            list(pool.map(ours.complete, (short, long)))
+    ours.stop()
+    ours = launch(folder, address=daemon.address)
+    for text in (short[:1500], short[:2150], short):
+        assert_same_answer(ours.complete(text), stock.complete(text))

@@ -86,7 +86,8 @@ def test_another_daemon_restores_every_layout_exactly_and_keeps_a_copy(team):
 
 def test_the_longest_usable_prefix_is_found(team):
     tokens = prompt(9000)
-    first = team.upload(tokens[:700], windowed)
+    first = team.upload(tokens[:700], lambda held: windowed(held, size=300))
+    first.store().put(tokens[:450], windowed(tokens[:450], size=300))  # With the other, it covers 255 to 555.
     for length in (300, 8990):
         first.store("hybrid").put(tokens[:length], hybrid(tokens[:length]))
     first.store("plain").put(tokens[:700], plain(tokens[:700]))
@@ -172,7 +173,7 @@ def test_a_checkpoint_is_uploaded_after_its_rows(team, weed, monkeypatch):
     monkeypatch.setattr(Bucket, "write_empty", lambda *args: (mark(*args), order.append("mark"))[0])
     site = InProcess(shared=team.url)
     try:
-        site.store().put(prompt(3000), windowed(prompt(3000)))
+        site.store().put(prompt(3000), windowed(prompt(3000), size=3000))
         assert site.flush()
     finally:
         site.remove()

@@ -1,12 +1,13 @@
 """Where in a prompt to save, so that the next turn, a sibling or a second attempt finds a state to start from."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from mlx_lm.models import cache as lm
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.layers import leaves
 from kvstore_client.tokens import Tokens, ends_inside_image
 
 _USUAL_OPENER_TOKENS = 4
@@ -24,11 +25,6 @@ Stops = dict[int, list[Stop]]
 """The saves of a prefill, by the position at which they are made."""
 
 
-def leaves(cache: Sequence[Any]) -> Iterator[Any]:
-    for layer in cache:
-        yield from leaves(layer.caches) if isinstance(layer, lm.CacheList) else [layer]
-
-
 def cuts_anywhere(cache: Sequence[Any]) -> bool:
     """Whether every layer keeps all its rows and nothing else."""
     return all(isinstance(layer, lm.KVCache | lm.QuantizedKVCache) for layer in leaves(cache))
@@ -37,19 +33,6 @@ def cuts_anywhere(cache: Sequence[Any]) -> bool:
 def _holds_only_rows(cache: Sequence[Any]) -> bool:
     kinds = lm.KVCache | lm.QuantizedKVCache | lm.RotatingKVCache | lm.ChunkedKVCache
     return all(isinstance(layer, kinds) for layer in leaves(cache))
-
-
-def rewound(cache: Sequence[Any], num_tokens: int) -> list[Any]:
-    """A copy of the cache as if its last prefill step had been that much shorter. It shares the buffers."""
-    result = copy.deepcopy(list(cache))
-    for layer in leaves(result) if num_tokens else ():
-        if layer.keys is None:
-            continue
-        layer.offset -= num_tokens
-        if isinstance(layer, lm.RotatingKVCache):  # After a step of several tokens it is in order of time.
-            layer._idx -= num_tokens
-            layer.keys, layer.values = layer.keys[:, :, : layer._idx], layer.values[:, :, : layer._idx]
-    return result
 
 
 def opener_start(tokenizer: Any, prompt: Sequence[int] | Tokens) -> int:
@@ -79,6 +62,8 @@ def plan_stops(
     if not cuts_anywhere(cache):
         # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
         forks = {matched: pb.Checkpoint.TURN, system_end: pb.Checkpoint.BRANCH}
+        images = np.flatnonzero((ids[1:] < 0) & (ids[:-1] >= 0)) + 1
+        forks = dict.fromkeys(images[-1:].tolist(), pb.Checkpoint.TURN) | forks
         roles |= {at: role for at, role in forks.items() if start + _TOKENS_WORTH_A_BRANCH <= at < opener}
     stops: Stops = {}
     for length, role in sorted(roles.items()):

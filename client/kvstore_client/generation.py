@@ -22,11 +22,10 @@ from kvstore_client.checkpoints import (
     Stops,
     cuts_anywhere,
     interval_stops,
-    leaves,
     opener_start,
     plan_stops,
-    rewound,
 )
+from kvstore_client.layers import leaves, rewound
 from kvstore_client.results import Reason, Saved
 from kvstore_client.settings import Settings
 from kvstore_client.tokens import Tokens, as_tokens, negative_id, with_images

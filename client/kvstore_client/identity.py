@@ -15,12 +15,17 @@ import mlx_lm
 import numpy as np
 import xxhash
 from mlx.utils import tree_reduce
+from mlx_lm.models import cache as lm
 
 from kvstore.errors import InvalidInput
 from kvstore.limits import MIB
 from kvstore_client import ranks
 from kvstore_client.arrays import raw_views
 from kvstore_client.copying import threads
+from kvstore_client.layers import leaves
+
+REVISION = "revision=2"
+"""Marks the models for which stores and buckets may hold padding from mlx-lm's batches, so that those rows miss."""
 
 _SLICE_BYTES = 32 * MIB
 # Where a model came from, and whether it is being trained, do not change what it computes.
@@ -85,6 +90,15 @@ def digest(model: Any) -> str:
     return total.hexdigest()
 
 
+def _batches_may_have_spoiled(model: Any) -> bool:
+    """Whether the model has rings, or recurrent state alone."""
+    if not hasattr(model, "make_cache"):
+        return False
+    layers = list(leaves(model.make_cache()))
+    has_rings = any(isinstance(layer, lm.RotatingKVCache) for layer in layers)
+    return has_rings or all(isinstance(layer, lm.ArraysCache) for layer in layers)
+
+
 @dataclass(frozen=True)
 class Identity:
     id: str
@@ -96,6 +110,8 @@ class Identity:
     @classmethod
     def of_model(cls, model: Any, name: str | None, group: Any) -> "Identity":
         model_id = digest(model)
+        if _batches_may_have_spoiled(model):
+            model_id = hashlib.sha256(f"{model_id} {REVISION}".encode()).hexdigest()
         if name is None:
             size = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
             name = f"{getattr(model, 'model_type', type(model).__name__)}-{max(size // MIB, 1)}MiB"

@@ -11,7 +11,7 @@ from mlx_lm.models import cache as lm
 
 from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.identity import digest
+from kvstore_client.identity import REVISION, digest
 
 _DEFAULT_QUANTIZED_KV_START: int = inspect.signature(generate_step).parameters["quantized_kv_start"].default
 
@@ -48,7 +48,7 @@ class Settings:
 
     @functools.cached_property
     def text(self) -> str:
-        words = [f"max_kv_size={self.max_kv_size}"] if self.max_kv_size else []
+        words = [f"max_kv_size={self.max_kv_size}", REVISION] if self.max_kv_size else []
         if self.kv_bits:
             words += [f"kv_bits={self.kv_bits} kv_group_size={self.kv_group_size} quantized_kv_start={self.start}"]
         if self.draft_model is not None:

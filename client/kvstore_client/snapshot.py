@@ -12,7 +12,7 @@ from kvstore.limits import MAX_LAYERS, MAX_NESTING
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.arrays import as_matrix, dtype_number, raw_views
 from kvstore_client.codecs.base import Parts, Run
-from kvstore_client.codecs.builtin import STACKED
+from kvstore_client.codecs.builtin import STACKED, RotatingCodec
 from kvstore_client.codecs.registry import codec_for
 from kvstore_client.copying import STATE, Tensor, Tracks
 
@@ -79,7 +79,9 @@ class Description:
 
     def _add(self, kind: str, parts: Parts, where: str) -> None:
         runs = [Run(0, 0, self._length)] if parts.runs is None else parts.runs
-        track, stateful = self._track(parts, runs), parts.stateful or bool(parts.arrays)
+        track = self._track(parts, runs)
+        # A window's rows serve other lengths without its arrays.
+        stateful = parts.stateful or (bool(parts.arrays) and not (track and kind == RotatingCodec.kind))
         layer = self.layout.layers.add(
             kind=kind, params=parts.params, track=track, stateful=stateful, num_children=len(parts.children)
         )

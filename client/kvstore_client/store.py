@@ -6,8 +6,11 @@ import os
 from collections.abc import Generator
 from typing import Any
 
+import mlx.core as mx
+
 from kvstore.errors import InvalidInput, Unavailable
 from kvstore.layout import check_model
+from kvstore.limits import GIB
 from kvstore.text import parse_duration
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import files, generation, ranks, transfer
@@ -15,14 +18,17 @@ from kvstore_client.client import Client
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.identity import Identity
+from kvstore_client.layers import front_bytes, is_ring, leaves, rewound
 from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
 from kvstore_client.settings import Settings
 from kvstore_client.snapshot import Description, Snapshot
-from kvstore_client.tokens import Tokens, as_tokens
+from kvstore_client.tokens import Tokens, as_tokens, ends_inside_image
 
 log = logging.getLogger("kvstore_client")
 
 _RESTORE_ATTEMPTS = 3
+_MAX_FRONT_BYTES = GIB
+_REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
 
 
 def _miss(ids: Tokens, reason: Reason, matched: int = 0) -> Hit:
@@ -85,11 +91,29 @@ class ModelStore:
                 raise InvalidInput(f"cannot restore {length} tokens: there is room for {query.max_length}")
             query.min_length = query.max_length = length
         hit = self._restore(ids, query, like) if self.identity.group is None else self._agree(ids, query, like)
+        lacks_window = hit.reason.kind == "no_checkpoint" and hit.matched == len(ids)
+        if lacks_window and not allow_full and length is None and self.identity.group is None:
+            hit = self._all_but_the_last(ids) or hit
         if hit.reason.is_miss:
             self.client.misses[hit.reason.kind] += 1
         level = logging.INFO if hit.reason.is_miss else logging.DEBUG
         log.log(level, "restored %d of %d tokens: %s", hit.length, len(ids), hit.reason)
         return hit
+
+    def _all_but_the_last(self, ids: Tokens) -> Hit | None:
+        """A window that ends at the last token also holds all the rows that this token attends to."""
+        length = len(ids) - 1
+        query = pb.Query(model=self._model, tokens=ids.tobytes(), min_length=len(ids), kinds=_REWINDABLE_KINDS)
+        quantized_here = self.settings.kv_bits and len(ids) == self.settings.start
+        if not length or quantized_here or ends_inside_image(ids, length) or not self._lookup(query).lengths:
+            return None
+        whole = self._restore(ids, query, None)
+        if not whole:
+            return None
+        cache = rewound(whole.cache, 1)
+        mx.eval([(ring.keys, ring.values) for ring in leaves(cache) if is_ring(ring)])
+        reason = Reason(f"restored all {length} tokens that were asked for", "hit")
+        return Hit(cache, length, ids[length:].tolist(), whole.tier, reason, whole.matched)
 
     def _restore(self, ids: Tokens, query: pb.Query, like: Any) -> Hit:
         damage = None
@@ -151,11 +175,18 @@ class ModelStore:
     def put(self, tokens: Any, cache: Any) -> Saved:
         """Stores a cache that holds exactly these tokens. Any worker's get sees it once this returns."""
         ids = as_tokens(tokens)
-        return self._send(ids, Snapshot(self._describe(ids, cache)))
+        description = self._describe(ids, cache)
+        front = front_bytes(cache) if isinstance(cache, list | tuple) else 0
+        if front <= _MAX_FRONT_BYTES:
+            saved = self._send(ids, Snapshot(description))
+            if saved or not front:
+                return saved
+        # The fronts of rings go into one record, which may not fit. No model reads them, so do without.
+        return self._send(ids, Snapshot(self._describe(ids, rewound(cache, 0))))
 
     def put_behind(self, ids: Tokens, cache: Any, role: Any) -> None:
         """Takes a snapshot now and sends it on another thread."""
-        snapshot = Snapshot(self._describe(ids, cache))
+        snapshot = Snapshot(self._describe(ids, rewound(cache, 0)))
         snapshot.checkpoint.role = role
         self.client.saver.submit(lambda: self._send(ids, snapshot), snapshot.held_bytes)
 

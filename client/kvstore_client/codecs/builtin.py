@@ -88,6 +88,10 @@ def _ring_runs(offset: int, rows: int, index: int, size: int, keep: int) -> list
 
 
 class RotatingCodec(Codec):
+    """After a step of several tokens a ring is longer than its window. Nothing reads that front again, and
+    mlx-lm's batches leave padding in it. So it is stored as state, which serves this length and no other.
+    """
+
     kind, fields = "RotatingKVCache", _KV_FIELDS | {"keep", "max_size", "_idx"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -98,7 +102,17 @@ class RotatingCodec(Codec):
                 parts.runs = _ring_runs(cache.offset, cache.keys.shape[2], cache._idx, *parts.window)
             except ValueError as error:
                 raise InvalidInput(f"{error}; was it trimmed after it wrapped?") from None
+            if (extra := cache.keys.shape[2] - cache.max_size) > 0:
+                self._set_front_apart(parts, cache.keep, extra)
         return parts
+
+    @staticmethod
+    def _set_front_apart(parts: Parts, keep: int, num_rows: int) -> None:
+        assert parts.window and parts.offset
+        size = parts.window[0]
+        parts.arrays = {f"{name}.front": rows[:, :, keep : keep + num_rows] for name, rows in parts.rows.items()}
+        runs = [Run(0, 0, keep), Run(parts.offset - (size - keep), keep + num_rows, size - keep)]
+        parts.runs, parts.scalars = [run for run in runs if run.length], {"_idx": size}
 
     def place(self, stored: Stored) -> tuple[int, list[Run]]:
         size, keep = stored.params["max_size"], stored.params["keep"]
@@ -110,6 +124,14 @@ class RotatingCodec(Codec):
         cls = ShortRotatingKVCache if 0 < rows < min(stored.length, size) else lm.RotatingKVCache
         cache = _filled(cls(size, stored.params["keep"]), stored, arrays)
         cache._idx = stored.scalars.get("_idx", rows)
+        if "keys.front" in arrays:
+            keep = cache.keep
+            cache.keys, cache.values = (
+                mx.concatenate([arrays[name][:, :, :keep], arrays[f"{name}.front"], arrays[name][:, :, keep:]], axis=2)
+                for name in ("keys", "values")
+            )
+            mx.eval(cache.keys, cache.values)
+            cache._idx = cache.keys.shape[2]
         return cache
 
 
