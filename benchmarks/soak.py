@@ -163,7 +163,7 @@ def corruptions(count, at_once):
             for seed in seeds:
                 checker.put("", seed)
             with contextlib.suppress(Unavailable):
-                daemon.call("Evict", RAM_ONLY)
+                daemon.evict(RAM_ONLY)
             counts["rounds of puts"] += 1
             return all(checker.get("", seed) for seed in seeds)
 

@@ -32,6 +32,7 @@ class Question:
         self.max_length = self.num_tokens
         if query.HasField("max_length"):
             self.max_length = min(self.num_tokens, query.max_length)
+        self.held = range(query.held.start, query.held.end)
         self._kinds = set(query.kinds)
         self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
 
@@ -51,6 +52,11 @@ class Plan:
     chain: Chain | None
     uses: list[Use]
     checkpoint: pb.Checkpoint | None
+    without_rows: bool = False
+
+    @property
+    def to_send(self) -> list[Use]:
+        return [use for use in self.uses if not (self.without_rows and use.record.kind == Kind.BLOCK)]
 
     def message(self) -> pb.Plan:
         return pb.Plan(
@@ -59,7 +65,8 @@ class Plan:
             reason=self.reason,
             layout=self.chain.geometry.layout if self.chain else None,
             checkpoint=self.checkpoint,
-            parts=[use.part() for use in self.uses if use.record.size],
+            parts=[use.part() for use in self.to_send if use.record.size],
+            without_rows=self.without_rows,
         )
 
 

@@ -210,19 +210,11 @@ class Prompt:
         uses += [Use(record, a, b) for _, record, a, b in self._window_cover(length, message) if record]
         return sorted(uses, key=_dependency_order), message
 
-    def to_store(self, message: pb.Checkpoint) -> list[tuple[Use, bool]]:
-        """What a put of the whole prompt consists of, in dependency order, and whether each is stored."""
-        chain, last_cell = self.chain, cell_of(self.length)
-        tail = self.cell_tokens(last_cell)
-        checkpoint = chain.checkpoint(self.anchor(last_cell), tail, self.length, message)
-        stored = self.checkpoint_at(self.length)
-        if stored and chain.is_sound(stored):
-            checkpoint = stored  # The first is kept. This cache may still supply window rows that it lost.
-        items = [
-            (Use.whole(chain.root), self.tree.find(chain.root.key) is not None),
-            (Use.whole(checkpoint), checkpoint is stored),
-        ]
-        for cell in range(last_cell + 1):
+    def rows_to_store(self) -> list[tuple[Use, bool]]:
+        """The root and the blocks of the whole prompt, in order, and whether each is stored."""
+        chain = self.chain
+        items = [(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
+        for cell in range(cell_of(self.length) + 1):
             start, end = cell * BLOCK_TOKENS, min((cell + 1) * BLOCK_TOKENS, self.length)
             block, reach = (self.blocks[cell], end) if cell < len(self.blocks) else (None, 0)
             if cell == len(self.blocks):
@@ -231,6 +223,17 @@ class Prompt:
                 items.append((Use(block, start, end), True))
             else:
                 items.append((Use.whole(chain.rows(self.anchor(cell), self.cell_tokens(cell), 0, start, end)), False))
+        return items
+
+    def to_store(self, message: pb.Checkpoint) -> list[tuple[Use, bool]]:
+        """What a put of the whole prompt consists of, in dependency order, and whether each is stored."""
+        chain, last_cell = self.chain, cell_of(self.length)
+        tail = self.cell_tokens(last_cell)
+        checkpoint = chain.checkpoint(self.anchor(last_cell), tail, self.length, message)
+        stored = self.checkpoint_at(self.length)
+        if stored and chain.is_sound(stored):
+            checkpoint = stored  # The first is kept. This cache may still supply window rows that it lost.
+        items = [*self.rows_to_store(), (Use.whole(checkpoint), checkpoint is stored)]
         for track, record, start, end in self._window_cover(self.length, message):
             cell = cell_of(end)
             run = record or chain.rows(self.anchor(cell), self.cell_tokens(cell, end), track, start, end)

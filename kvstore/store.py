@@ -180,8 +180,10 @@ class Store:
             while True:
                 plan = search.plan()
                 plan.reason = reason or plan.reason
+                # What comes from the bucket is kept only below its blocks, so those are fetched in any case.
+                plan.without_rows = plan.length in question.held and remote is None
                 yield plan
-                reading = Reading(self.tiers, plan.uses, self._loaders, remote)
+                reading = Reading(self.tiers, plan.to_send, self._loaders, remote)
                 try:
                     yield from reading.windows()
                     break
@@ -194,6 +196,8 @@ class Store:
                     failed.append(stop.record.key)
                     search = Search(self.tiers.tree(*[remote] if remote else []), question)
         tier = reading.tier if plan.length else pb.TIER_NONE
+        if plan.without_rows:
+            self.ram.touch([use.record.key for use in plan.uses])
         if plan.chain:
             self.writer.note_use(_tip_keys(plan.uses), plan.chain.root.key)
         self.activity.note_get(question, plan, tier, time.monotonic() - started)
@@ -210,7 +214,8 @@ class Store:
             raise InvalidInput("there are no tokens to put")
         chain = Chain.new(start.model, start.layout)
         with self._working_on(tokens):
-            items = Prompt(self.tiers.tree(), chain, tokens).to_store(start.checkpoint)
+            prompt = Prompt(self.tiers.tree(), chain, tokens)
+            items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
             if known := [use for use, stored in items if stored]:
                 self.writer.note_use([known[-1].record.key, *(u.record.key for u in known if u.record.track)])
             writing = Writing(self.tiers, items)
@@ -224,7 +229,7 @@ class Store:
         self.writer.note_use(_tip_keys([use for use, _ in items]))
         known_bytes = sum(u.record.size * (u.end - u.start) // (u.record.end - u.record.start or 1) for u in known)
         self.activity.note_put(writing.received_bytes, known_bytes)
-        if self._shared and missing is None:
+        if self._shared and missing is None and not start.rows_only:
             self._shared.uploads.offer(items[-1][0].record.key)
         stored = length if missing is None else missing.start
         yield pb.PutResult(length=stored, sent_bytes=writing.received_bytes, problem=writing.problem)

@@ -117,4 +117,4 @@ def reach(store, tokens, make=plain):
 def to_ssd(client):
     """Leaves what was put on the SSD alone."""
     assert client.flush()
-    client.connection.call_patiently("Evict", pb.EvictRequest(everything=True, ram_only=True))
+    client.link.evict(pb.EvictRequest(everything=True, ram_only=True))

@@ -82,7 +82,7 @@ def common_daemon():
 @pytest.fixture(params=["shared-memory", "streaming"])
 def client(request, common_daemon):
     """A client of an empty store, on each of the two ways for bytes."""
-    common_daemon.call("Evict", EVERYTHING)
+    common_daemon.evict(EVERYTHING)
     with common_daemon.client(shared_memory=request.param == "shared-memory") as client:
         yield client
     assert common_daemon.check() == []

@@ -70,9 +70,13 @@ class Site:
         with Client(self.address) as client:
             return client.stats()
 
-    def call(self, name, request):
+    def evict(self, request):
         with Client(self.address) as client:
-            return client.connection.call_patiently(name, request)
+            return client.link.evict(request)
+
+    def resize(self, **budgets):
+        with Client(self.address) as client:
+            return client.link.resize(pb.ResizeRequest(**budgets))
 
     def flush(self):
         with Client(self.address) as client:
@@ -80,7 +84,7 @@ class Site:
 
     def check(self):
         with Client(self.address) as client:
-            return list(list(client.connection.stream("Check", pb.CheckRequest()))[-1].problems)
+            return list(list(client.link.check())[-1].problems)
 
     def disk_bytes(self):
         total = 0

@@ -42,7 +42,7 @@ def test_a_batch_of_restored_caches_generates_what_each_does_alone(common_daemon
     for tokens, known in zip(prompts, (60, 20, 0, 290), strict=True):
         if known:
             cache = tiny.run(model, tokens[:known])
-            store.settings.quantize(cache)
+            cache = [store.settings.quantized(layer) for layer in cache] if bits else cache
             store.put(tokens[:known], cache)
         hit = store.get(tokens)
         assert hit.length == known

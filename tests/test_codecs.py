@@ -18,8 +18,8 @@ from mlx_lm.models import cache as lm
 import tiny
 from caches import assert_hit, assert_same, bits, feed, hybrid, plain, prompt, rows, to_ssd
 from kvstore_client import AttributeCodec, InvalidInput, register_codec
-from kvstore_client.arrays import DTYPES
 from kvstore_client.codecs.registry import has_codec
+from kvstore_client.tensors.arrays import DTYPES
 
 
 def test_neither_the_source_nor_a_result_aliases_the_store(store):

@@ -14,7 +14,7 @@ import tiny
 from caches import assert_hit, heavy, hybrid, plain, prompt, reach, to_ssd
 from harness import MIB, Daemon, python, until
 from kvstore.ssd.volume import Volume
-from kvstore_client import transfer
+from kvstore_client.tensors import transfer
 
 
 def test_all_that_was_flushed_survives_kills_among_puts_and_evictions(start_daemon):
@@ -197,7 +197,8 @@ def test_generation_finishes_whatever_the_daemon_does(caplog, monkeypatch):
 STOPS_MIDWAY = """
 import os, signal, sys
 from caches import heavy, prompt, reach
-from kvstore_client import Client, transfer
+from kvstore_client import Client
+from kvstore_client.tensors import transfer
 store, tokens, copy = Client(sys.argv[1], timeout=60).for_id("model"), prompt(512), transfer.copy
 cache = heavy(tokens)
 

@@ -11,7 +11,8 @@ from mlx_lm.sample_utils import make_logits_processors
 
 import tiny
 from caches import prompt
-from kvstore_client import Image, InvalidInput, transfer
+from kvstore_client import Image, InvalidInput
+from kvstore_client.tensors import transfer
 
 FOUR_BITS = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 0}
 
@@ -180,7 +181,7 @@ def test_a_window_model_with_a_draft_or_kv_bits(client):
     model, tokens = tiny.model("gemma3_text"), prompt(80, 16)
     store = client.for_model(model)
     expected = stock(model, tokens)
-    assert [answer(store, tokens, draft_model=tiny.model("llama")) for _ in range(2)] == [(expected, 0), (expected, 76)]
+    assert [answer(store, tokens, draft_model=tiny.model("llama")) for _ in range(2)] == [(expected, 0), (expected, 79)]
     reply, _ = answer(store, tokens, **FOUR_BITS)
     hit = store.with_settings(**FOUR_BITS).get([*tokens, *reply, 0])
     assert (hit.length, [type(layer) for layer in hit.cache]) == (86, [lm.RotatingKVCache, lm.QuantizedKVCache])

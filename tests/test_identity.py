@@ -11,7 +11,11 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import tiny
 from caches import assert_same, prompt
 from kvstore_client import InvalidInput
-from kvstore_client.identity import digest
+from kvstore_client.identity.models import ModelDigest
+
+
+def digest(model):
+    return ModelDigest(model).value
 
 
 def adapted(folder, seed=1, scale=2.0, **config):

@@ -18,7 +18,6 @@ from harness import EVERYTHING, MIB, until
 from kvstore.ram import memory
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.volume import Volume
-from kvstore.v1 import kvstore_pb2 as pb
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -79,7 +78,7 @@ def test_evicting_a_model_gives_its_space_back(daemon):
     assert daemon.disk_bytes() < 14 * MIB
     daemon.restart()
     assert_hit(kept, prompt(256, 4), noise(256), "ssd")
-    daemon.call("Evict", EVERYTHING)
+    daemon.evict(EVERYTHING)
     assert daemon.disk_bytes() < MIB
 
 
@@ -180,7 +179,7 @@ def test_memory_holds_under_eight_clients_and_a_cache_twice_the_budget(start_dae
 
 @linux_only
 def test_memory_holds_under_many_streams_of_the_largest_pieces(start_daemon, monkeypatch):
-    monkeypatch.setattr("kvstore_client.transfer.CHUNK_BYTES", 4 * MIB)
+    monkeypatch.setattr("kvstore_client.tensors.transfer.CHUNK_BYTES", 4 * MIB)
     daemon, cache = start_daemon("--budget", "128M"), noise(1024, 32768)
     stores = [daemon.store(shared_memory=False, timeout=30) for _ in range(100)]
     with Peak(daemon.memory_bytes) as peak, ThreadPoolExecutor(12) as pool:
@@ -198,11 +197,11 @@ def test_memory_is_taken_as_needed_and_given_back_when_the_budget_falls(start_da
     daemon.flush()
     full = daemon.memory_bytes()
     assert full > idle + 128 * MIB
-    daemon.call("Resize", pb.ResizeRequest(budget_bytes=32 * MIB))
+    daemon.resize(budget_bytes=32 * MIB)
     until(lambda: daemon.memory_bytes() < full - 90 * MIB)
     assert store.get(tokens[:257]).tier == "ram"  # The head stayed.
     assert_hit(store, tokens, cache, "ssd")
-    daemon.call("Resize", pb.ResizeRequest(budget_bytes=512 * MIB))
+    daemon.resize(budget_bytes=512 * MIB)
     assert [store.get(tokens).tier for _ in range(2)] == ["ssd", "ram"]
 
 
@@ -227,11 +226,11 @@ def test_the_ssd_tier_can_be_switched_on_and_off_while_running(start_daemon):
     daemon = start_daemon("--disk-budget", "0")
     store, tokens = daemon.store(), prompt(2048)
     store.put(tokens[:512], heavy(tokens[:512]))
-    daemon.call("Resize", pb.ResizeRequest(disk_budget_bytes=64 * MIB))
+    daemon.resize(disk_budget_bytes=64 * MIB)
     store.put(tokens, heavy(tokens))
     assert daemon.flush()
     assert daemon.disk_bytes() > 4 * MIB
-    daemon.call("Resize", pb.ResizeRequest(disk_budget_bytes=0))
+    daemon.resize(disk_budget_bytes=0)
     assert daemon.disk_bytes() < MIB
     assert reach(store, tokens, heavy) == 2048
 

@@ -24,7 +24,7 @@ from kvstore.ssd.volume import Placed
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstore_client import Client
-from kvstore_client.snapshot import Description
+from kvstore_client.tensors.snapshot import Description
 
 MODEL = pb.Model(id="model")
 INVALID = grpc.StatusCode.INVALID_ARGUMENT

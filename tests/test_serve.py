@@ -23,7 +23,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import free_port, python, short_folder, until
-from kvstore_client import Client, InvalidInput, StorePromptCache, server
+from kvstore_client import Client, InvalidInput, StorePromptCache
+from kvstore_client.serving import mlx_lm_engine
 from servers import Server, assert_same_answer
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
@@ -139,7 +140,7 @@ def test_a_running_chat_needs_no_restore_and_outlives_the_daemon(daemon, launch,
         text, length, cached = ours.chat(messages)
         assert (text, cached) == (stock.chat(messages)[0], previous)
         messages, previous = [*messages, assistant(text), user("More.")], length + 8
-    assert ours.log.count("is away") == 1
+    assert ours.log.count("cannot reach kvstored") == 1
 
 
 def test_salts_swaps_adapters_and_drafts_each_have_their_own_caches(daemon, launch, saved, tmp_path):
@@ -210,10 +211,10 @@ def test_it_starts_a_daemon_if_there_is_none(launch, saved):
 
 
 def test_a_version_that_does_not_fit_is_named(monkeypatch):
-    server.check_version()
-    monkeypatch.setattr(lm_server.ResponseGenerator, "_serve_single", lambda self, request: None)
-    with pytest.raises(InvalidInput, match=r"does not fit mlx-lm.*_serve_single"):
-        server.check_version()
+    mlx_lm_engine.check_version()
+    monkeypatch.setattr(lm_server.ResponseGenerator, "_tokenize", lambda self, request: None)
+    with pytest.raises(InvalidInput, match=r"does not fit mlx-lm.*_tokenize"):
+        mlx_lm_engine.check_version()
 
 
 def test_the_adapter_alone(common_daemon):

@@ -23,7 +23,7 @@ from kvstore.shared.bucket import Bucket
 from kvstore.shared.tier import SharedTier
 from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client import transfer
+from kvstore_client.tensors import transfer
 from kvstore_client.tokens import as_tokens
 
 pytestmark = [
@@ -244,8 +244,8 @@ def test_what_was_evicted_here_does_not_return(team, whole_model):
     time.sleep(1)  # Objects have times in whole seconds.
     first.store().put(tokens, plain(tokens))
     assert first.flush()
-    first.call("Resize", pb.ResizeRequest(disk_budget_bytes=0))
-    first.call("Evict", pb.EvictRequest(everything=True, ram_only=True))
+    first.resize(disk_budget_bytes=0)
+    first.evict(pb.EvictRequest(everything=True, ram_only=True))
     assert_hit(first.store(), tokens, plain(tokens), "shared")
 
 

@@ -6,7 +6,6 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from caches import assert_same, hybrid, plain, prompt, windowed
 from harness import MIB, InProcess
-from kvstore.v1 import kvstore_pb2 as pb
 
 MAKERS = {"plain": plain, "hybrid": hybrid, "windowed": lambda tokens: windowed(tokens, size=4096)}
 KINDS = st.sampled_from(list(MAKERS))
@@ -79,7 +78,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(budget=st.sampled_from([MIB, 2 * MIB, AMPLE]), disk_budget=st.sampled_from([4 * MIB, AMPLE, AMPLE, AMPLE]))
     def change_budgets(self, budget, disk_budget):
-        self.site.call("Resize", pb.ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
+        self.site.resize(budget_bytes=budget, disk_budget_bytes=disk_budget)
         self.site.budget, self.site.disk_budget = budget, disk_budget
         assert self.site.disk_bytes() <= disk_budget
         if disk_budget < AMPLE:

@@ -296,6 +296,6 @@ def test_evict_by_age(start_daemon, disk_budget):
     store.put(old, hybrid(old))
     time.sleep(2.1)
     store.put(fresh, hybrid(fresh))
-    daemon.call("Evict", pb.EvictRequest(everything=True, idle_seconds=2))
+    daemon.evict(pb.EvictRequest(everything=True, idle_seconds=2))
     assert store.lookup(old).matched == 600
     assert reach(store, fresh, hybrid) == 700

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from kvstore.errors import InvalidInput, KVStoreError, Unavailable
 
 if TYPE_CHECKING:
-    from kvstore_client.batching import BatchQuantizedKVCache, ShortRotatingKVCache, make_batchable
     from kvstore_client.client import Client
     from kvstore_client.codecs import AttributeCodec, Codec, register_codec
-    from kvstore_client.prompt_cache import StorePromptCache
+    from kvstore_client.codecs.classes import BatchQuantizedKVCache, ShortRotatingKVCache
+    from kvstore_client.generation.batching import make_batchable
     from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
+    from kvstore_client.serving.prompt_cache import StorePromptCache
     from kvstore_client.store import ModelStore
     from kvstore_client.tokens import Image, with_images
 
@@ -38,10 +39,11 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without MLX.
 _MODULES = {
-    "batching": ("BatchQuantizedKVCache", "ShortRotatingKVCache", "make_batchable"),
+    "codecs.classes": ("BatchQuantizedKVCache", "ShortRotatingKVCache"),
+    "generation.batching": ("make_batchable",),
     "client": ("Client",),
     "codecs": ("AttributeCodec", "Codec", "register_codec"),
-    "prompt_cache": ("StorePromptCache",),
+    "serving.prompt_cache": ("StorePromptCache",),
     "results": ("Evicted", "Hit", "Match", "Reason", "Saved"),
     "store": ("ModelStore",),
     "tokens": ("Image", "with_images"),

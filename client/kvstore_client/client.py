@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kvstore.addresses import default_address, parse_address, read_token
 from kvstore.errors import InvalidInput, Unavailable
-from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.connection import Connection
-from kvstore_client.saver import Saver
+from kvstore_client.transport.connection import Connection
+from kvstore_client.transport.link import Link
 
+# The methods import these when they are called, so that the command line starts without MLX.
 if TYPE_CHECKING:
+    from kvstore_client.generation.live import LiveCaches
+    from kvstore_client.generation.settings import Settings
+    from kvstore_client.identity.models import Identity
     from kvstore_client.store import ModelStore
 
 log = logging.getLogger("kvstore_client")
@@ -52,20 +55,26 @@ class Client:
         tls_ca: str | os.PathLike[str] | None = None,
         timeout: float = 3.0,
         shared_memory: bool = True,
+        live_bytes: int | None = None,
     ) -> None:
         if not timeout > 0:
             raise InvalidInput(f"the timeout must be above 0 seconds, not {timeout}")
+        if live_bytes is not None and live_bytes < 0:
+            raise InvalidInput(f"live_bytes must be 0 or more, not {live_bytes}")
         self.connection = Connection(
             parse_address(str(address or default_address())),
             token or read_token(_path(token_file, "KVSTORE_TOKEN_FILE")),
             _path(tls_ca, "KVSTORE_TLS_CA"),
             timeout,
         )
-        self.shared_memory = shared_memory
-        self.saver = Saver()
-        self.misses: Counter[str] = Counter()
+        self.link = Link(self.connection, shared_memory)
+        self._live_bytes = live_bytes
+        self._live: LiveCaches | None = None
+
+    @property
+    def misses(self) -> Counter[str]:
         """This client's misses, by `Reason.kind`."""
-        self.unreported_misses = 0
+        return self.link.misses
 
     def __enter__(self) -> Self:
         return self
@@ -74,9 +83,25 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Finishes the saves that run in the background."""
-        self.saver.drain()
+        """Finishes the saves that run in the background, and lets the live caches go."""
+        self._finish_saves()
+        if self._live:
+            self._live.trim_to(n_sequences=0)
         self.connection.close()
+
+    def _finish_saves(self) -> None:
+        self.link.saver.drain()
+        if self._live:
+            self._live.save_again()
+            self.link.saver.drain()
+
+    def _store(self, identity: "Identity", salt: str | None, settings: "Settings") -> "ModelStore":
+        from kvstore_client.generation.live import LiveCaches
+        from kvstore_client.store import ModelStore
+
+        if self._live is None:
+            self._live = LiveCaches(max_bytes=self._live_bytes)
+        return ModelStore(self.link, self._live, identity, salt, settings)
 
     def for_model(
         self,
@@ -91,30 +116,29 @@ class Client:
         quantized_kv_start: int | None = None,
         group: Any = None,
     ) -> "ModelStore":
-        """The store of a loaded model. It reads all the weights once; call it again if they change."""
-        from kvstore_client.identity import Identity
-        from kvstore_client.settings import Settings
-        from kvstore_client.store import ModelStore
+        """The store of a loaded model. It reads all the weights once, and later those that change."""
+        from kvstore_client.generation.settings import Settings
+        from kvstore_client.identity.models import ModelIdentity
+        from kvstore_client.ranks import Ranks
 
         settings = Settings(draft_model, max_kv_size, kv_bits, kv_group_size, quantized_kv_start)
-        return ModelStore(self, Identity.of_model(model, name, group), salt, settings)
+        return self._store(ModelIdentity(model, name, Ranks(group)), salt, settings)
 
     def for_id(self, model_id: str, *, salt: str | None = None) -> "ModelStore":
         """The store under an id of the caller's, who vouches that equal tokens give equal rows under it."""
-        from kvstore_client.identity import Identity
-        from kvstore_client.settings import Settings
-        from kvstore_client.store import ModelStore
+        from kvstore_client.generation.settings import Settings
+        from kvstore_client.identity.models import Identity
 
-        return ModelStore(self, Identity(model_id, model_id), salt, Settings())
+        return self._store(Identity(model_id), salt, Settings())
 
     def wait_ready(self, timeout: float = 10.0) -> bool:
         return self.connection.wait_ready(timeout)
 
     def flush(self, timeout: float = 3600.0) -> bool:
         """Waits until all that was put is durable. False, with the reason logged, if it cannot be."""
-        self.saver.drain()
+        self._finish_saves()
         try:
-            problem = self.connection.call_patiently("Flush", pb.FlushRequest(), timeout).problem
+            problem = self.link.flush(timeout).problem
         except Unavailable:
             return False
         if problem:
@@ -123,4 +147,4 @@ class Client:
 
     def stats(self) -> dict[str, Any]:
         """As `kvstore-cli stats --json` prints them. Raises Unavailable if the daemon is away."""
-        return as_dict(self.connection.call_patiently("Stats", pb.StatsRequest()))
+        return as_dict(self.link.stats())

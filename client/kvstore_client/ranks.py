@@ -1,7 +1,8 @@
-"""Agreement among the ranks of a distributed launch. Every rank must make the same calls."""
+"""Agreement among the ranks of a distributed launch. Every rank must make the same calls, in the same order."""
 
+import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -9,20 +10,52 @@ from numpy.typing import NDArray
 
 from kvstore_client.results import Match
 
+T = TypeVar("T")
+
 _RANGES = 64
 
 
-def gather(group: Any, numbers: Sequence[int]) -> NDArray[np.int32]:
-    """Each rank's numbers, one row per rank."""
-    return np.array(mx.distributed.all_gather(mx.array([list(numbers)], mx.int32), group=group))
+class Ranks:
+    """The processes that one model is sharded over. With one process, nothing is exchanged."""
 
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.size: int = 1 if group is None else group.size()
+        self.rank: int = 0 if group is None else group.rank()
 
-def common_length(group: Any, match: Match) -> tuple[int, int]:
-    """The longest length that every rank can restore, and how far all of them match."""
-    mine = [bound for lengths in match.lengths[-_RANGES:] for bound in (lengths.start, lengths.stop)]
-    rows = gather(group, [match.matched, *mine, *[0] * (2 * _RANGES - len(mine))])
-    starts, stops = rows[:, 1::2], rows[:, 2::2]
-    # The top of an intersection of ranges is the top of one of them.
-    tops = (int(stop) - 1 for stop in stops.ravel() if stop)
-    common = [top for top in tops if ((starts <= top) & (top < stops)).any(axis=1).all()]
-    return max(common, default=0), int(rows[:, 0].min())
+    def gather(self, numbers: Sequence[int]) -> NDArray[np.int32]:
+        """Each rank's numbers, one row per rank."""
+        if self.size == 1:
+            return np.array([numbers], np.int32)
+        return np.array(mx.distributed.all_gather(mx.array([list(numbers)], mx.int32), group=self._group))
+
+    def least(self, number: int) -> int:
+        return int(self.gather([number]).min())
+
+    def all(self, condition: bool) -> bool:
+        return bool(self.least(condition))
+
+    def any(self, condition: bool) -> bool:
+        return not self.all(not condition)
+
+    def same_or_zero(self, number: int) -> int:
+        return number if (self.gather([number]) == number).all() else 0
+
+    def from_first(self, value: T) -> T:
+        """The value that rank 0 gave."""
+        if self.size == 1:
+            return value
+        data = pickle.dumps(value) if self.rank == 0 else b""
+        size = int(self.gather([len(data)])[0, 0])
+        shared = mx.distributed.all_sum(mx.array(np.frombuffer(data.ljust(size, b"\0"), np.uint8)), group=self._group)
+        result: T = pickle.loads(np.array(shared).tobytes())
+        return result
+
+    def longest_common(self, match: Match) -> int:
+        """The longest length that every rank can restore."""
+        mine = [bound for lengths in match.lengths[-_RANGES:] for bound in (lengths.start, lengths.stop)]
+        rows = self.gather([*mine, *[0] * (2 * _RANGES - len(mine))])
+        starts, stops = rows[:, 0::2], rows[:, 1::2]
+        # The top of an intersection of ranges is the top of one of them.
+        tops = (int(stop) - 1 for stop in stops.ravel() if stop)
+        return max((top for top in tops if ((starts <= top) & (top < stops)).any(axis=1).all()), default=0)

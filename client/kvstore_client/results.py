@@ -20,6 +20,10 @@ class Reason(str):
     def of(cls, message: pb.Reason) -> "Reason":
         return cls(message.text, pb.Reason.Kind.Name(message.kind).lower())
 
+    @classmethod
+    def hit(cls, length: int) -> "Reason":
+        return cls(f"restored all {length} tokens that were asked for", "hit")
+
     @property
     def is_miss(self) -> bool:
         """Whether something other than the prompt's being new held the hit back."""

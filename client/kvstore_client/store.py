@@ -3,205 +3,152 @@
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Generator
 from typing import Any
-
-import mlx.core as mx
 
 from kvstore.errors import InvalidInput, Unavailable
 from kvstore.layout import check_model
 from kvstore.limits import GIB
 from kvstore.text import parse_duration
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client import files, generation, ranks, transfer
-from kvstore_client.client import Client
-from kvstore_client.codecs.builtin import STACKED
-from kvstore_client.codecs.registry import BY_KIND
-from kvstore_client.identity import Identity
-from kvstore_client.layers import front_bytes, is_ring, leaves, rewound
-from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
-from kvstore_client.settings import Settings
-from kvstore_client.snapshot import Description, Snapshot
-from kvstore_client.tokens import Tokens, as_tokens, ends_inside_image
+from kvstore_client.generation import stream
+from kvstore_client.generation.live import LiveCaches
+from kvstore_client.generation.settings import SETTING_NAMES, Settings
+from kvstore_client.generation.turn import Runner
+from kvstore_client.identity.models import Identity, ModelDigest
+from kvstore_client.results import Evicted, Hit, Match, Saved
+from kvstore_client.scope import Scope
+from kvstore_client.tensors import files
+from kvstore_client.tensors.layers import Cache, front_bytes, rewound
+from kvstore_client.tensors.snapshot import Snapshot
+from kvstore_client.tokens import as_tokens
+from kvstore_client.transport.link import Link
 
 log = logging.getLogger("kvstore_client")
 
-_RESTORE_ATTEMPTS = 3
 _MAX_FRONT_BYTES = GIB
-_REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
-
-
-def _miss(ids: Tokens, reason: Reason, matched: int = 0) -> Hit:
-    return Hit(None, 0, ids.tolist(), None, reason, matched)
+_CHANGED = "the model has changed since this store last saw it, so the cache may come from the earlier weights"
 
 
 class ModelStore:
-    """Made by `Client.for_model` or `Client.for_id`. Only the caller's own mistakes raise."""
+    """Made by `Client.for_model` or `Client.for_id`. Only the caller's own mistakes raise.
 
-    def __init__(self, client: Client, identity: Identity, salt: str | None, settings: Settings) -> None:
-        self.client, self.identity, self.salt, self.settings = client, identity, salt, settings
-        try:
-            self._model = pb.Model(id=identity.id, salt=salt, settings=settings.text, name=identity.name)
-        except (TypeError, ValueError):
-            raise InvalidInput("a model's id, name and salt must be valid text") from None
-        check_model(self._model)
+    Each call first looks whether the model has changed, and goes on under its new identity if it has.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        live: LiveCaches,
+        identity: Identity,
+        salt: str | None,
+        settings: Settings,
+        draft: ModelDigest | None = None,
+    ) -> None:
+        self._link, self._live = link, live
+        self.identity, self.salt, self.settings = identity, salt, settings
+        self._draft = None if settings.draft_model is None else draft or ModelDigest(settings.draft_model)
+        check_model(self.scope.model)
 
     def with_salt(self, salt: str | None) -> "ModelStore":
         """The same model for another tenant, without reading its weights again."""
-        return ModelStore(self.client, self.identity, salt, self.settings)
+        return ModelStore(self._link, self._live, self.identity, salt, self.settings, self._draft)
 
     def with_settings(self, **changes: Any) -> "ModelStore":
         """The same model under other cache settings, without reading its weights again."""
-        current = {name: getattr(self.settings, name) for name in changes}
-        if all(v is current[k] or (k != "draft_model" and v == current[k]) for k, v in changes.items()):
-            return self
-        return ModelStore(self.client, self.identity, self.salt, dataclasses.replace(self.settings, **changes))
+        settings = dataclasses.replace(self.settings, **changes)
+        draft = self._draft if settings.draft_model is self.settings.draft_model else None
+        return ModelStore(self._link, self._live, self.identity, self.salt, settings, draft)
+
+    @property
+    def scope(self) -> Scope:
+        """For the model as it was when last looked at."""
+        identity, settings = self.identity, self.settings
+        text = settings.text(self._draft.value if self._draft else None)
+        try:
+            model = pb.Model(id=identity.id, salt=self.salt, settings=text, name=identity.name)
+        except (TypeError, ValueError):
+            raise InvalidInput("a model's id, name and salt must be valid text") from None
+        return Scope(self._link, model, identity.ranks, settings.start if settings.kv_bits else 0)
+
+    def current_scope(self) -> Scope:
+        self.identity.refresh()
+        if self._draft:
+            self._draft.current()
+        return self.scope
+
+    def check(self, scope: Scope, cache: Any, length: int) -> None:
+        """Refuses a cache that contradicts the settings, or whose model has changed since `scope` was taken."""
+        self._check_settings(cache, length)
+        if self.current_scope().key != scope.key:
+            raise InvalidInput(_CHANGED)
+
+    def _check_settings(self, cache: Any, length: int) -> None:
+        if self.identity.model is not None and not hasattr(cache, "_fields"):
+            self.settings.check(self.identity.model, list(cache), length)
 
     # ---- Reading ----
 
-    def _query(self, ids: Tokens, max_length: int, like: Any) -> pb.Query:
-        query = pb.Query(model=self._model, tokens=ids.tobytes(), max_length=max(max_length, 0))
-        if like is None:
-            query.kinds.extend(BY_KIND)
-        elif STACKED.serves(like):
-            query.layout.CopyFrom(Description(like, 0).layout)
-            query.max_length = min(query.max_length, like.k.shape[2])
-        else:
-            raise InvalidInput(f"like= takes a NamedTuple of k and v, not a {type(like).__name__}")
-        return query
-
     def lookup(self, tokens: Any, *, like: Any = None) -> Match:
         """How far the tokens match, and which lengths can be restored. Moves no rows."""
-        ids = as_tokens(tokens)
-        return self._lookup(self._query(ids, len(ids), like))
-
-    def _lookup(self, query: pb.Query) -> Match:
-        try:
-            found = self.client.connection.call("Lookup", query)
-        except Unavailable as error:
-            return Match(0, (), Reason(str(error), "daemon_away"))
-        return Match(found.matched, tuple(range(r.start, r.end) for r in found.lengths), Reason.of(found.reason))
+        ids, scope = as_tokens(tokens), self.current_scope()
+        return scope.lookup(scope.query(ids, len(ids), like))
 
     def get(self, tokens: Any, *, allow_full: bool = False, length: int | None = None, like: Any = None) -> Hit:
         """The longest prefix that every layer can serve; or exactly `length` tokens, or a miss."""
-        ids = as_tokens(tokens)
-        query = self._query(ids, len(ids) - (not allow_full and length is None), like)
-        if length is not None:
-            if not 0 <= length <= query.max_length:
-                raise InvalidInput(f"cannot restore {length} tokens: there is room for {query.max_length}")
-            query.min_length = query.max_length = length
-        hit = self._restore(ids, query, like) if self.identity.group is None else self._agree(ids, query, like)
-        lacks_window = hit.reason.kind == "no_checkpoint" and hit.matched == len(ids)
-        if lacks_window and not allow_full and length is None and self.identity.group is None:
-            hit = self._all_but_the_last(ids) or hit
-        if hit.reason.is_miss:
-            self.client.misses[hit.reason.kind] += 1
-        level = logging.INFO if hit.reason.is_miss else logging.DEBUG
-        log.log(level, "restored %d of %d tokens: %s", hit.length, len(ids), hit.reason)
-        return hit
+        started, ids, scope = time.perf_counter(), as_tokens(tokens), self.current_scope()
 
-    def _all_but_the_last(self, ids: Tokens) -> Hit | None:
-        """A window that ends at the last token also holds all the rows that this token attends to."""
-        length = len(ids) - 1
-        query = pb.Query(model=self._model, tokens=ids.tobytes(), min_length=len(ids), kinds=_REWINDABLE_KINDS)
-        quantized_here = self.settings.kv_bits and len(ids) == self.settings.start
-        if not length or quantized_here or ends_inside_image(ids, length) or not self._lookup(query).lengths:
-            return None
-        whole = self._restore(ids, query, None)
-        if not whole:
-            return None
-        cache = rewound(whole.cache, 1)
-        mx.eval([(ring.keys, ring.values) for ring in leaves(cache) if is_ring(ring)])
-        reason = Reason(f"restored all {length} tokens that were asked for", "hit")
-        return Hit(cache, length, ids[length:].tolist(), whole.tier, reason, whole.matched)
+        def room_after(restored: int) -> int:
+            return len(ids) - restored
 
-    def _restore(self, ids: Tokens, query: pb.Query, like: Any) -> Hit:
-        damage = None
-        for _ in range(_RESTORE_ATTEMPTS):
-            try:
-                plan, cache, tier = transfer.restore(self.client, query, len(ids), like)
-            except Unavailable as error:
-                self.client.unreported_misses += 1
-                return _miss(ids, Reason(str(error), "daemon_away"))
-            except transfer.Unusable as error:
-                damage, query.max_length = Reason(str(error), "damaged"), max(error.length - 1, 0)
-                continue
-            name = pb.Tier.Name(tier).lower() if plan.length else None
-            return Hit(
-                cache,
-                plan.length,
-                ids[plan.length :].tolist(),
-                name,
-                damage or Reason.of(plan.reason),
-                plan.matched,
-            )
-        assert damage
-        return _miss(ids, damage)
-
-    def _agree(self, ids: Tokens, query: pb.Query, like: Any) -> Hit:
-        """Every rank restores one length, or none does."""
-        group, match = self.identity.group, self._lookup(query)
-        length, matched = ranks.common_length(group, match)
-        reason = match.reason
-        if length < match.longest:
-            reason = Reason(f"matched to token {matched}, but the ranks share only {length}", "no_checkpoint")
-        if not length:
-            return _miss(ids, reason, matched)
-        query.min_length = query.max_length = length
-        hit = self._restore(ids, query, like)
-        if ranks.gather(group, [hit.length]).min() < length:
-            return _miss(ids, Reason("a rank lost its shard during the restore", "damaged"), matched)
-        return dataclasses.replace(hit, reason=reason, matched=matched)
+        if allow_full or length is not None or like is not None:
+            query = scope.query(ids, len(ids) if allow_full or length is not None else len(ids) - 1, like)
+            if length is not None:
+                if not 0 <= length <= query.max_length:
+                    raise InvalidInput(f"cannot restore {length} tokens: there is room for {query.max_length}")
+                query.min_length = query.max_length = length
+            found = scope.restore(query, room_after, like)
+        else:
+            found = scope.restore_prompt(ids, room_after)
+        where = found.tier.upper() if found.tier else None
+        scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
+        return Hit(found.cache, found.length, ids[found.length :].tolist(), found.tier, found.reason, found.matched)
 
     # ---- Writing ----
 
-    def _describe(self, ids: Tokens, cache: Any) -> Description:
-        if not len(ids):
-            raise InvalidInput("there are no tokens to put")
-        description = Description(cache, len(ids))
-        if self.identity.model is not None:
-            self.settings.check(self.identity.model, cache, description.layout, len(ids))
-        return description
-
-    def _send(self, ids: Tokens, snapshot: Snapshot) -> Saved:
-        try:
-            result = transfer.save(self.client, self._model, ids.tobytes(), snapshot)
-        except Unavailable as error:
-            return Saved(0, 0, str(error))
-        if result.problem:
-            log.info("stored %d of %d tokens: %s", result.length, len(ids), result.problem)
-        return Saved(result.length, result.sent_bytes, result.problem or None)
-
     def put(self, tokens: Any, cache: Any) -> Saved:
         """Stores a cache that holds exactly these tokens. Any worker's get sees it once this returns."""
-        ids = as_tokens(tokens)
-        description = self._describe(ids, cache)
-        front = front_bytes(cache) if isinstance(cache, list | tuple) else 0
+        ids, scope = as_tokens(tokens), self.scope
+        if not len(ids):
+            raise InvalidInput("there are no tokens to put")
+        description = scope.describe(cache, len(ids))
+        self._check_settings(cache, len(ids))
+        if self.current_scope().key != scope.key:
+            log.warning("this cache was not saved: %s", _CHANGED)
+            return Saved(0, 0, _CHANGED)
+        front = front_bytes(cache)
         if front <= _MAX_FRONT_BYTES:
-            saved = self._send(ids, Snapshot(description))
+            saved = scope.send(ids, Snapshot(description))
             if saved or not front:
                 return saved
         # The fronts of rings go into one record, which may not fit. No model reads them, so do without.
-        return self._send(ids, Snapshot(self._describe(ids, rewound(cache, 0))))
-
-    def put_behind(self, ids: Tokens, cache: Any, role: Any) -> None:
-        """Takes a snapshot now and sends it on another thread."""
-        snapshot = Snapshot(self._describe(ids, rewound(cache, 0)))
-        snapshot.checkpoint.role = role
-        self.client.saver.submit(lambda: self._send(ids, snapshot), snapshot.held_bytes)
+        return scope.send(ids, Snapshot(scope.describe(rewound(cache, 0), len(ids))))
 
     def _target(self, tokens: Any) -> pb.Target:
         ids = b"" if tokens is None else as_tokens(tokens).tobytes()
         if tokens is not None and not ids:
             raise InvalidInput("the list of tokens is empty; give none at all to mean the whole model")
-        self.client.saver.drain()
-        return pb.Target(model=self._model, tokens=ids)
+        self._link.saver.drain()
+        return pb.Target(model=self.current_scope().model, tokens=ids)
 
     def evict(self, tokens: Any = None, *, shared: bool = False) -> Evicted:
         """Removes what only this prompt needs; without tokens, the whole model under this salt."""
-        request = pb.EvictRequest(target=self._target(tokens), shared=shared)
+        target = self._target(tokens)
+        owner = target.model.id, target.model.salt
+        self._live.forget(lambda each: (each.scope.model.id, each.scope.model.salt) == owner)
         try:
-            done = self.client.connection.call_patiently("Evict", request)
+            done = self._link.evict(pb.EvictRequest(target=target, shared=shared))
         except Unavailable as error:
             return Evicted(0, 0, problem=str(error))
         return Evicted(done.records, done.bytes, done.shared_objects if done.HasField("shared_objects") else None)
@@ -218,22 +165,39 @@ class ModelStore:
 
     def _pin(self, tokens: Any, seconds: int) -> int:
         try:
-            request = pb.PinRequest(target=self._target(tokens), seconds=seconds)
-            return int(self.client.connection.call_patiently("Pin", request).bytes)
+            return self._link.pin(pb.PinRequest(target=self._target(tokens), seconds=seconds)).bytes
         except Unavailable:
             return 0
 
     # ---- Built on those ----
 
+    def _runner(self, model: Any, scope: Scope, step_size: int) -> Runner:
+        def check(cache: Cache, length: int) -> None:
+            self.check(scope, cache, length)
+
+        return Runner(model, self.settings, step_size, check)
+
     def stream_generate(
         self, tokenizer: Any, prompt: Any, max_tokens: int = 256, **options: Any
-    ) -> Generator[generation.Response, None, None]:
-        """mlx-lm's `stream_generate`, less the model: restores, prefills the rest, generates and saves."""
-        return generation.stream_generate(self, tokenizer, prompt, max_tokens, options)
+    ) -> Generator[stream.Response, None, None]:
+        """mlx-lm's `stream_generate`, less the model: resumes, prefills the rest, generates and saves."""
+        model = options.pop("model", self.identity.model)
+        if model is None or not (self.identity.model is None or model is self.identity.model):
+            raise InvalidInput("stream_generate runs the model of for_model; with for_id, pass it as model=")
+        store = self.with_settings(**{name: options.pop(name) for name in SETTING_NAMES if name in options})
+        rest, scope = stream.Options(**options), store.current_scope()
+        runner = store._runner(model, scope, rest.prefill_step_size)
+        yield from stream.stream_generate(runner, scope, self._live, tokenizer, prompt, max_tokens, rest)
+
+    def warm(self, tokens: Any, report: stream.Progress) -> tuple[int, Saved]:
+        """Computes and stores all of a prompt. Returns how many of its tokens were there already."""
+        scope = self.current_scope()
+        runner = self._runner(self.identity.model, scope, stream.Options.prefill_step_size)
+        return stream.prefill(runner, scope, self._live, as_tokens(tokens), report)
 
     def import_file(self, path: str | os.PathLike[str], tokens: Any, tokenizer: Any = None) -> Saved:
         """Stores one of mlx-lm's prompt-cache files. `tokens` may be the prompt's text, with a tokenizer."""
-        ids = generation.encode(tokenizer, tokens)
+        ids = stream.encode(tokenizer, tokens)
         return self.put(ids, files.read(path, ids))
 
     def export_file(self, path: str | os.PathLike[str], tokens: Any, metadata: dict[str, str] | None = None) -> Hit:

@@ -123,7 +123,7 @@ class Streams:
                         streaming = True
                     plan = step.message()
                     plan.loading = not all(
-                        self._store.ram.entry(use.record.key) for use in step.uses if use.record.size
+                        self._store.ram.entry(use.record.key) for use in step.to_send if use.record.size
                     )
                     with call.deadline():
                         yield pb.GetResponse(plan=plan)

@@ -211,20 +211,22 @@ class Lease(_message.Message):
     def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
     KINDS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
     min_length: int
     kinds: _containers.RepeatedScalarFieldContainer[str]
     layout: Layout
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ...) -> None: ...
+    held: Lengths
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")
@@ -273,7 +275,7 @@ class GetRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[GetStart, _Mapping]] = ..., copied: bool = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts", "loading")
+    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts", "loading", "without_rows")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MATCHED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +283,7 @@ class Plan(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_ROWS_FIELD_NUMBER: _ClassVar[int]
     length: int
     matched: int
     reason: Reason
@@ -288,7 +291,8 @@ class Plan(_message.Message):
     checkpoint: Checkpoint
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     loading: bool
-    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., loading: bool = ...) -> None: ...
+    without_rows: bool
+    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., loading: bool = ..., without_rows: bool = ...) -> None: ...
 
 class GetResponse(_message.Message):
     __slots__ = ("plan", "piece", "lease", "done")
@@ -321,18 +325,20 @@ class LookupResponse(_message.Message):
     def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
 
 class PutStart(_message.Message):
-    __slots__ = ("model", "tokens", "layout", "checkpoint", "session")
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_ONLY_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     layout: Layout
     checkpoint: Checkpoint
     session: bytes
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ...) -> None: ...
+    rows_only: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")

@@ -47,10 +47,6 @@ def connect() -> "Client":
     return client
 
 
-def call(name: str, request: Any) -> Any:
-    return connect().connection.call_patiently(name, request)
-
-
 def report(as_json: bool, facts: Any, sentence: str) -> None:
     click.echo(json.dumps(facts, indent=2) if as_json else printable(sentence))
 

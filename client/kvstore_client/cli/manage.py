@@ -10,7 +10,7 @@ import click
 
 from kvstore.errors import KVStoreError
 from kvstore.text import format_size, printable
-from kvstore_client.cli.common import DURATION, SIZE, call, connect, json_option, progress_bar, report
+from kvstore_client.cli.common import DURATION, SIZE, connect, json_option, progress_bar, report
 
 _prompt_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
 
@@ -65,7 +65,7 @@ def evict(
         ram_only=ram_only,
         shared=shared,
     )
-    done = client.connection.call_patiently("Evict", request)
+    done = client.link.evict(request)
     sentence = f"Evicted {done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}."
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
@@ -76,7 +76,7 @@ def evict(
 
 def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
     pb = _messages()
-    done = call("Pin", pb.PinRequest(target=pb.Target(name=model, prompt=prompt), seconds=seconds))
+    done = connect().link.pin(pb.PinRequest(target=pb.Target(name=model, prompt=prompt), seconds=seconds))
     until = time.strftime("%Y-%m-%d %H:%M", time.localtime(time.time() + seconds))
     size = format_size(done.bytes)
     report(as_json, _facts(done), f"Pinned {size} until {until}." if seconds else f"Released {size}.")
@@ -107,7 +107,7 @@ def unpin(model: str, prompt: str | None, as_json: bool) -> None:
 @json_option
 def flush(as_json: bool) -> None:
     """Wait until all that was put is durable."""
-    if problem := call("Flush", _messages().FlushRequest()).problem:
+    if problem := connect().link.flush().problem:
         raise KVStoreError(f"not all is durable: {problem}")
     report(as_json, {"durable": True}, "All that was put is durable.")
 
@@ -120,7 +120,7 @@ def resize(budget: int | None, disk_budget: int | None, as_json: bool) -> None:
     """Change the budgets until the daemon stops."""
     if budget is None and disk_budget is None:
         raise click.UsageError("give --budget, --disk-budget or both")
-    done = call("Resize", _messages().ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
+    done = connect().link.resize(_messages().ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
     sizes = format_size(done.budget_bytes), format_size(done.disk_budget_bytes)
     report(as_json, _facts(done), f"The budgets are {sizes[0]} of RAM and {sizes[1]} of SSD.")
 
@@ -142,7 +142,7 @@ def check(directory: Path | None, as_json: bool) -> None:
 
         problems = _follow(check_directory(directory.expanduser()))
     else:
-        problems = _follow(connect().connection.stream("Check", _messages().CheckRequest()))
+        problems = _follow(connect().link.check())
     for problem in () if as_json else problems:
         click.echo(printable(problem))
     sentence = "Repaired. What was damaged will be computed again." if problems else "The store is sound."

@@ -15,6 +15,7 @@ from kvstore.text import format_size
 from kvstore_client.cli.common import DURATION, connect, json_option, progress_bar, report
 
 if TYPE_CHECKING:
+    from kvstore_client.client import Client
     from kvstore_client.store import ModelStore
 
 _MAX_PROMPT_BYTES = 64 * MIB
@@ -72,12 +73,14 @@ _prompt_options = _options(
 )
 
 
-def _open(model: str, adapter_path: str | None, draft_model: str | None, **settings: Any) -> tuple["ModelStore", Any]:
+def _open(
+    model: str, adapter_path: str | None, draft_model: str | None, **settings: Any
+) -> tuple["Client", "ModelStore", Any]:
     client = connect()
     loaded, tokenizer = load_model(model, adapter_path)
     draft = load_model(draft_model)[0] if draft_model else None
     name = " + ".join(filter(None, (model, adapter_path)))
-    return client.for_model(loaded, name=name, draft_model=draft, **settings), tokenizer
+    return client, client.for_model(loaded, name=name, draft_model=draft, **settings), tokenizer
 
 
 def _system_tokens(tokenizer: Any, text: str) -> list[int]:
@@ -102,18 +105,18 @@ def _system_tokens(tokenizer: Any, text: str) -> list[int]:
 def warm(prompt_file: str, pin_seconds: int | None, raw: bool, as_json: bool, **model: Any) -> None:
     """Compute and store a system prompt ahead of time."""
     text = _read_text(prompt_file)
-    store, tokenizer = _open(**model)
-    from kvstore_client import generation
+    client, store, tokenizer = _open(**model)
+    from kvstore_client.generation.stream import encode
 
     chat = tokenizer.has_chat_template and not raw
-    tokens = generation.encode(tokenizer, _system_tokens(tokenizer, text) if chat else text)
+    tokens = encode(tokenizer, _system_tokens(tokenizer, text) if chat else text)
     with progress_bar("Computing") as advance:
-        reused, saved = generation.warm(store, tokens, advance)
+        reused, saved = store.warm(tokens, advance)
     if saved.problem:
         raise KVStoreError(f"only {saved.length:,} of {len(tokens):,} tokens were stored: {saved.problem}")
     if pin_seconds:
         store.pin(tokens, expires=pin_seconds)
-    store.client.flush()
+    client.flush()
     facts = {"tokens": len(tokens), "reused": reused, "sent_bytes": saved.sent_bytes}
     report(as_json, facts, f"Stored {len(tokens):,} tokens, of which {reused:,} were there already.")
 
@@ -157,11 +160,11 @@ def import_(
 ) -> None:
     """Store one of mlx-lm's prompt-cache .safetensors files."""
     given = _given_prompt(prompt, prompt_file, tokens_file)
-    store, tokenizer = _open(**model)
+    client, store, tokenizer = _open(**model)
     saved = store.import_file(file, _tokenized(tokenizer, given, raw))
     if saved.problem:
         raise KVStoreError(f"only {saved.length:,} tokens were stored: {saved.problem}")
-    store.client.flush()
+    client.flush()
     report(as_json, {"tokens": saved.length, "sent_bytes": saved.sent_bytes}, f"Imported {saved.length:,} tokens.")
 
 
@@ -182,7 +185,7 @@ def export(
     given = _given_prompt(prompt, prompt_file, tokens_file)
     if file.exists():
         raise InvalidInput(f"{file} exists; remove it or choose another name")
-    store, tokenizer = _open(**model)
+    _, store, tokenizer = _open(**model)
     # mlx_lm.generate --prompt-cache-file reads these two.
     metadata = {"model": model["model"], "tokenizer_config": "{}"}
     hit = store.export_file(file, _tokenized(tokenizer, given, raw), metadata)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from kvstore_client.cli.common import call, connect, json_option
+from kvstore_client.cli.common import connect, json_option
 
 _ADVICE = {
     "nothing_stored": "Normal for a first prompt. Otherwise the weights, adapter, salt or mlx-lm version changed.",
@@ -51,13 +51,12 @@ def stats(watch: bool, as_json: bool) -> None:
 @json_option
 def ls(model: str | None, as_json: bool) -> None:
     """List the stored models, or the prompts of one MODEL."""
-    from kvstore.v1 import kvstore_pb2 as pb
     from kvstore_client.client import as_dict
 
     if model is None:
         _show(as_json, connect().stats()["models"], "models")
     else:
-        _show(as_json, as_dict(call("List", pb.ListRequest(name=model))), "prompts")
+        _show(as_json, as_dict(connect().link.list(model)), "prompts")
 
 
 @click.command()

@@ -51,9 +51,9 @@ def _start_daemon(client: "Client") -> str:
 @click.pass_context
 def serve(context: click.Context, arguments: tuple[str, ...]) -> None:
     """Run mlx_lm.server, with all its flags, on the store."""
-    from kvstore_client import server
+    from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
 
-    server.check_version()
+    mlx_lm_engine.check_version()
     client = new_client()
 
     def find_daemon() -> None:
@@ -65,6 +65,4 @@ def serve(context: click.Context, arguments: tuple[str, ...]) -> None:
                 message = f"No daemon answers at {address} ({problem}). Serving without it until `kvstored` runs there."
             click.echo(printable(message), err=True)
 
-    server.serve(client, list(arguments), find_daemon)
-    # All is saved. MLX is still tearing down the generation thread's state, and aborts if Python ends first.
-    os._exit(0)
+    mlx_lm_server.serve(client, list(arguments), find_daemon)

@@ -40,6 +40,8 @@ class Parts:
     """State that cannot be cut by token."""
     stateful: bool = False
     """It can be restored only at a length where it was put. Set this with `arrays`."""
+    extras: dict[str, mx.array] = field(default_factory=dict)
+    """Arrays that come back only at this length, and that the layer can do without at others."""
     children: Sequence[Any] = ()
 
 

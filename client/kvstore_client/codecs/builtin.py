@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlx_lm.models import cache as lm
 
 from kvstore.errors import InvalidInput
-from kvstore_client.batching import BatchableQuantizedKVCache, ShortRotatingKVCache
 from kvstore_client.codecs.base import AttributeCodec, Codec, Parts, Run, Stored, check_single
+from kvstore_client.codecs.classes import BatchableQuantizedKVCache, ShortRotatingKVCache
 from kvstore_client.codecs.registry import register_codec
 
 _KV_FIELDS = frozenset({"keys", "values", "offset", "step"})
@@ -110,7 +110,7 @@ class RotatingCodec(Codec):
     def _set_front_apart(parts: Parts, keep: int, num_rows: int) -> None:
         assert parts.window and parts.offset
         size = parts.window[0]
-        parts.arrays = {f"{name}.front": rows[:, :, keep : keep + num_rows] for name, rows in parts.rows.items()}
+        parts.extras = {f"{name}.front": rows[:, :, keep : keep + num_rows] for name, rows in parts.rows.items()}
         runs = [Run(0, 0, keep), Run(parts.offset - (size - keep), keep + num_rows, size - keep)]
         parts.runs, parts.scalars = [run for run in runs if run.length], {"_idx": size}
 

@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from kvstore.errors import InvalidInput
 from kvstore.limits import MAX_LAYERS, MAX_NESTING
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.arrays import as_matrix, dtype_number, raw_views
 from kvstore_client.codecs.base import Parts, Run
-from kvstore_client.codecs.builtin import STACKED, RotatingCodec
+from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import codec_for
-from kvstore_client.copying import STATE, Tensor, Tracks
+from kvstore_client.tensors.arrays import as_matrix, dtype_number, raw_views
+from kvstore_client.tensors.copying import STATE, Tensor, Tracks
 
 
 def _walk(cache: Any, length: int, where: str, depth: int) -> Iterator[tuple[str, Parts, str]]:
@@ -43,17 +43,26 @@ def _take_apart(cache: Any, length: int) -> list[tuple[str, Parts, str]]:
     return [found for index, layer in enumerate(cache) for found in _walk(layer, length, f"layer {index}", 1)]
 
 
+class Described(NamedTuple):
+    """One array of a cache, and where each token's row lies in it."""
+
+    track: int
+    array: mx.array
+    outer: int
+    row_bytes: int
+    runs: list[Run]
+
+
 class Description:
     """The layout and checkpoint of a cache of `length` tokens, and the arrays that they name."""
 
     def __init__(self, cache: Any, length: int) -> None:
         self.layout, self.checkpoint = pb.Layout(), pb.Checkpoint()
-        self.arrays: list[tuple[int, mx.array, int, int, list[Run]]] = []
-        """Each with its track, outer size, bytes in a row, and runs."""
+        self.arrays: list[Described] = []
         self._length = length
         self._tracks: dict[tuple[int, int, int], int] = {}
         for kind, parts, where in _take_apart(cache, length):
-            for name, array in (parts.rows | parts.arrays).items():
+            for name, array in (parts.rows | parts.arrays | parts.extras).items():
                 if not isinstance(array, mx.array):
                     raise InvalidInput(f"{where}: {name} is a {type(array).__name__}, not an MLX array")
             try:
@@ -64,6 +73,11 @@ class Description:
             raise InvalidInput(f"{length} tokens were given, but the cache is empty, at offset 0")
         if not self._tracks and not any(layer.stateful for layer in self.layout.layers):
             self.checkpoint.ClearField("layers")
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's rows in the layers that keep every row."""
+        return sum(each.outer * each.row_bytes for each in self.arrays if each.track == 0)
 
     def _track(self, parts: Parts, runs: list[Run]) -> int:
         if parts.window is None or not parts.rows:
@@ -80,8 +94,7 @@ class Description:
     def _add(self, kind: str, parts: Parts, where: str) -> None:
         runs = [Run(0, 0, self._length)] if parts.runs is None else parts.runs
         track = self._track(parts, runs)
-        # A window's rows serve other lengths without its arrays.
-        stateful = parts.stateful or (bool(parts.arrays) and not (track and kind == RotatingCodec.kind))
+        stateful = parts.stateful or bool(parts.arrays)
         layer = self.layout.layers.add(
             kind=kind, params=parts.params, track=track, stateful=stateful, num_children=len(parts.children)
         )
@@ -92,21 +105,40 @@ class Description:
             if rows < needed:
                 raise InvalidInput(f"{self._length} tokens were given, but {name} of {where} has {rows} rows")
             layer.rows.add(name=name, dtype=dtype_number(array.dtype), outer=outer, inner=inner)
-            self.arrays.append((track, array, math.prod(outer), math.prod(inner) * array.dtype.size, runs))
+            self.arrays.append(Described(track, array, math.prod(outer), math.prod(inner) * array.dtype.size, runs))
         state = self.checkpoint.layers.add(scalars=parts.scalars)
-        for name, array in parts.arrays.items():
+        for name, array in (parts.arrays | parts.extras).items():
             state.arrays.add(name=name, dtype=dtype_number(array.dtype), shape=array.shape)
-            self.arrays.append((STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
+            self.arrays.append(Described(STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
+
+
+def _copy_rows(tensor: Tensor, rows: range) -> Tensor:
+    """A tensor that owns a copy of these positions, and has no others."""
+    if len(tensor.runs) != 1 or tensor.runs[0][:2] != (0, 0):
+        return tensor  # A user's codec has its own order of rows. The view keeps them as they are.
+    copied = tensor.matrix()[:, rows.start * tensor.row_bytes : rows.stop * tensor.row_bytes].copy()
+    return Tensor(tensor.outer, tensor.row_bytes, [Run(rows.start, 0, len(rows))], lambda: copied)
 
 
 class Snapshot:
-    """Take it on the thread that made the cache. The cache may then go on changing."""
+    """The bytes of a cache, for any thread to send. Take it on the thread that made the cache.
 
-    def __init__(self, description: Description) -> None:
+    It holds views, which cost nothing until the cache is next updated: MLX then copies each whole buffer.
+    For a cache that goes on, give `rows`. Just those rows of track 0 are copied, and no view is held on it.
+    With `rows_only` there is nothing else: no checkpoint, and no window.
+    """
+
+    def __init__(self, description: Description, rows: range | None = None, rows_only: bool = False) -> None:
         self.layout, self.checkpoint = description.layout, description.checkpoint
+        self.rows_only = rows_only
+        self.first_row = rows.start if rows is not None else 0
         self.tracks: Tracks = {}
-        views = raw_views([array for _, array, *_ in description.arrays])
-        for view, (track, _, outer, row_bytes, runs) in zip(views, description.arrays, strict=True):
-            matrix = functools.cache(functools.partial(as_matrix, view, outer))
-            self.tracks.setdefault(track, []).append(Tensor(outer, row_bytes, runs, matrix))
-        self.held_bytes = sum(view.nbytes for view in views)
+        self.held_bytes = 0
+        arrays = [each for each in description.arrays if each.track == 0 or not rows_only]
+        for view, each in zip(raw_views([each.array for each in arrays]), arrays, strict=True):
+            matrix = functools.cache(functools.partial(as_matrix, view, each.outer))
+            tensor, num_bytes = Tensor(each.outer, each.row_bytes, each.runs, matrix), view.nbytes
+            if each.track == 0 and rows is not None:
+                tensor, num_bytes = _copy_rows(tensor, rows), len(rows) * each.outer * each.row_bytes
+            self.tracks.setdefault(each.track, []).append(tensor)
+            self.held_bytes += num_bytes

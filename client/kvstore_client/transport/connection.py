@@ -3,27 +3,31 @@
 import logging
 import os
 import queue
+import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from kvstore.addresses import Address, TcpAddress, UnixAddress, grpc_target
-from kvstore.errors import InvalidInput, Unavailable
+from kvstore.errors import InvalidInput, KVStoreError, Unavailable
 from kvstore.limits import MAX_MESSAGE_BYTES, MIB
 from kvstore.pieces import serialize
 from kvstore.text import printable
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstore.watchdog import Watchdog
-from kvstore_client.mappings import Mappings
+from kvstore_client.transport.mappings import Mappings
 
 log = logging.getLogger("kvstore_client")
+
+Response = TypeVar("Response", pb.GetResponse, pb.PutResponse)
 
 _SLOWEST_BYTES_PER_SECOND = 2 * MIB
 _PING = "/grpc.health.v1.Health/Check"
@@ -45,10 +49,13 @@ class _Refused(Unavailable):
     """The daemon answered with an error that is not the caller's fault."""
 
 
-class Exchange:
-    """One streaming call."""
+class Exchange(Generic[Response]):
+    """One Get or Put, with the shared-memory session that it may use."""
 
-    def __init__(self, method: Any, metadata: Any, watchdog: Watchdog, timeout: float) -> None:
+    def __init__(
+        self, method: Any, metadata: Any, mappings: Mappings | None, watchdog: Watchdog, timeout: float
+    ) -> None:
+        self.mappings = mappings
         self._outbox: queue.SimpleQueue[Iterable[Any] | None] = queue.SimpleQueue()
         self._watchdog, self._timeout, self._late = watchdog, timeout, False
         self._call = method((m for batch in iter(self._outbox.get, None) for m in batch), metadata=metadata)
@@ -61,7 +68,7 @@ class Exchange:
         self._late = True
         self._call.cancel()
 
-    def receive(self, num_bytes: int = 0) -> Any:
+    def receive(self, num_bytes: int = 0) -> Response | None:
         """The next message; None at the end. The deadline allows for `num_bytes` to move first."""
         try:
             with self._watchdog.limit(self._timeout + num_bytes / _SLOWEST_BYTES_PER_SECOND, self._expire):
@@ -76,8 +83,25 @@ class Exchange:
         self._call.cancel()
 
 
+class _Channel:
+    """A gRPC channel that is closed once it has been retired and its last call has ended."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.grpc = channel
+        self.stub = rpc.KVStoreStub(channel)
+        self.users = 0
+        self.retired = False
+
+
+Method = Callable[[rpc.KVStoreStub], Any]
+"""Picks one method of the stub."""
+
+
 class Connection:
-    """Safe for threads. Raises InvalidInput for the caller's mistakes and Unavailable for all else."""
+    """Safe for threads. Raises InvalidInput for the caller's mistakes and Unavailable for all else.
+
+    `_lock` guards the channel, its count of users, and the shared-memory session.
+    """
 
     def __init__(self, address: Address, token: str | None, tls_ca: Path | None, timeout: float) -> None:
         self.address, self._timeout = address, timeout
@@ -89,15 +113,17 @@ class Connection:
             except OSError as error:
                 raise InvalidInput(f"cannot read the certificate {tls_ca}: {error.strerror}") from error
         self._reset()
-        self._inherited: list[Any] = []
+        self._inherited: list[_Channel | None] = []
         _connections.add(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._watchdog = Watchdog()
-        self._channel: tuple[grpc.Channel, Any] | None = None
+        self._channel: _Channel | None = None
         self._mappings: Mappings | None = None
-        self._silent = self._reported = False
+        self._silent = False
+        """The daemon let a call time out, and has not answered since."""
+        self._reported = False
 
     def _after_fork(self) -> None:
         self._inherited.append(self._channel)  # Closing the parent's channel here could hang.
@@ -110,102 +136,109 @@ class Connection:
             channel, self._channel, self._silent = self._channel, None, False
             mappings, self._mappings = self._mappings, None
         if channel:
-            channel[0].close()
+            channel.grpc.close()
         if mappings:
             mappings.close()
 
-    def _connect(self) -> tuple[grpc.Channel, Any]:
+    def _open_channel(self) -> _Channel:
+        if isinstance(self.address, UnixAddress):
+            _check_owner(self.address.path)
+        target = grpc_target(self.address)
+        if self._tls:
+            return _Channel(grpc.secure_channel(target, self._tls, _OPTIONS))
+        return _Channel(grpc.insecure_channel(target, _OPTIONS))
+
+    @contextmanager
+    def _using_channel(self) -> Iterator[_Channel]:
+        """Turns gRPC's errors into ours."""
         with self._lock:
-            if self._channel is None:
-                if isinstance(self.address, UnixAddress):
-                    self._check_socket(self.address.path)
-                target = grpc_target(self.address)
-                if self._tls:
-                    channel = grpc.secure_channel(target, self._tls, _OPTIONS)
-                else:
-                    channel = grpc.insecure_channel(target, _OPTIONS)
-                self._channel = channel, rpc.KVStoreStub(channel)
-            return self._channel
-
-    @staticmethod
-    def _check_socket(path: Path) -> None:
+            channel = self._channel = self._channel or self._open_channel()
+            channel.users += 1
         try:
-            owner = path.stat().st_uid
-        except OSError as error:
-            raise Unavailable(error.strerror) from None
-        if owner not in (os.geteuid(), 0) and os.geteuid() != 0:
-            raise Unavailable("the socket belongs to another user, who would see the prompts")
-
-    def _ping(self, channel: Any, timeout: float) -> None:
-        channel.unary_unary(_PING)(b"", timeout=timeout, metadata=self._metadata)
-
-    def problem(self, timeout: float | None = None) -> str:
-        """Asks now, whatever happened before. Why the daemon does not answer; empty if it does."""
-        try:
-            self._ping(self._connect()[0], timeout or self._timeout)
+            yield channel
         except grpc.RpcError as error:
-            return str(self._translate(error))
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                channel.retired = True  # A new channel connects at once, where this one would back off.
+            raise self._translate(error) from None
+        finally:
+            with self._lock:
+                channel.users -= 1
+                if channel.retired and self._channel is channel:
+                    self._channel = None
+                is_done = channel.retired and not channel.users
+            if is_done:
+                channel.grpc.close()
+
+    def _translate(self, error: grpc.RpcError) -> KVStoreError:
+        code, details = error.code(), printable(error.details() or "")
+        if code == grpc.StatusCode.INVALID_ARGUMENT:
+            return InvalidInput(details)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return _Late("it did not answer in time")
+        if code != grpc.StatusCode.UNAVAILABLE:
+            return _Refused(details or code.name)
+        cause = _why_not_connected(self.address.path) if isinstance(self.address, UnixAddress) else None
+        return Unavailable(cause or details)
+
+    def _ping(self, channel: _Channel, timeout: float) -> None:
+        ping: Any = channel.grpc.unary_unary(_PING)
+        ping(b"", timeout=timeout, metadata=self._metadata)
+
+    def problem(self, timeout: float | None = None) -> str | None:
+        """Asks now, whatever happened before. Why the daemon does not answer; None if it does."""
+        try:
+            with self._using_channel() as channel:
+                self._ping(channel, timeout or self._timeout)
         except Unavailable as error:
             return str(error)
         self._silent = False
-        return ""
+        return None
 
     def _await_return(self) -> None:
         """Calls fail at once until the daemon answers here, or is gone, which fails at once too."""
         while self._silent:
             try:
-                self._ping(self._connect()[0], self._timeout)
-                self._silent = False
-            except grpc.RpcError as error:
-                self._silent &= isinstance(self._translate(error), _Late)
-            except (Unavailable, ValueError):
-                self._silent = False
-
-    def _translate(self, error: Any) -> Unavailable:
-        code, details = error.code(), printable(error.details() or "")
-        if code == grpc.StatusCode.INVALID_ARGUMENT:
-            raise InvalidInput(details) from None
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return _Late("it did not answer in time")
-        if code == grpc.StatusCode.UNAVAILABLE:
-            self._channel = None  # A new channel connects at once, where this one would back off.
-            if "onnection refused" in details:
-                return Unavailable("nothing is listening there")
-            return Unavailable(details)
-        return _Refused(details or code.name)
+                with self._using_channel() as channel:
+                    self._ping(channel, self._timeout)
+            except _Late:
+                continue
+            except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
+                pass
+            self._silent = False
 
     @contextmanager
-    def _attempt(self) -> Iterator[tuple[grpc.Channel, Any]]:
+    def _attempt(self) -> Iterator[_Channel]:
+        """One call. The first failure in a row is logged."""
         try:
             if self._silent:
                 raise Unavailable("it has stopped answering")
-            try:
-                yield self._connect()
-            except grpc.RpcError as error:
-                raise self._translate(error) from None
+            with self._using_channel() as channel:
+                yield channel
         except Unavailable as error:
             if isinstance(error, _Late) and not self._silent:
                 self._silent = True
                 threading.Thread(target=self._await_return, name="kvstore-probe", daemon=True).start()
-            state = "could not do that" if isinstance(error, _Refused) else "is away"
-            message = f"the daemon at {self.address} {state}: {error}"
+            if isinstance(error, _Refused):
+                message = f"kvstored at {self.address} refused the call: {error}"
+            else:
+                message = f"cannot reach kvstored at {self.address}: {error}"
             if not self._reported:
                 log.warning("%s; carrying on without it", message)
             self._reported = True
             raise Unavailable(message) from None
         if self._reported:
-            log.info("the daemon at %s is back", self.address)
+            log.info("kvstored at %s is back", self.address)
         self._reported = False
 
-    def call(self, name: str, request: Any) -> Any:
-        with self._attempt() as (_, stub):
+    def call(self, method: Method, request: Message) -> Any:
+        with self._attempt() as channel:
             timeout = self._timeout + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
-            return getattr(stub, name)(request, timeout=timeout, metadata=self._metadata)
+            return method(channel.stub)(request, timeout=timeout, metadata=self._metadata)
 
-    def call_patiently(self, name: str, request: Any, timeout: float = 3600) -> Any:
+    def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """For work of unknown length. It waits only for as long as the daemon answers pings."""
-        with self._attempt() as (channel, stub):
-            future = getattr(stub, name).future(request, timeout=timeout, metadata=self._metadata)
+        with self._attempt() as channel:
+            future = method(channel.stub).future(request, timeout=timeout, metadata=self._metadata)
             try:
                 while True:
                     with suppress(grpc.FutureTimeoutError):
@@ -214,10 +247,10 @@ class Connection:
             finally:
                 future.cancel()
 
-    def stream(self, name: str, request: Any) -> Iterator[Any]:
-        with self._attempt() as (channel, stub):
+    def stream(self, method: Method, request: Message) -> Iterator[Any]:
+        with self._attempt() as channel:
             self._ping(channel, self._timeout)
-            yield from getattr(stub, name)(request, metadata=self._metadata)
+            yield from method(channel.stub)(request, metadata=self._metadata)
 
     def _acquire_mappings(self) -> Mappings | None:
         if not isinstance(self.address, UnixAddress):
@@ -234,15 +267,16 @@ class Connection:
             return self._mappings if self._mappings.acquire() else None
 
     @contextmanager
-    def exchange(self, name: str, shared_memory: bool) -> Iterator[tuple[Exchange, Mappings | None]]:
-        with self._attempt() as (channel, _):
-            parse = getattr(pb, f"{name}Response").FromString
-            method: Any = channel.stream_stream(f"/kvstore.v1.KVStore/{name}", serialize, parse)
+    def exchange(self, path: str, response: type[Response], shared_memory: bool) -> Iterator[Exchange[Response]]:
+        """A call that streams both ways. It does not use the stub, whose serializer would copy each piece."""
+        with self._attempt() as channel:
+            method: Any = channel.grpc.stream_stream(path, serialize, response.FromString)
             mappings = self._acquire_mappings() if shared_memory else None
-            exchange, broken = None, True
+            exchange: Exchange[Response] | None = None
+            broken = True
             try:
-                exchange = Exchange(method, self._metadata, self._watchdog, self._timeout)
-                yield exchange, mappings
+                exchange = Exchange(method, self._metadata, mappings, self._watchdog, self._timeout)
+                yield exchange
                 broken = False
             finally:
                 if exchange:
@@ -257,6 +291,26 @@ class Connection:
                 return False
             time.sleep(0.01)
         return True
+
+
+def _check_owner(path: Path) -> None:
+    try:
+        owner = path.stat().st_uid
+    except OSError as error:
+        raise Unavailable(error.strerror) from None
+    if owner not in (os.geteuid(), 0) and os.geteuid() != 0:
+        raise Unavailable("the socket belongs to another user, who would see the prompts")
+
+
+def _why_not_connected(path: Path) -> str | None:
+    """The system's own few words, where gRPC's run to several lines."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except OSError as error:
+        return (error.strerror or str(error)).lower()
+    return None
 
 
 def _after_fork() -> None:

@@ -1,14 +1,35 @@
 """A shared-memory session: the daemon's segments, mapped for as long as the daemon keeps them."""
 
+import ctypes
 import mmap
 import os
 import socket
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 from kvstore.errors import Unavailable
 from kvstore.notices import NOTICE, Notice
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def _map(descriptor: int, size: int) -> memoryview:
+    """Mapped until the last view of it is gone.
+
+    Python's own mmap keeps a descriptor open for each mapping, and macOS allows a process 256.
+    """
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # A save may still be copying at exit.
+    return memoryview(memory)
 
 
 class Mappings:
@@ -16,7 +37,7 @@ class Mappings:
 
     def __init__(self, path: Path, timeout: float) -> None:
         self._timeout = timeout
-        self._segments: dict[int, mmap.mmap] = {}
+        self._segments: dict[int, memoryview] = {}
         self._changed = threading.Condition()
         self._users = 0
         self.usable, self._ended = True, False
@@ -49,7 +70,7 @@ class Mappings:
                 try:
                     with self._changed:
                         if kind == Notice.MAP:
-                            self._segments[number] = mmap.mmap(descriptors[0], size)
+                            self._segments[number] = _map(descriptors[0], size)
                             self._changed.notify_all()
                         else:
                             self._segments.pop(number, None)
@@ -63,7 +84,7 @@ class Mappings:
             self._changed.wait_for(lambda: not self._users)
             self._socket.close()
 
-    def segment(self, number: int) -> mmap.mmap:
+    def segment(self, number: int) -> memoryview:
         with self._changed:
             self._changed.wait_for(lambda: number in self._segments or self._ended, self._timeout)
             if number not in self._segments:

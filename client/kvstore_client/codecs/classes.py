@@ -1,4 +1,4 @@
-"""Cache classes that let restored caches join mlx-lm's BatchGenerator."""
+"""Our own cache classes. They let restored and quantized caches join a batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -158,24 +158,3 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
 
 def _pad_rows(part: mx.array, before: int, after: int) -> mx.array:
     return mx.pad(part, [(0, 0), (0, 0), (before, after), (0, 0)])
-
-
-def make_batchable(cache: Sequence[Any], kv_bits: int | None = None, kv_group_size: int = 64) -> list[Any]:
-    """A restored or new prompt cache that BatchGenerator accepts. Use it in place of the one given.
-
-    With `kv_bits`, plain layers are quantized first, as mlx-lm would quantize them.
-    """
-    layers = []
-    for layer in cache:
-        if kv_bits and type(layer) is lm.KVCache:
-            layer = layer.to_quantized(group_size=kv_group_size, bits=kv_bits)
-        if type(layer) is lm.QuantizedKVCache:
-            batchable = BatchableQuantizedKVCache()
-            batchable.__dict__ = dict(vars(layer))
-            layer = batchable
-        elif type(layer) is lm.CacheList:
-            layer = lm.CacheList(*make_batchable(layer.caches))
-        if not hasattr(layer, "merge"):
-            raise InvalidInput(f"mlx-lm cannot batch a {type(layer).__name__}")
-        layers.append(layer)
-    return layers

@@ -7,12 +7,13 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as lm
 
-from kvstore_client.batching import ShortRotatingKVCache
+from kvstore_client.codecs.classes import ShortRotatingKVCache
 
 Cache = list[Any]
 """mlx-lm's prompt cache: one object for each layer."""
 
 _RINGS = (lm.RotatingKVCache, ShortRotatingKVCache)
+_WINDOWS = (*_RINGS, lm.ChunkedKVCache)
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[Any]:
@@ -34,6 +35,40 @@ def map_leaves(change: Callable[[Any], Any], cache: Sequence[Any]) -> Cache:
 
 def is_ring(layer: Any) -> bool:
     return type(layer) in _RINGS and layer.keys is not None
+
+
+def keeps_all_rows(layer: Any) -> bool:
+    """Whether the layer has a row for each token and nothing else, so that it can be cut at any length."""
+    return isinstance(layer, lm.KVCache | lm.QuantizedKVCache) and layer.is_trimmable()
+
+
+def cuts_anywhere(cache: Sequence[Any]) -> bool:
+    return all(map(keeps_all_rows, leaves(cache)))
+
+
+def is_quantized(cache: Sequence[Any]) -> bool:
+    return any(isinstance(layer, lm.QuantizedKVCache) for layer in leaves(cache))
+
+
+def rewinds(cache: Sequence[Any]) -> bool:
+    """Whether `rewound` works on it: every layer holds rows, and none holds recurrent state."""
+    return all(keeps_all_rows(layer) or type(layer) in _WINDOWS for layer in leaves(cache))
+
+
+def only_known_layers(cache: Sequence[Any]) -> bool:
+    """Whether the layers that `keeps_all_rows` picks are just those that are stored on track 0."""
+    return all(keeps_all_rows(layer) or type(layer) in (*_WINDOWS, lm.ArraysCache) for layer in leaves(cache))
+
+
+def cut_to(layer: Any, length: int) -> Any:
+    """A copy of a layer that keeps all rows, with `length` at most. It shares the buffers."""
+    result = copy.deepcopy(layer)
+    result.trim(max(result.offset - length, 0))
+    return result
+
+
+def evaluate(cache: Sequence[Any]) -> None:
+    mx.eval([layer.state for layer in cache])
 
 
 def front_bytes(cache: Sequence[Any]) -> int:
@@ -65,6 +100,14 @@ def _last_window(ring: Any, num_dropped: int) -> Any:
     return result
 
 
+def drop_fronts(cache: Sequence[Any]) -> None:
+    """Cuts each ring down to its window now. The next step would too, but until then all of it takes memory."""
+    for ring in filter(is_ring, leaves(cache)):
+        if ring.keys.shape[2] > ring.max_size:
+            window = _last_window(ring, 0)
+            ring.keys, ring.values, ring._idx = window.keys, window.values, window._idx
+
+
 def rewound_layer(layer: Any, num_tokens: int) -> Any:
     """A copy of a layer as it was `num_tokens` ago, which must lie within its last step.
 
@@ -73,7 +116,10 @@ def rewound_layer(layer: Any, num_tokens: int) -> Any:
     if is_ring(layer):
         return _last_window(layer, num_tokens)
     result = copy.deepcopy(layer)
-    if num_tokens and result.keys is not None:
+    if type(result) is lm.ArraysCache:
+        # State is often a slice of a whole step's inputs, or of a batch, and would keep all of that alive.
+        result.cache = [mx.contiguous(each) if isinstance(each, mx.array) else each for each in result.cache]
+    elif num_tokens and result.keys is not None:
         result.offset -= num_tokens
     return result
 

@@ -12,8 +12,8 @@ import numpy as np
 from kvstore.errors import Damage
 from kvstore.limits import MIB
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.arrays import Bytes
 from kvstore_client.codecs.base import Run
+from kvstore_client.tensors.arrays import Bytes
 
 STATE = -1
 """The track of a checkpoint's arrays. Each counts as a tensor with one row, for position 0."""
@@ -70,7 +70,9 @@ def check_parts(tracks: Tracks, parts: Sequence[pb.Part], complete: bool) -> Non
         if not within or part.size != stretch.rows * token_bytes.get(stretch.track, 0):
             raise Damage("a part's size disagrees with its rows")
         used[stretch.track].append(stretch.use)
-    for track, tensors in tracks.items() if complete else ():
+    if not complete:
+        return
+    for track, tensors in tracks.items():
         for runs in {tuple(tensor.runs) for tensor in tensors if tensor.outer * tensor.row_bytes}:
             wanted = _joined([(run.position, run.position + run.length) for run in runs])
             if _joined(used[track]) != wanted:

@@ -11,11 +11,11 @@ import mlx.core as mx
 from kvstore.errors import Damage
 from kvstore.limits import MIB
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.arrays import DTYPES, Bytes, writable_bytes
 from kvstore_client.codecs.base import Codec, Run, Stored
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
-from kvstore_client.copying import STATE, Tensor, Tracks, check_parts
+from kvstore_client.tensors.arrays import DTYPES, Bytes, writable_bytes
+from kvstore_client.tensors.copying import STATE, Tensor, Tracks, check_parts
 
 _ALLOCATION_BYTES = 8 * MIB
 
@@ -50,7 +50,7 @@ class _Buffers:
 
 
 class Assembly:
-    """Raises Damage for a plan that does not describe a cache."""
+    """Raises Damage for a plan that does not describe a cache. A layer whose rows it leaves out comes back empty."""
 
     def __init__(self, plan: pb.Plan, room: int, like: Any) -> None:
         self._plan, self._like = plan, like
@@ -81,8 +81,9 @@ class Assembly:
         first_row = self._first_row(layer.track)
         stored = Stored(self._plan.length, dict(layer.params), dict(state.scalars), first_row, room, self._like)
         arrays = {}
-        capacity, runs = codec.place(stored) if layer.rows else (0, [])
-        for rows in layer.rows:
+        sent_rows = [] if self._plan.without_rows and layer.track == 0 else layer.rows
+        capacity, runs = codec.place(stored) if sent_rows else (0, [])
+        for rows in sent_rows:
             shape, outer = (*rows.outer, capacity, *rows.inner), math.prod(rows.outer)
             arrays[rows.name] = self._allocate(layer.track, shape, rows.dtype, outer, math.prod(rows.inner), runs)
         for array in state.arrays:

@@ -1,0 +1,144 @@
+"""Finds the cache that a prompt starts from: in the worker, in the daemon, or part in each."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from kvstore_client.generation.backup import Backup
+from kvstore_client.generation.checkpoints import State, cache_at
+from kvstore_client.generation.conversation import Conversation
+from kvstore_client.generation.live import LiveCaches
+from kvstore_client.results import Reason
+from kvstore_client.scope import Restored, Scope
+from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, only_known_layers
+from kvstore_client.tensors.room import capacity_for, move_to_new_buffers
+from kvstore_client.tokens import Tokens, common_length
+
+SAVE_WAIT_SECONDS = 2.0
+"""How long a prompt waits for earlier saves, which it may hit or whose buffers it may take over."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a prompt starts, and why no further on."""
+
+    length: int
+    matched: int
+    tier: str | None
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How a caller uses the live caches."""
+
+    goes_back_alone: bool = True
+    """Whether a live cache may serve an earlier length than its own without the daemon's saying that it has that."""
+    returns_caches: bool = True
+    """If a cache may never come back, one that the daemon lacks is copied and not handed over."""
+    hit_log_level: int = logging.DEBUG
+
+
+class _Search:
+    """Under a distributed launch every branch here is taken on numbers that the ranks have agreed on."""
+
+    def __init__(
+        self, live: LiveCaches, scope: Scope, prompt: Tokens, running: Collection[Conversation], policy: Policy
+    ) -> None:
+        self._live, self._scope, self._prompt = live, scope, prompt
+        self.source = live.take(scope, prompt, running)
+        self.is_idle = self.source is not None and self.source not in running
+        reach = self.source.reach(prompt) if self.source else 0
+        if self.source and reach < len(self.source.ids) and not policy.goes_back_alone:
+            reach = 0
+        self._state = self.source.state_at(reach) if self.source and reach else None
+        self._reach = scope.ranks.same_or_zero(0 if self._state is None else reach)
+        self._shared = scope.ranks.least(common_length(self.source.ids, prompt) if self.source else 0)
+
+    def room_after(self, length: int) -> int:
+        if length < self._scope.quantized_from <= len(self._prompt):
+            return 0  # These float rows are about to be quantized.
+        return capacity_for(len(self._prompt)) - length
+
+    def run(self) -> tuple[Restored, bool]:
+        """The cache, and whether it shares the buffers of `source`."""
+        scope, prompt, source, reach = self._scope, self._prompt, self.source, self._reach
+        if reach and reach == len(prompt) - 1:
+            return self._from_the_worker(Reason.hit(reach), self._shared), True
+        if reach and scope.ranks.all(source is not None and reach == len(source.ids)):
+            match = scope.lookup(scope.query(prompt, len(prompt) - 1))
+            if scope.ranks.least(match.longest) <= reach:
+                reason = Reason(f"the stored prompt ends at token {reach}; the rest is new", "new_tokens")
+                return self._from_the_worker(reason, scope.ranks.least(match.matched)), True
+            # Another worker has taken the conversation further. Make room for that.
+            source = self.source = self._state = None
+            reach = 0
+        held = source.row_lengths(prompt) if source and only_known_layers(source.cache) else range(0)
+        restored = scope.restore_prompt(prompt, self.room_after, held)
+        state = self._fitting_state(restored)
+        if not scope.ranks.all(state is not None or not restored.without_rows):
+            restored, state = scope.restore_prompt(prompt, self.room_after), None
+        matched = max(restored.matched, self._shared)
+        if restored.length < reach:
+            return self._from_the_worker(self._why_no_further(), matched), True
+        cache = cache_at(restored.length, state, source.cache) if source and state is not None else restored.cache
+        return Restored(restored.reason, matched, restored.length, cache, restored.tier), state is not None
+
+    def _fitting_state(self, restored: Restored) -> State | None:
+        """The state of a cache that came without its rows, unless its layers are others than the source's."""
+        if not (restored.without_rows and self.source):
+            return None
+        theirs, ours = list(leaves(restored.cache)), list(leaves(self.source.cache))
+        if list(map(keeps_all_rows, theirs)) != list(map(keeps_all_rows, ours)):
+            return None
+        return [None if keeps_all_rows(layer) else layer for layer in theirs]
+
+    def _from_the_worker(self, reason: Reason, matched: int) -> Restored:
+        assert self.source and self._state is not None
+        cache = cache_at(self._reach, self._state, self.source.cache)
+        return Restored(reason, max(matched, self._shared), self._reach, cache)
+
+    def _why_no_further(self) -> Reason:
+        if self._reach < self._shared:
+            text = f"matched to token {self._shared}, but the last checkpoint is at {self._reach}"
+            return Reason(text, "no_checkpoint")
+        return Reason(f"diverged at token {self._shared} from what is stored", "diverged")
+
+
+def resume(
+    live: LiveCaches,
+    scope: Scope,
+    prompt: Tokens,
+    new_cache: Callable[[], Cache],
+    policy: Policy,
+    running: Collection[Conversation] = (),
+) -> tuple[Conversation, Start]:
+    """A conversation of the caller's own, which holds as much of the prompt as can be had but for its last token.
+
+    An idle conversation that the prompt continues is handed over. Of any other, idle or `running`, the part
+    that they share is copied.
+    """
+    started = time.perf_counter()
+    search = _Search(live, scope, prompt, running, policy)
+    found, shares_buffers = search.run()
+    source, length = search.source, found.length
+    backup = Backup(scope, length if found.tier else 0)
+    if source and shares_buffers and not found.tier:
+        backup.stored_rows = min(source.backup.stored_rows, length)
+    is_handed_over = False
+    if source and search.is_idle:
+        is_handed_over = source.is_continued_by(prompt) and (policy.returns_caches or not source.backup.has_failed)
+        if not is_handed_over:
+            live.keep(source)
+    if source and is_handed_over:
+        for checkpoint in source.backup.waiting:
+            if shares_buffers and checkpoint.length <= length:
+                backup.add(checkpoint)
+        source.cache = []
+    elif shares_buffers:
+        move_to_new_buffers(found.cache, length + search.room_after(length))
+    where = found.tier.upper() if found.tier else "live in this worker" if length else None
+    scope.report(len(prompt), length, where, time.perf_counter() - started, found.reason, policy.hit_log_level)
+    conversation = Conversation(scope, prompt[:length], found.cache if length else new_cache(), backup)
+    return conversation, Start(length, found.matched, found.tier or ("ram" if length else None), found.reason)

@@ -1,0 +1,57 @@
+"""Where in a prompt to take checkpoints, so that the next turn, a sibling or a second attempt can start there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.tokens import Tokens, before_image
+
+TOKENS_WORTH_A_BRANCH = 16
+"""Fewer are only a template's own words."""
+
+_USUAL_OPENER_TOKENS = 4
+_LONGEST_OPENER_TOKENS = 11
+_STEPS_BETWEEN_SAVES = 4
+
+Stops = dict[int, pb.Checkpoint.Role]
+"""The lengths at which a prefill takes a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Tokens
+    """As the model takes them."""
+    ids: Tokens
+    """As the store knows them, with images as negative ids."""
+    opener: int
+    """Where the last tokens begin, which a chat template will drop from the history."""
+    system_end: int = 0
+    embed_from: Callable[[int], mx.array | None] | None = None
+    """Gives the input embeddings from a position on; None if the tokens will do from there."""
+
+
+def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:
+    if getattr(tokenizer, "has_thinking", False):
+        tail = list(tokens[-_LONGEST_OPENER_TOKENS:])
+        if (found := tokenizer.rfind_think_start(tail)) >= 0:
+            return len(tokens) - len(tail) + int(found)
+    return len(tokens) - _USUAL_OPENER_TOKENS
+
+
+def plan_stops(prompt: Prompt, start: int, matched: int, step_size: int, cuts_anywhere: bool) -> Stops:
+    """For a prefill from `start`, of a prompt that shares `matched` tokens with a stored one."""
+    ids, opener = prompt.ids, prompt.opener
+    interval = step_size * _STEPS_BETWEEN_SAVES  # So that a long prefill that is killed resumes.
+    stops = dict.fromkeys([*range(start + interval, opener - step_size, interval), opener], pb.Checkpoint.TURN)
+    if not cuts_anywhere:
+        last_image = np.flatnonzero((ids[1:] < 0) & (ids[:-1] >= 0))[-1:] + 1
+        # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
+        forks = dict.fromkeys([*last_image.tolist(), matched], pb.Checkpoint.TURN)
+        forks[prompt.system_end] = pb.Checkpoint.BRANCH
+        stops |= {at: role for at, role in forks.items() if start + TOKENS_WORTH_A_BRANCH <= at < opener}
+    stops = {before_image(ids, at): role for at, role in stops.items()}
+    return {at: role for at, role in stops.items() if at > start}

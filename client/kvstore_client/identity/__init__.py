@@ -1,0 +1,1 @@
+"""What makes two loaded models the same."""

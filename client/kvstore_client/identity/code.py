@@ -1,0 +1,85 @@
+"""The code that a model runs, where mlx-lm's version does not stand for it."""
+
+import base64
+import functools
+import hashlib
+import importlib.metadata
+import sys
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import mlx_lm
+
+_STOCK_PACKAGES = sys.stdlib_module_names | {"mlx", "mlx_lm"}
+
+
+def _is_stock_module(name: object) -> bool:
+    return str(name).partition(".")[0] in _STOCK_PACKAGES
+
+
+def is_custom_function(value: Any) -> bool:
+    """It goes by where the code was written, since a wrapper often takes the name of what it wraps.
+
+    Methods and the results of `mx.compile` pass for the functions inside them.
+    """
+    if isinstance(value, type) or not callable(value):
+        return False
+    scope = getattr(value, "__globals__", None)
+    return isinstance(scope, dict) and not _is_stock_module(scope.get("__name__"))
+
+
+def is_custom_class(cls: type) -> bool:
+    return not _is_stock_module(cls.__module__)
+
+
+def is_custom_module(module: types.ModuleType) -> bool:
+    return not _is_stock_module(module.__name__)
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, types.CodeType):
+        return fingerprint(value)
+    if isinstance(value, frozenset):  # Its order differs from run to run.
+        return repr(sorted(map(repr, value)))
+    return repr(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def fingerprint(code: types.CodeType) -> str:
+    """Of the instructions and their constants. The file's path, its comments and its layout do not count."""
+    parts = [code.co_code, code.co_names, code.co_varnames, [_constant(value) for value in code.co_consts]]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=4096)
+def names_used(code: types.CodeType) -> frozenset[str]:
+    inner = (names_used(value) for value in code.co_consts if isinstance(value, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def patches(classes: Iterable[type]) -> dict[str, Any]:
+    """The functions that someone has put into these stock classes, or into the modules that define them."""
+    found = {}
+    bases = {base for each in classes for base in each.__mro__}
+    for cls in (base for base in bases if base.__module__.partition(".")[0] in ("mlx", "mlx_lm")):
+        for owner in (cls, sys.modules.get(cls.__module__, cls)):
+            for name, value in vars(owner).items():
+                if is_custom_function(value):
+                    found[f"{owner.__name__}.{name}"] = value
+    return found
+
+
+@functools.cache
+def edits_to_mlx_lm() -> str:
+    """A digest of the files in mlx-lm's models folder that are not as they were installed; empty if all are."""
+    installed = {str(file): file.hash.value for file in importlib.metadata.files("mlx-lm") or () if file.hash}
+    package = Path(mlx_lm.__file__).parent
+    edited = []
+    for path in sorted((package / "models").rglob("*.py")):
+        name = path.relative_to(package.parent).as_posix()
+        digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).rstrip(b"=").decode()
+        if digest != installed.get(name):
+            edited.append((name, digest))
+    return hashlib.sha256(repr(edited).encode()).hexdigest() if edited else ""

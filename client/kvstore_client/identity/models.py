@@ -1,0 +1,124 @@
+"""The identity of a loaded model, kept up to date as the model changes."""
+
+import hashlib
+import logging
+import threading
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_reduce
+from mlx_lm.models import cache as lm
+
+from kvstore.errors import InvalidInput
+from kvstore.limits import MIB
+from kvstore_client.identity import code
+from kvstore_client.identity.survey import Place, Survey
+from kvstore_client.ranks import Ranks
+from kvstore_client.tensors.layers import leaves
+
+log = logging.getLogger("kvstore_client")
+
+REVISION = "revision=2"
+"""Marks the models for which stores and buckets may hold padding from mlx-lm's batches, so that those rows miss."""
+
+
+def trace(model: Any, cache: list[Any], num_tokens: int) -> Any:
+    """Runs the model's Python for one step. MLX computes nothing unless the logits are asked for."""
+    return model(mx.zeros((1, num_tokens), mx.int32), cache=cache)
+
+
+def _trace_a_turn(model: Any, prompt_tokens: int) -> None:
+    try:
+        cache = lm.make_prompt_cache(model)
+        trace(model, cache, prompt_tokens)
+        trace(model, cache, 1)
+    except Exception as error:  # Any module may be given, and not every one takes tokens and a cache.
+        log.debug("could not trace the model: %r", error)
+
+
+class ModelDigest:
+    """The digest of one model. Threads may share it.
+
+    Some models rewrite their own attributes as they run. What a first step sets up, such as a weight in
+    another type, counts as it is after that step. What changes at every step, such as a counter, does not count.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidInput(f"for_model takes a loaded MLX model, not a {type(model).__name__}; or use for_id")
+        self._model = model
+        self._lock = threading.Lock()
+        self._read_model(None)
+
+    def _read_model(self, earlier: Survey | None) -> None:
+        model = self._model
+        self._patches = code.patches({type(module) for module in model.modules()})
+        _trace_a_turn(model, 2)
+        first = Survey(model, self._patches, earlier=earlier)
+        _trace_a_turn(model, 3)
+        second = Survey(model, self._patches, earlier=first)
+        self._restless: set[Place] = second.differences(first)
+        self._survey = Survey(model, self._patches, self._restless, second) if self._restless else second
+        self.value = self._survey.digest()
+
+    def current(self) -> str:
+        """Looks the model over. Only arrays that have been replaced or written to are read again."""
+        with self._lock:
+            survey = Survey(self._model, self._patches, self._restless, self._survey)
+            if survey.is_same_as(self._survey):
+                self._survey = survey
+            else:
+                self._read_model(survey)
+            return self.value
+
+
+def _batches_may_have_spoiled(model: Any) -> bool:
+    """Whether the model has rings, or recurrent state alone."""
+    if not hasattr(model, "make_cache"):
+        return False
+    layers = list(leaves(model.make_cache()))
+    has_rings = any(isinstance(layer, lm.RotatingKVCache) for layer in layers)
+    return has_rings or all(isinstance(layer, lm.ArraysCache) for layer in layers)
+
+
+class Identity:
+    """An id that the caller vouches for."""
+
+    model: Any = None
+
+    def __init__(self, model_id: str) -> None:
+        self.id = self.name = model_id
+        self.ranks = Ranks()
+
+    def refresh(self) -> None:
+        """Brings `id` up to date."""
+
+
+class ModelIdentity(Identity):
+    """The id of a loaded model, or of this rank's shard of it."""
+
+    def __init__(self, model: Any, name: str | None, ranks: Ranks) -> None:
+        self._digest = ModelDigest(model)
+        self._first_digest = self._digest.value
+        self._is_revised = _batches_may_have_spoiled(model)
+        self.model, self.ranks, self.id = model, ranks, self._revised(self._digest.value)
+        if name is None:
+            size = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
+            name = f"{getattr(model, 'model_type', type(model).__name__)}-{max(size // MIB, 1)}MiB"
+        self.name = name
+        if ranks.size > 1:
+            # A rank's rows depend on every other rank's weights too.
+            everyone = hashlib.sha256(ranks.gather(list(bytes.fromhex(self.id))).tobytes()).hexdigest()
+            shard = f"rank {ranks.rank} of {ranks.size}"
+            self.id, self.name = f"{everyone} {shard}", f"{name} ({shard})"
+
+    def _revised(self, digest: str) -> str:
+        return hashlib.sha256(f"{digest} {REVISION}".encode()).hexdigest() if self._is_revised else digest
+
+    def refresh(self) -> None:
+        digest = self._digest.current()
+        if self.ranks.size == 1:
+            self.id = self._revised(digest)
+        elif digest != self._first_digest:  # The other ranks may not be making this call, so they cannot be asked.
+            raise InvalidInput("this sharded model has changed; call for_model again on every rank")

@@ -1,0 +1,1 @@
+"""The scheduler behind `kvstore-cli serve`, and the store for other servers."""

@@ -1,0 +1,211 @@
+"""mlx-lm as the scheduler's engine: its loader, chat templates, samplers and stop words.
+
+`ResponseGenerator._tokenize` is the one private name of mlx-lm's server that we use.
+"""
+
+import argparse
+import inspect
+import os
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx_lm
+from mlx_lm import server
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+from kvstore.errors import InvalidInput
+from kvstore_client.client import Client
+from kvstore_client.generation.sampling import Sampler, Token
+from kvstore_client.generation.stops import Prompt, opener_start
+from kvstore_client.identity.models import trace
+from kvstore_client.serving.requests import Request, Task
+from kvstore_client.store import ModelStore
+from kvstore_client.tokens import as_tokens
+
+DEFAULT_MODEL = "default_model"
+
+# What the engine and its handler call or override, with the parameters that they expect.
+_SEAMS = {
+    "ResponseGenerator._tokenize": ["self", "tokenizer", "request", "args"],
+    "ResponseGenerator.generate": ["self", "request", "generation_args", "progress_callback"],
+    "APIHandler.handle_completion": ["self", "request", "stop_words"],
+    "APIHandler.validate_model_parameters": ["self"],
+    "ModelProvider.load": ["self", "model_path", "adapter_path", "draft_model_path"],
+    "Vision": ["pixel_values", "starts", "cache_key"],
+    "Response": ["text", "token", "logprob", "finish_reason", "top_tokens"],
+    "make_stop_sequences": ["tokenizer", "stop_words"],
+    "make_text_state_machine": ["tokenizer", "stop_words"],
+}
+
+
+def check_version() -> None:
+    for name, parameters in _SEAMS.items():
+        found: Any = server
+        for step in name.split("."):
+            found = getattr(found, step, None)
+        if found is None or list(inspect.signature(found).parameters) != parameters:
+            raise InvalidInput(
+                f"`serve` does not fit mlx-lm {mlx_lm.__version__}, whose server has another {name}; "
+                "it is written for 0.32.2: pip install mlx-lm==0.32.2"
+            )
+
+
+class ModelPaths(NamedTuple):
+    model: str
+    adapter: str | None
+    draft: str | None
+
+
+def resolve_model(flags: argparse.Namespace, model: str, adapter: str | None, draft: str | None) -> ModelPaths:
+    """What a request means. The model of --model has --adapter-path under any name, unless the request gives one."""
+    if model == DEFAULT_MODEL and flags.model is None:
+        raise InvalidInput("the server was started without --model, so the request must name one")
+    if flags.model is not None and (model == DEFAULT_MODEL or os.path.realpath(model) == os.path.realpath(flags.model)):
+        model, adapter = flags.model, adapter or flags.adapter_path
+    return ModelPaths(model, adapter or None, flags.draft_model if draft == DEFAULT_MODEL else draft or None)
+
+
+class Body(NamedTuple):
+    """What mlx-lm's handler has read from a request."""
+
+    request: Any
+    arguments: Any
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+class _Reply:
+    """Sends the handler a GenerationContext, and then a Response for each token."""
+
+    def __init__(self, request: Request, tokenizer: Any, prompt: list[int], initial_state: str) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._arguments = request.body.arguments
+        stop_words = self._arguments.stop_words
+        self._stop_matcher = server.make_stop_sequences(tokenizer, stop_words).matcher()
+        self._detokenizer = tokenizer.detokenizer
+        self._count = 0
+        self._context = server.GenerationContext(
+            has_tool_calling=tokenizer.has_tool_calling,
+            has_thinking=tokenizer.has_thinking,
+            tool_parser=tokenizer.tool_parser,
+            text_sm=server.make_text_state_machine(tokenizer, stop_words),
+            initial_state=initial_state,
+            prompt=prompt,
+        )
+        request.send(self._context)
+
+    def begin(self, cached_tokens: int) -> None:
+        self._context.prompt_cache_count = cached_tokens
+
+    def add(self, token: Token) -> bool:
+        self._count += 1
+        finish_reason = "length" if self._count >= self._arguments.max_tokens else None
+        if self._stop_matcher.advance(token.id):
+            finish_reason = "stop"
+        else:
+            self._detokenizer.add_token(token.id)
+        if finish_reason:
+            self._detokenizer.finalize()
+        # Reading it would wait for the step that is running, so only a request that asks pays for that.
+        logprob = token.logprobs[token.id].item() if self._arguments.logprobs else 0.0
+        text = self._detokenizer.last_segment
+        self._request.send(server.Response(text, token.id, logprob, finish_reason, self._top_tokens(token.logprobs)))
+        return finish_reason is not None
+
+    def _top_tokens(self, logprobs: mx.array) -> tuple[dict[str, Any], ...]:
+        count = self._arguments.top_logprobs
+        if count <= 0:
+            return ()
+        best = mx.argpartition(-logprobs, kth=count - 1)[:count]
+        ids: Any = best.tolist()
+        values: Any = logprobs[best].tolist()
+        ranked = sorted(zip(ids, self._tokenizer.convert_ids_to_tokens(ids), values, strict=True), key=lambda t: -t[2])
+        return tuple({"id": number, "token": text, "logprob": value} for number, text, value in ranked)
+
+
+class MlxLmEngine:
+    def __init__(self, provider: Any, client: Client) -> None:
+        self._provider, self._client = provider, client
+        self._vocabulary_size = 0
+
+    def load(self, model: ModelPaths) -> ModelStore:
+        provider, flags = self._provider, self._provider.cli_args
+        try:
+            provider.load(*model)
+        except Exception as error:  # The hub, the file system and the model's own code each have their own errors.
+            names = ", ".join(filter(None, model))
+            raise InvalidInput(f"cannot load {names}: {_first_line(error)}") from None
+        store = self._client.for_model(
+            provider.model,
+            name=" + ".join(filter(None, (model.model, model.adapter))),
+            draft_model=provider.draft_model,
+            kv_bits=flags.kv_bits,
+            kv_group_size=flags.kv_group_size,
+            quantized_kv_start=flags.quantized_kv_start,
+            group=provider.pipeline_group or provider.tensor_group,
+        )
+        self._vocabulary_size = trace(provider.model, server.make_prompt_cache(provider.model), 1).shape[-1]
+        return store
+
+    def check_quantizing(self, store: ModelStore) -> None:
+        """Raises InvalidInput if the loaded model cannot run on the quantized cache that the flags ask for."""
+        settings = store.settings
+        for model in filter(lambda each: each is not None, (self._provider.model, self._provider.draft_model)):
+            try:
+                cache = server.make_prompt_cache(model)
+                trace(model, cache, 2)
+                cache = [settings.quantized(layer) for layer in cache]
+                trace(model, cache, 1)
+            except Exception as error:
+                flags = f"--kv-bits {settings.kv_bits} with --kv-group-size {settings.kv_group_size}"
+                raise InvalidInput(f"this model cannot run on {flags}: {_first_line(error)}") from None
+
+    def prepare(self, request: Request) -> Task:
+        provider, (completion, arguments) = self._provider, request.body
+        tokenizer = provider.tokenizer
+        tokenize = server.ResponseGenerator._tokenize  # It reads nothing of its object but this.
+        tokens, segments, kinds, initial_state, vision = tokenize(
+            SimpleNamespace(model_provider=provider), tokenizer, completion, arguments
+        )
+        if not tokens:
+            raise InvalidInput("the prompt is empty")
+        as_array = as_tokens(tokens)
+        prompt = Prompt(
+            tokens=as_array,
+            ids=as_tokens(vision.cache_key) if vision else as_array,
+            opener=opener_start(tokenizer, tokens),
+            system_end=len(segments[0]) if kinds[0] == "system" else 0,
+            embed_from=(lambda start: self._embed(tokens, vision, start)) if vision else None,
+        )
+        sampler = self._sampler(arguments, tokenizer)
+        reply = _Reply(request, tokenizer, tokens, initial_state)
+        return Task(prompt, sampler, reply, arguments.max_tokens, arguments.num_draft_tokens)
+
+    def _embed(self, tokens: list[int], vision: Any, start: int) -> mx.array | None:
+        images = [pixels for first, pixels in zip(vision.starts, vision.pixel_values, strict=True) if first >= start]
+        if not images:
+            return None
+        embeddings: mx.array = self._provider.model.embed_inputs(mx.array(tokens[start:]), pixel_values=images)
+        mx.eval(embeddings)
+        return embeddings
+
+    def _sampler(self, arguments: Any, tokenizer: Any) -> Sampler:
+        sampling, logits, size = arguments.sampling, arguments.logits, self._vocabulary_size
+        # MLX does not check indices, so such an id would write outside the logits, perhaps into another request's.
+        if outside := [token for token in logits.logit_bias or () if not 0 <= token < size]:
+            raise InvalidInput(f"logit_bias has the token {outside[0]}, and this model's are 0 to {size - 1}")
+        if sampling.temperature and sampling.top_k >= size:
+            raise InvalidInput(f"top_k must be less than this model's {size} tokens")
+        sample = make_sampler(
+            sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            min_p=sampling.min_p,
+            xtc_probability=sampling.xtc_probability,
+            xtc_threshold=sampling.xtc_threshold,
+            xtc_special_tokens=[*tokenizer.encode("\n"), *tokenizer.eos_token_ids],
+        )
+        return Sampler(sample, make_logits_processors(**vars(logits)), arguments.seed)

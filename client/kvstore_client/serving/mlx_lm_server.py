@@ -1,0 +1,222 @@
+"""mlx-lm's flags and HTTP handler, over our scheduler."""
+
+import argparse
+import functools
+import json
+import logging
+import queue
+import selectors
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import ThreadingHTTPServer
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import server
+
+from kvstore.errors import InvalidInput, KVStoreError
+from kvstore.limits import MAX_TEXT_CHARS
+from kvstore_client.client import Client
+from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
+from kvstore_client.ranks import Ranks
+from kvstore_client.serving.mlx_lm_engine import DEFAULT_MODEL, Body, MlxLmEngine, resolve_model
+from kvstore_client.serving.requests import End, Failure, Inbox, Progress, Request
+from kvstore_client.serving.scheduler import Limits, Scheduler
+
+log = logging.getLogger("kvstore_client")
+
+_HANG_UP_CHECK_SECONDS = 0.05
+_LEAST = {
+    "prefill_step_size": 1,
+    "prompt_concurrency": 1,
+    "decode_concurrency": 1,
+    "prompt_cache_size": 0,
+    "num_draft_tokens": 0,
+    "max_tokens": 1,
+    "temp": 0,
+    "top_p": 0,
+    "top_k": 0,
+    "min_p": 0,
+    "kv_bits": 1,
+    "kv_group_size": 1,
+    "quantized_kv_start": 0,
+    "port": 0,
+}
+_MOST = {"top_p": 1, "min_p": 1, "port": 65535}
+
+
+class _Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.status = failure.status
+
+
+class _Generator:
+    """What mlx-lm's handler takes for its ResponseGenerator. Each connection has its own."""
+
+    def __init__(self, flags: argparse.Namespace, inbox: Inbox, connection: socket.socket) -> None:
+        self.cli_args, self._inbox, self._connection = flags, inbox, connection
+        self.salt: str | None = None
+        self.is_streamed = False
+        self.failure_status: HTTPStatus | None = None
+        self._request: Request | None = None
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self._inbox.is_stopping
+
+    def generate(self, request: Any, generation_args: Any, progress_callback: Any = None) -> tuple[Any, Any]:
+        """The handler answers with an error only if this raises, so a reply that is not streamed is awaited here."""
+        wanted = generation_args.model
+        try:
+            model = resolve_model(self.cli_args, wanted.model, wanted.adapter, wanted.draft)
+            self._request = Request(model, Body(request, generation_args), self.salt, self.is_streamed)
+            self._inbox.submit(self._request)
+            events = self._events(self._request, progress_callback)
+            context = next(events)
+            return context, events if self.is_streamed else list(events)
+        except (_Failed, InvalidInput) as error:
+            self.failure_status = error.status if isinstance(error, _Failed) else HTTPStatus.BAD_REQUEST
+            raise
+
+    def _events(self, request: Request, report: Callable[[int, int], None]) -> Iterator[Any]:
+        assert request.events
+        with selectors.PollSelector() as selector:
+            selector.register(self._connection, selectors.EVENT_READ)
+            while True:
+                # A client that is not being written to would otherwise go unnoticed until its reply was complete.
+                if selector.select(0) and not self._connection.recv(1, socket.MSG_PEEK):
+                    raise ConnectionResetError("the client has hung up")
+                try:
+                    event = request.events.get(timeout=_HANG_UP_CHECK_SECONDS)
+                except queue.Empty:
+                    continue
+                if isinstance(event, End):
+                    self._request = None
+                    return
+                if isinstance(event, Failure):
+                    raise _Failed(event)
+                if isinstance(event, Progress):
+                    report(*event)
+                else:
+                    yield event
+
+    def close(self) -> None:
+        if self._request:
+            self._inbox.cancel(self._request)
+
+
+class _Handler(server.APIHandler):  # type: ignore[misc]
+    def __init__(
+        self, flags: argparse.Namespace, inbox: Inbox, fingerprint: str, connection: socket.socket, *rest: Any
+    ) -> None:
+        super().__init__(_Generator(flags, inbox, connection), connection, *rest, system_fingerprint=fingerprint)
+
+    def validate_model_parameters(self) -> None:
+        super().validate_model_parameters()
+        salt = self.body.get("cache_salt")
+        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_TEXT_CHARS):
+            raise ValueError(f"cache_salt must be text of 1 to {MAX_TEXT_CHARS} characters")
+        if self.body.get("n") not in (None, 1):
+            raise ValueError("n must be 1: send the request once for each answer, and its prompt is computed once")
+        if not isinstance(self.requested_draft_model, str | None):
+            raise ValueError("draft_model must be of type str")
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        """mlx-lm answers 404 to every request that fails."""
+        super().send_response(self.response_generator.failure_status or code, message)
+
+    def handle_completion(self, request: Any, stop_words: list[str]) -> None:
+        generator = self.response_generator
+        generator.salt, generator.is_streamed = self.body.get("cache_salt"), self.stream
+        try:
+            with suppress(ConnectionError):
+                try:
+                    super().handle_completion(request, stop_words)
+                except _Failed as failure:  # The stream's status is out already. OpenAI's clients raise on this event.
+                    error = {"message": str(failure), "code": int(failure.status)}
+                    self.wfile.write(f"data: {json.dumps({'error': error})}\n\n".encode())
+        finally:
+            generator.close()
+
+
+class _HttpServer(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, flags: argparse.Namespace, inbox: Inbox) -> None:
+        """It takes its port at once, and listens only when it is started."""
+        handler = functools.partial(_Handler, flags, inbox, server.get_system_fingerprint())
+        try:
+            found = socket.getaddrinfo(flags.host, flags.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            self.address_family, address = found[0][0], found[0][4]
+            super().__init__(address, handler, bind_and_activate=False)  # type: ignore[arg-type]
+            self.server_bind()
+        except OSError as error:
+            raise KVStoreError(f"cannot listen on {flags.host} port {flags.port}: {error.strerror}") from None
+
+    def start(self) -> None:
+        self.server_activate()
+        log.info("Starting httpd at %s on port %d...", *self.server_address[:2])
+        threading.Thread(target=self.serve_forever, name="kvstore-http", daemon=True).start()
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
+    for name, least in _LEAST.items():
+        value, most = getattr(flags, name), _MOST.get(name)
+        if value is not None and not (least <= value and (most is None or value <= most)):
+            allowed = f"{least} or more" if most is None else f"{least} to {most}"
+            raise InvalidInput(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
+    if flags.adapter_path and not flags.model:
+        raise InvalidInput("--adapter-path needs --model")
+    if not isinstance(flags.chat_template_args, dict):
+        raise InvalidInput("--chat-template-args must be a JSON object")
+
+
+def _load_default(scheduler: Scheduler, engine: MlxLmEngine, flags: argparse.Namespace) -> None:
+    store = scheduler.load(resolve_model(flags, DEFAULT_MODEL, None, DEFAULT_MODEL))
+    if flags.kv_bits:
+        engine.check_quantizing(store)
+
+
+def _run(client: Client, find_daemon: Callable[[], None], provider: Any) -> None:
+    """The scheduler gets the main thread, and the connections get the others."""
+    flags, ranks = provider.cli_args, Ranks(mx.distributed.init())
+    _check_flags(flags)
+    logging.getLogger("httpx").setLevel(max(logging.WARNING, logging.getLogger().level))  # The hub's requests.
+    inbox, engine = Inbox(ranks), MlxLmEngine(provider, client)
+    live = LiveCaches(flags.prompt_cache_size, flags.prompt_cache_bytes)
+    limits = Limits(
+        flags.prefill_step_size, flags.prompt_concurrency, max(flags.decode_concurrency, flags.prompt_concurrency)
+    )
+    scheduler = Scheduler(engine, inbox, live, limits, ranks)
+    http = _HttpServer(flags, inbox) if ranks.rank == 0 else None
+    if flags.model:
+        _load_default(scheduler, engine, flags)
+    find_daemon()
+    if ranks.size > 1:  # Each rank samples for itself, and all must draw the same tokens.
+        mx.random.seed(ranks.from_first(int(mx.random.randint(0, 2**31 - 1))))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(inbox, "is_stopping", True))
+    if http:
+        http.start()
+    try:
+        scheduler.run()
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Another Ctrl-C gives up on the saves.
+        client.link.saver.drain()
+        live.save_again()
+        client.close()
+
+
+def serve(client: Client, arguments: list[str], find_daemon: Callable[[], None]) -> None:
+    """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
+    # mlx-lm's `main` is the only way to its flags. It parses them, and calls this.
+    server.run = lambda host, port, provider: _run(client, find_daemon, provider)
+    # The daemon holds the older caches, so fewer need stay live than the stock ten.
+    sys.argv = ["kvstore-cli serve", "--prompt-cache-size", str(DEFAULT_SIZE), *arguments]
+    server.main()

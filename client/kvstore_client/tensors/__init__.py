@@ -1,0 +1,1 @@
+"""Cache objects to bytes and back, and changes to their buffers."""

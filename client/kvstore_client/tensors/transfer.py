@@ -1,0 +1,125 @@
+"""The client's half of a Get and of a Put."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from kvstore.errors import Damage, KVStoreError, Unavailable
+from kvstore.limits import CHUNK_BYTES
+from kvstore.pieces import serialize_piece
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.tensors.assembly import Assembly
+from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
+from kvstore_client.tensors.snapshot import Snapshot
+from kvstore_client.transport.connection import Exchange, Response
+from kvstore_client.transport.link import Link
+
+
+class Unusable(Damage):
+    """What was delivered for a length cannot be trusted."""
+
+    def __init__(self, length: int, cause: Damage) -> None:
+        super().__init__(f"what was stored at token {length} is damaged: {cause}")
+        self.length = length
+
+
+class RowsMissing(KVStoreError):
+    """The daemon lacks rows before those of a snapshot. It has the first `length`."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(f"the daemon no longer has the rows from token {length} on")
+        self.length = length
+
+
+class Delivery(NamedTuple):
+    plan: pb.Plan
+    cache: Any
+    """None on a miss."""
+    tier: "pb.Tier"
+
+
+def _next_response(exchange: Exchange[Response], num_bytes: int) -> Response:
+    """Skips the responses that only say that the daemon is still working."""
+    while (response := exchange.receive(num_bytes)) is not None:
+        if response.WhichOneof("step"):
+            return response
+    raise Unavailable("it ended the call early")
+
+
+def _stretch_of(piece: pb.Piece, parts: Sequence[pb.Part]) -> Stretch:
+    data = np.frombuffer(piece.data, np.uint8)
+    if xxhash.xxh3_64_intdigest(data.data) != piece.xxh3:
+        raise Damage("a piece fails its checksum")
+    return Stretch.of(parts[piece.part], piece.offset, data)
+
+
+def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like: Any) -> Delivery:
+    """`room_after` gives the spare rows for a hit of some length. Raises Unavailable or Unusable."""
+    with link.get() as exchange:
+        mappings, missed = exchange.mappings, link.unreported_misses
+        start = pb.GetStart(query=query, session=mappings.id if mappings else b"", misses_while_away=missed)
+        exchange.send([pb.GetRequest(start=start)])
+        response = _next_response(exchange, len(query.tokens))
+        link.unreported_misses = max(link.unreported_misses - missed, 0)
+        try:
+            while not response.HasField("done"):
+                if response.HasField("plan"):
+                    plan = response.plan
+                    assembly = Assembly(plan, room_after(plan.length), like)
+                    awaited = sum(part.size for part in assembly.parts)
+                elif response.HasField("lease") and mappings:
+                    stretches = leased_stretches(assembly.tracks, assembly.parts, response.lease, mappings.segment)
+                    copy(assembly.tracks, stretches, into_cache=True)
+                    exchange.send([pb.GetRequest(copied=True)])
+                    awaited -= sum(stretch.data.size for stretch in stretches)
+                else:
+                    stretch = _stretch_of(response.piece, assembly.parts)
+                    copy(assembly.tracks, [stretch], into_cache=True)
+                    awaited -= stretch.data.size
+                response = _next_response(exchange, CHUNK_BYTES)
+            if awaited:
+                raise Damage("bytes are missing")
+            return Delivery(plan, assembly.finish() if plan.length else None, response.done)
+        except Damage as error:
+            raise Unusable(plan.length, error) from error
+
+
+def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
+    buffer = np.empty(CHUNK_BYTES, np.uint8)
+    for index, part in enumerate(parts):
+        for offset in range(0, part.size, CHUNK_BYTES):
+            data = buffer[: part.size - offset]
+            copy(tracks, [Stretch.of(part, offset, data)], into_cache=False)
+            yield serialize_piece(pb.PutRequest, index, offset, data.data)
+
+
+def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot) -> pb.PutResult:
+    """Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses."""
+    with link.put() as exchange:
+        mappings = exchange.mappings
+        start = pb.PutStart(
+            model=model,
+            tokens=tokens,
+            layout=snapshot.layout,
+            checkpoint=None if snapshot.rows_only else snapshot.checkpoint,
+            session=mappings.id if mappings else b"",
+            rows_only=snapshot.rows_only,
+        )
+        exchange.send([pb.PutRequest(start=start)])
+        wanted = _next_response(exchange, len(tokens)).wanted
+        parts = list(wanted.parts)
+        for part in parts:
+            if part.track == 0 and not part.state and part.start < snapshot.first_row:
+                raise RowsMissing(part.start)
+        check_parts(snapshot.tracks, parts, complete=False)
+        in_flight = 0
+        if not wanted.leased:
+            exchange.send(_pieces(snapshot.tracks, parts))
+            in_flight = max((part.size for part in parts), default=0)
+        while (response := _next_response(exchange, in_flight)).HasField("lease") and mappings:
+            stretches = leased_stretches(snapshot.tracks, parts, response.lease, mappings.segment)
+            copy(snapshot.tracks, stretches, into_cache=False)
+            exchange.send([pb.PutRequest(copied=True)])
+        return response.result

@@ -1,0 +1,58 @@
+"""The daemon's verbs, with their types."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.transport.connection import Connection, Exchange
+from kvstore_client.transport.saver import Saver
+
+
+class Link:
+    """All that one client's stores share. Each verb raises Unavailable if the daemon cannot serve it."""
+
+    def __init__(self, connection: Connection, shared_memory: bool) -> None:
+        self.connection = connection
+        self.shared_memory = shared_memory
+        self.saver = Saver()
+        self.misses: Counter[str] = Counter()
+        self.unreported_misses = 0
+        """Gets that did not reach the daemon. The next one that does reports them."""
+
+    def get(self) -> AbstractContextManager[Exchange[pb.GetResponse]]:
+        return self.connection.exchange("/kvstore.v1.KVStore/Get", pb.GetResponse, self.shared_memory)
+
+    def put(self) -> AbstractContextManager[Exchange[pb.PutResponse]]:
+        return self.connection.exchange("/kvstore.v1.KVStore/Put", pb.PutResponse, self.shared_memory)
+
+    def lookup(self, query: pb.Query) -> pb.LookupResponse:
+        response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)
+        return response
+
+    def evict(self, request: pb.EvictRequest) -> pb.EvictResponse:
+        response: pb.EvictResponse = self.connection.call_patiently(lambda stub: stub.Evict, request)
+        return response
+
+    def flush(self, timeout: float = 3600) -> pb.FlushResponse:
+        response: pb.FlushResponse = self.connection.call_patiently(lambda stub: stub.Flush, pb.FlushRequest(), timeout)
+        return response
+
+    def stats(self) -> pb.StatsResponse:
+        response: pb.StatsResponse = self.connection.call_patiently(lambda stub: stub.Stats, pb.StatsRequest())
+        return response
+
+    def list(self, name: str) -> pb.ListResponse:
+        response: pb.ListResponse = self.connection.call_patiently(lambda stub: stub.List, pb.ListRequest(name=name))
+        return response
+
+    def pin(self, request: pb.PinRequest) -> pb.PinResponse:
+        response: pb.PinResponse = self.connection.call_patiently(lambda stub: stub.Pin, request)
+        return response
+
+    def resize(self, request: pb.ResizeRequest) -> pb.ResizeResponse:
+        response: pb.ResizeResponse = self.connection.call_patiently(lambda stub: stub.Resize, request)
+        return response
+
+    def check(self) -> Iterator[pb.CheckProgress]:
+        return self.connection.stream(lambda stub: stub.Check, pb.CheckRequest())

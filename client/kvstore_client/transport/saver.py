@@ -1,0 +1,94 @@
+"""Runs saves off the generation loop."""
+
+import atexit
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+from kvstore.limits import GIB
+from kvstore_client.results import Saved
+
+log = logging.getLogger("kvstore_client")
+
+_MAX_WAITING_BYTES = 2 * GIB
+_savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
+
+
+class _Job(NamedTuple):
+    save: Callable[[], Saved]
+    held_bytes: int
+    done: Future[Saved]
+
+
+class Saver:
+    """One thread that runs saves in order.
+
+    A save keeps its buffers alive while it waits. Past a bound on those bytes the oldest are skipped.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        _savers.add(self)
+
+    def _reset(self) -> None:
+        self._waiting: deque[_Job] = deque()
+        self._lock = threading.Lock()
+        self._running = False
+        self.latest: Future[Saved] | None = None
+        """When this is done, so is every save that was submitted before it."""
+
+    def submit(self, save: Callable[[], Saved], held_bytes: int) -> Future[Saved]:
+        """The future never raises, and is done only when the save has let go of its buffers."""
+        done: Future[Saved] = Future()
+        skipped = []
+        with self._lock:
+            self._waiting.append(_Job(save, held_bytes, done))
+            self.latest = done
+            while len(self._waiting) > 1 and sum(job.held_bytes for job in self._waiting) > _MAX_WAITING_BYTES:
+                skipped.append(self._waiting.popleft().done)
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="kvstore-saver", daemon=True).start()
+        for future in skipped:
+            log.info("skipped a save: the store is behind")
+            future.set_result(Saved(0, 0, "the store is behind"))
+        return done
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Waits for the saves that have been submitted so far."""
+        if self.latest:
+            wait([self.latest], timeout)
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._running = False
+                    return
+                save, _, done = self._waiting.popleft()
+            try:
+                saved = save()
+            except Exception as error:
+                log.warning("a cache was not saved: %s", error)
+                saved = Saved(0, 0, str(error))
+            del save  # Also before a drain returns: freeing MLX arrays while the interpreter exits aborts it.
+            done.set_result(saved)
+
+
+def _drain_all() -> None:
+    for saver in list(_savers):
+        saver.drain()
+
+
+def _after_fork() -> None:
+    for saver in _savers:
+        saver._reset()
+
+
+atexit.register(_drain_all)
+os.register_at_fork(after_in_child=_after_fork)
