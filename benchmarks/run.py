@@ -6,6 +6,7 @@ import sys
 
 import mlx.core as mx
 
+import chats
 import restores
 import saves
 import scale
@@ -26,6 +27,9 @@ BENCHMARKS = {
     "start": scale.start,
     "agent": workload.agent,
     "serve": serving.serve,
+    "chat": chats.serve,
+    "generate": chats.generate,
+    "growth": chats.growth,
     "shared": serving.shared,
 }
 

@@ -159,7 +159,7 @@ def test_generation_finishes_whatever_the_daemon_does(caplog, monkeypatch):
     model, tokenizer, tokens = tiny.model("llama"), tiny.tokenizer(), prompt(60)
     expected = [response.token for response in mlx_lm.stream_generate(model, tokenizer, tokens, 5)]
     daemon = Daemon()
-    client = daemon.client(timeout=1)
+    client = daemon.client(timeout=1, live_bytes=0)  # Each turn depends on the daemon.
     store = client.for_model(model)
 
     def reason():

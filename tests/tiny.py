@@ -118,7 +118,7 @@ def build(family, seed=0, **changes):
 model = functools.cache(build)
 
 
-def _characters(thinking):
+def characters(thinking=False):
     """One token for each ASCII character."""
     vocabulary = {chr(code): code for code in range(3, 128)} | {"\0": 0, "<eos>": EOS}
     vocabulary |= {"<think>": THINK, "</think>": END_THINK} if thinking else {"\1": 1, "\2": 2}
@@ -134,7 +134,7 @@ def _characters(thinking):
 @functools.cache
 def tokenizer(thinking=False):
     """Its end token is one that no model can produce, so replies have the length asked for."""
-    return TokenizerWrapper(_characters(thinking))
+    return TokenizerWrapper(characters(thinking))
 
 
 def save(family, folder, seed=0, **changes):
@@ -145,7 +145,7 @@ def save(family, folder, seed=0, **changes):
     weights["lm_head.weight"] = weights["lm_head.weight"] * letters
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config(family, **changes)))
-    _characters(False).save_pretrained(folder)
+    characters().save_pretrained(folder)
     return folder
 
 
@@ -167,13 +167,13 @@ def save_vision_model(folder):
     vision = {"vision_config": {"patch_size": 14}, "processor_type": "muse_spark", "model_file": "vision.py"}
     save("gemma3_text", folder, vocab_size=130, **vision)
     (folder / "vision.py").write_text(_VISION_MODEL)
-    characters = _characters(False)
-    characters.add_tokens(["<|patch|>"])
+    patched = characters()
+    patched.add_tokens(["<|patch|>"])
     parts = "{% for p in m.content %}{{ p.text or '<|patch|>' }}{% endfor %}"
-    characters.chat_template = TEMPLATE.replace(
+    patched.chat_template = TEMPLATE.replace(
         "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
     )
-    characters.save_pretrained(folder)
+    patched.save_pretrained(folder)
     return folder
 
 

@@ -29,29 +29,14 @@ class Start:
     reason: Reason
 
 
-@dataclass(frozen=True)
-class Policy:
-    """How a caller uses the live caches."""
-
-    goes_back_alone: bool = True
-    """Whether a live cache may serve an earlier length than its own without the daemon's saying that it has that."""
-    returns_caches: bool = True
-    """If a cache may never come back, one that the daemon lacks is copied and not handed over."""
-    hit_log_level: int = logging.DEBUG
-
-
 class _Search:
     """Under a distributed launch every branch here is taken on numbers that the ranks have agreed on."""
 
-    def __init__(
-        self, live: LiveCaches, scope: Scope, prompt: Tokens, running: Collection[Conversation], policy: Policy
-    ) -> None:
+    def __init__(self, live: LiveCaches, scope: Scope, prompt: Tokens, running: Collection[Conversation]) -> None:
         self._live, self._scope, self._prompt = live, scope, prompt
         self.source = live.take(scope, prompt, running)
         self.is_idle = self.source is not None and self.source not in running
         reach = self.source.reach(prompt) if self.source else 0
-        if self.source and reach < len(self.source.ids) and not policy.goes_back_alone:
-            reach = 0
         self._state = self.source.state_at(reach) if self.source and reach else None
         self._reach = scope.ranks.same_or_zero(0 if self._state is None else reach)
         self._shared = scope.ranks.least(common_length(self.source.ids, prompt) if self.source else 0)
@@ -111,16 +96,18 @@ def resume(
     scope: Scope,
     prompt: Tokens,
     new_cache: Callable[[], Cache],
-    policy: Policy,
+    *,
     running: Collection[Conversation] = (),
+    may_not_return: bool = False,
+    hit_log_level: int = logging.DEBUG,
 ) -> tuple[Conversation, Start]:
     """A conversation of the caller's own, which holds as much of the prompt as can be had but for its last token.
 
     An idle conversation that the prompt continues is handed over. Of any other, idle or `running`, the part
-    that they share is copied.
+    that they share is copied. If the caller `may_not_return` the cache, one that the daemon lacks is only copied.
     """
     started = time.perf_counter()
-    search = _Search(live, scope, prompt, running, policy)
+    search = _Search(live, scope, prompt, running)
     found, shares_buffers = search.run()
     source, length = search.source, found.length
     backup = Backup(scope, length if found.tier else 0)
@@ -128,7 +115,7 @@ def resume(
         backup.stored_rows = min(source.backup.stored_rows, length)
     is_handed_over = False
     if source and search.is_idle:
-        is_handed_over = source.is_continued_by(prompt) and (policy.returns_caches or not source.backup.has_failed)
+        is_handed_over = source.is_continued_by(prompt) and not (may_not_return and source.backup.has_failed)
         if not is_handed_over:
             live.keep(source)
     if source and is_handed_over:
@@ -139,6 +126,6 @@ def resume(
     elif shares_buffers:
         move_to_new_buffers(found.cache, length + search.room_after(length))
     where = found.tier.upper() if found.tier else "live in this worker" if length else None
-    scope.report(len(prompt), length, where, time.perf_counter() - started, found.reason, policy.hit_log_level)
+    scope.report(len(prompt), length, where, time.perf_counter() - started, found.reason, hit_log_level)
     conversation = Conversation(scope, prompt[:length], found.cache if length else new_cache(), backup)
     return conversation, Start(length, found.matched, found.tier or ("ram" if length else None), found.reason)

@@ -19,7 +19,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.decoding import decode_alone
 from kvstore_client.generation.live import LiveCaches
-from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, Policy, Start, resume
+from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, Start, resume
 from kvstore_client.generation.sampling import Processor, Sample, Sampler, Token
 from kvstore_client.generation.stops import Prompt, opener_start
 from kvstore_client.generation.turn import DEFAULT_STEP_SIZE, Runner, Turn
@@ -30,9 +30,6 @@ from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Image, Tokens, as_tokens, negative_id, with_images
 
 Progress = Callable[[int, int], None]
-
-# A repeated or edited prompt is a question to the store, so its reason and its tier are the daemon's.
-_POLICY = Policy(goes_back_alone=False)
 
 
 @dataclass
@@ -161,9 +158,7 @@ def _begin(runner: Runner, scope: Scope, live: LiveCaches, prompt: Prompt, optio
     scope.link.saver.drain(SAVE_WAIT_SECONDS)
     with mx.stream(options.stream):
         new_cache = functools.partial(runner.settings.new_cache, runner.model)
-        conversation, start = resume(
-            live, scope, prompt.ids, lambda: list(options.prompt_cache or new_cache()), _POLICY
-        )
+        conversation, start = resume(live, scope, prompt.ids, lambda: list(options.prompt_cache or new_cache()))
     sampler = Sampler(options.sampler, options.logits_processors)
     return _Run(Turn(runner, prompt, conversation, start.matched, sampler), live, options), start
 
@@ -218,9 +213,7 @@ def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, report:
     """Computes and stores all of a prompt. Returns how many of its tokens were there already."""
     scope.link.saver.drain(SAVE_WAIT_SECONDS)
     # Resuming leaves a last token for the model. This one is never computed.
-    conversation, start = resume(
-        live, scope, np.append(ids, 0), lambda: runner.settings.new_cache(runner.model), _POLICY
-    )
+    conversation, start = resume(live, scope, np.append(ids, 0), lambda: runner.settings.new_cache(runner.model))
     turn = Turn(runner, Prompt(ids, ids, opener=len(ids)), conversation, 0, None)
     turn.stops.pop(len(ids), None)
     run = _Run(turn, live, Options(prompt_progress_callback=report))

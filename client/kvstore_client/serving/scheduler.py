@@ -21,7 +21,7 @@ from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches, best_source
-from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, Policy, resume
+from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, resume
 from kvstore_client.generation.sampling import Token
 from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH
 from kvstore_client.generation.turn import Runner, Turn
@@ -179,8 +179,8 @@ class Scheduler:
             job.scope,
             job.prompt.ids,
             lambda: runner.settings.new_cache(runner.model),
-            Policy(hit_log_level=logging.INFO),
-            self._running(),
+            running=self._running(),
+            hit_log_level=logging.INFO,
         )
         job.turn, job.leader = Turn(runner, job.prompt, conversation, start.matched, job.task.sampler), None
         self._waiting.remove(job)
