@@ -36,6 +36,7 @@ BENCHMARKS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"no benchmark is called {unknown.pop()!r}; there are {', '.join(BENCHMARKS)}")
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # It warns of the model without arithmetic in every process.
     OUTPUT.mkdir(parents=True, exist_ok=True)
     (OUTPUT / "results.md").write_text("")
     default_pool_bytes = mx.set_cache_limit(WARM_POOL_BYTES)

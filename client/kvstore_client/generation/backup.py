@@ -87,6 +87,10 @@ class Backup:
             waiting.remove(min(waiting[:-1], key=lambda each: each.role == pb.Checkpoint.BRANCH))
         self._checkpoints = waiting
 
+    def skip_intervals(self) -> None:
+        """Before another checkpoint is taken. Large ones that would only resume a prefill are not worth the memory."""
+        self._checkpoints = [each for each in self.waiting if not (each.is_interval and each.nbytes > _SLICE_BYTES)]
+
     def advance(self, ids: Tokens, cache: Cache, check: Check, patience: float = 0, in_prefill: bool = False) -> None:
         """Sends the next slice if the last has arrived, and goes on for up to `patience` seconds.
 

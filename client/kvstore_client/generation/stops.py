@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +17,14 @@ _USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
 
-Stops = dict[int, pb.Checkpoint.Role]
+
+class Stop(NamedTuple):
+    role: pb.Checkpoint.Role = pb.Checkpoint.TURN
+    is_interval: bool = False
+    """It is there so that a long prefill that is killed resumes, and not because prompts part there."""
+
+
+Stops = dict[int, Stop]
 """The lengths at which a prefill takes a checkpoint."""
 
 
@@ -45,13 +52,14 @@ def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:
 def plan_stops(prompt: Prompt, start: int, matched: int, step_size: int, cuts_anywhere: bool) -> Stops:
     """For a prefill from `start`, of a prompt that shares `matched` tokens with a stored one."""
     ids, opener = prompt.ids, prompt.opener
-    interval = step_size * _STEPS_BETWEEN_SAVES  # So that a long prefill that is killed resumes.
-    stops = dict.fromkeys([*range(start + interval, opener - step_size, interval), opener], pb.Checkpoint.TURN)
+    interval = step_size * _STEPS_BETWEEN_SAVES
+    stops = dict.fromkeys(range(start + interval, opener - step_size, interval), Stop(is_interval=True))
+    stops[opener] = Stop()
     if not cuts_anywhere:
         last_image = np.flatnonzero((ids[1:] < 0) & (ids[:-1] >= 0))[-1:] + 1
         # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
-        forks = dict.fromkeys([*last_image.tolist(), matched], pb.Checkpoint.TURN)
-        forks[prompt.system_end] = pb.Checkpoint.BRANCH
-        stops |= {at: role for at, role in forks.items() if start + TOKENS_WORTH_A_BRANCH <= at < opener}
-    stops = {before_image(ids, at): role for at, role in stops.items()}
-    return {at: role for at, role in stops.items() if at > start}
+        forks = dict.fromkeys([*last_image.tolist(), matched], Stop())
+        forks[prompt.system_end] = Stop(pb.Checkpoint.BRANCH)
+        stops |= {at: stop for at, stop in forks.items() if start + TOKENS_WORTH_A_BRANCH <= at < opener}
+    stops = {before_image(ids, at): stop for at, stop in stops.items()}
+    return {at: stop for at, stop in stops.items() if at > start}

@@ -13,7 +13,7 @@ from mlx_lm.models import cache as lm
 from mlx_lm.utils import does_model_support_input_embeddings
 
 from kvstore.errors import InvalidInput
-from kvstore.limits import MIB
+from kvstore.limits import KIB, MIB
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.generation.backup import Backup, Check
 from kvstore_client.generation.checkpoints import Checkpoint, State, cache_at, state_bytes, state_of
@@ -31,6 +31,9 @@ log = logging.getLogger("kvstore_client")
 DEFAULT_STEP_SIZE = 2048
 _SHARE_OF_PREFILL_FOR_SAVES = 0.1
 _POOL_BYTES = 64 * MIB
+_LARGE_RING_BYTES = 256 * KIB
+# A reply that ends sooner is saved from its own buffers, with no copy.
+_SECONDS_BEFORE_SAVING_IN_A_REPLY = 0.5
 _MARKS = 2
 _MARK_BYTES = 320 * MIB
 
@@ -50,6 +53,15 @@ class Drawn(NamedTuple):
 
     token: mx.array
     logprobs: mx.array
+
+
+def _evaluate_step(cache: Cache, states: list[State]) -> None:
+    """MLX computes outputs last. Asked for all at once, it would hold each ring's whole step until the end."""
+    copies = [[state[index] for state in states if state[index]] for index, _ in enumerate(layers.leaves(cache))]
+    for layer, earlier in zip(layers.leaves(cache), copies, strict=True):
+        if layers.is_ring(layer) and layer.nbytes >= _LARGE_RING_BYTES:
+            mx.async_eval([each.state for each in (layer, *earlier)])
+    layers.evaluate([*cache, *(each for earlier in copies for each in earlier)])
 
 
 class Turn:
@@ -76,6 +88,7 @@ class Turn:
         self._rewinds = ranks.all(layers.rewinds(cache))
         self._is_float = ranks.any(settings.will_quantize(cache))
         self._marks: deque[Checkpoint] = deque(maxlen=_MARKS)
+        self._first_token_at: float | None = None
         self._context: mx.array | None = None
         self._embeddings = prompt.embed_from(self.length) if prompt.embed_from else None
         self.draft_length = self.length
@@ -159,10 +172,12 @@ class Turn:
             self.forward_draft(inputs, room)
         states = {stop: state_of(conversation.cache, end - stop) for stop in sorted(self.stops) if start < stop <= end}
         layers.drop_fronts(conversation.cache)
-        layers.evaluate([*conversation.cache, *(layer for state in states.values() for layer in state if layer)])
+        if states:
+            conversation.backup.skip_intervals()
+        _evaluate_step(conversation.cache, list(states.values()))
         conversation.ids = self.prompt.ids[:end]
         for stop, state in states.items():
-            conversation.backup.add(Checkpoint(stop, self.stops[stop], state))
+            conversation.backup.add(Checkpoint(stop, self.stops[stop].role, state, self.stops[stop].is_interval))
         if self._quantizes_in_prefill and end >= self._float_end:
             self.quantize_if_due()
         if mx.get_cache_memory() > _POOL_BYTES:
@@ -214,7 +229,9 @@ class Turn:
     def after_decoding_alone(self) -> None:
         self.quantize_if_due()
         conversation = self.conversation
-        if self.reply:  # Not before the first token is out.
+        if self._first_token_at is None:
+            self._first_token_at = time.monotonic() if self.reply else None
+        elif time.monotonic() > self._first_token_at + _SECONDS_BEFORE_SAVING_IN_A_REPLY:
             conversation.backup.advance(conversation.ids, conversation.cache, self.runner.check)
 
     def mark(self, state: State, cache_bytes: int) -> None:

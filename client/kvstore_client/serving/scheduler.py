@@ -18,12 +18,11 @@ from http import HTTPStatus
 import mlx.core as mx
 
 from kvstore.errors import InvalidInput
-from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches, best_source
 from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, resume
 from kvstore_client.generation.sampling import Token
-from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH
+from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH, Stop
 from kvstore_client.generation.turn import Runner, Turn
 from kvstore_client.ranks import Ranks
 from kvstore_client.serving.decoder import Decoder, Lost, Seat
@@ -155,7 +154,7 @@ class Scheduler:
         if self._ranks.least(max(stored, self._reach(job))) + TOKENS_WORTH_A_BRANCH > shared:
             return False
         job.leader, job.shared, job.save_deadline = leader, shared, None
-        leader.turn.stops.setdefault(shared, pb.Checkpoint.TURN)
+        leader.turn.stops[shared] = Stop(leader.turn.stops.get(shared, Stop()).role)
         return True
 
     def _reach(self, job: Job) -> int:
