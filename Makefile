@@ -13,7 +13,7 @@ demo: .venv/.run
 
 test: lint .tools/mlx-lm-0.31.3
 	$(BIN)/pytest -n 2 --dist loadgroup
-	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/test_codecs.py
+	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,19 +1,16 @@
 """One long conversation, through `kvstore-cli serve` and `stream_generate`, beside mlx-lm's own."""
 
 import json
-import sys
 import tempfile
 import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 import filler
 import tiny
 from common import MIB, Times, table, timed, tokens_for
-from harness import Daemon, python
+from harness import Daemon, private_bytes, python
 from servers import Server
 
 FIRST, GROWTH, TURNS, REPLY = 12_000, 200, 6, 8
@@ -25,14 +22,6 @@ LAYOUTS = {
     "4-bit": ({}, FOUR_BITS),
 }
 BUDGETS = ("--budget", "4G", "--disk-budget", "20G")
-
-
-def private_bytes(pid):
-    """The process's own memory, without files and the daemon's segments."""
-    if sys.platform == "linux":
-        status = Path(f"/proc/{pid}/status").read_text()
-        return int(status.split("RssAnon:")[1].split()[0]) * 1024
-    return psutil.Process(pid).memory_info().rss
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import os
 import resource
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -91,3 +92,26 @@ def client(request, common_daemon):
 @pytest.fixture
 def store(client):
     return client.for_id("model")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives the folder of a tiny model."""
+    import tiny
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family, seed=0, **changes):
+        path = root / "-".join(map(str, [family, seed, *changes.values()]))
+        return path if path.exists() else tiny.save(family, path, seed, **changes)
+
+    return folder
+
+
+@pytest.fixture
+def launch():
+    """Starts a server, which is killed after the test."""
+    from servers import Server
+
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Server(*args, **options))

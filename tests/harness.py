@@ -11,6 +11,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+
 from kvstore.options import resolve
 from kvstore.store import Config, Store
 from kvstore.v1 import kvstore_pb2 as pb
@@ -35,6 +37,13 @@ def until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def private_bytes(pid):
+    """A process's own memory. On Linux that is without mapped files and shared segments."""
+    if sys.platform == "linux":
+        return int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+    return psutil.Process(pid).memory_info().rss
 
 
 def short_folder():
@@ -98,7 +107,8 @@ class Site:
     def cli(self, *arguments, **options):
         command = [BIN / "kvstore-cli", "--address", self.address, *map(str, arguments)]
         options.setdefault("input", "")
-        return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+        options.setdefault("timeout", 200)
+        return subprocess.run(command, capture_output=True, text=True, **options)
 
     def remove(self):
         for client in self._clients:
@@ -147,7 +157,6 @@ class Daemon(Site):
     def memory_bytes(self):
         """Anonymous memory, and the pages of its shared segments whoever touched them. Linux only."""
         proc = Path(f"/proc/{self.process.pid}")
-        anonymous = next(row for row in (proc / "status").read_text().splitlines() if row.startswith("RssAnon"))
         segments = {}
         for descriptor in (proc / "fd").iterdir():
             try:
@@ -156,7 +165,7 @@ class Daemon(Site):
                     segments[stat.st_ino] = stat.st_blocks * 512
             except FileNotFoundError:
                 continue
-        return int(anonymous.split()[1]) * 1024 + sum(segments.values())
+        return private_bytes(self.process.pid) + sum(segments.values())
 
     def __enter__(self):
         return self.start()

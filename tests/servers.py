@@ -1,5 +1,6 @@
 """OpenAI-compatible servers, ours and the stock one, for tests and benchmarks."""
 
+import json
 import os
 import socket
 import subprocess
@@ -11,6 +12,24 @@ import openai
 import pytest
 
 from harness import BIN, free_port, until
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def ring_of_two(folder):
+    """The environments of two ranks on loopback."""
+    (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
+    return [{"MLX_HOSTFILE": str(folder / "hosts.json"), "MLX_RANK": str(rank)} for rank in range(2)]
 
 
 class Answer(NamedTuple):

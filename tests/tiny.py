@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -95,6 +96,37 @@ CONFIGS = {
     },
     "phi3": {},  # It has no make_cache, so mlx-lm honours max_kv_size.
 }
+SELF_REWRITING = {
+    "gemma3n": {
+        "text_config": BASE
+        | {
+            "model_type": "gemma3n_text",
+            "num_kv_shared_layers": 0,
+            "vocab_size_per_layer_input": 128,
+            "sliding_window": 32,
+            "rope_local_base_freq": 10000.0,
+            "final_logit_softcapping": 30.0,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "activation_sparsity_pattern": [0.0, 0.0],
+            "hidden_size_per_layer_input": 16,
+            "altup_num_inputs": 2,
+            "altup_coef_clip": 120.0,
+            "altup_correct_scale": True,
+            "altup_active_idx": 0,
+            "laurel_rank": 8,
+        }
+    },
+    "plamo3": {"window_size": 32, "sliding_window_pattern": 2},
+}
+"""Families that change their own attributes as they run."""
+_WITH_SINKS = {
+    "gpt_oss": {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+        "sliding_window": 32,
+        "max_position_embeddings": 131072,
+    }
+}
 THINK, END_THINK, EOS = 1, 2, 128
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -103,7 +135,7 @@ TEMPLATE = (
 
 
 def config(family, **changes):
-    return BASE | CONFIGS[family] | {"model_type": family} | changes
+    return BASE | (CONFIGS | SELF_REWRITING | _WITH_SINKS)[family] | {"model_type": family} | changes
 
 
 def build(family, seed=0, **changes):
@@ -141,11 +173,23 @@ def save(family, folder, seed=0, **changes):
     """A folder that mlx_lm.load takes. The model writes only letters, which survive a trip through text."""
     folder.mkdir(parents=True)
     weights = dict(tree_flatten(build(family, seed, **changes).parameters()))
-    letters = mx.array([code < 128 and chr(code).isalpha() for code in range(len(weights["lm_head.weight"]))])[:, None]
-    weights["lm_head.weight"] = weights["lm_head.weight"] * letters
+    for head in [name for name in weights if name.endswith("head.weight")]:
+        weights[head] *= mx.array([code < 128 and chr(code).isalpha() for code in range(len(weights[head]))])[:, None]
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
     (folder / "config.json").write_text(json.dumps(config(family, **changes)))
     characters().save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, seed=0):
+    """For the llama."""
+    adapted, lora = build("llama", seed), {"rank": 2, "scale": 20.0, "dropout": 0.0}
+    adapted.freeze()
+    linear_to_lora_layers(adapted, 2, lora)
+    weights = {name: mx.random.normal(array.shape) for name, array in tree_flatten(adapted.trainable_parameters())}
+    folder.mkdir(exist_ok=True)
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
+    (folder / "adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
     return folder
 
 

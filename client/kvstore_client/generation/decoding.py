@@ -36,6 +36,10 @@ def sample(turns: Sequence[Turn], inputs: Sequence[mx.array], logits: mx.array) 
             turn.drawn = Drawn(turn.sampler.draw(row), row.squeeze(0))
         except Exception as error:
             errors[index] = error
+    if mx.default_device() == mx.cpu:
+        # A buffer that the last step is still reading would be copied, not updated. Metal bounds the work in
+        # flight by its bytes, and so those copies too. The CPU bounds it only by the number of operations.
+        mx.eval([drawn for drawn in fed if drawn])
     mx.async_eval([turn.drawn for turn in turns])
     outcomes: list[Outcome] = []
     for index, (turn, drawn) in enumerate(zip(turns, fed, strict=True)):

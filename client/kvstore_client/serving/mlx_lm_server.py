@@ -124,6 +124,9 @@ class _Handler(server.APIHandler):  # type: ignore[misc]
             raise ValueError(f"cache_salt must be text of 1 to {MAX_TEXT_CHARS} characters")
         if self.body.get("n") not in (None, 1):
             raise ValueError("n must be 1: send the request once for each answer, and its prompt is computed once")
+        stop = self.body.get("stop") or []
+        if not (isinstance(stop, str | list) and all(isinstance(word, str) for word in stop)):
+            raise ValueError("stop must be text, or a list of texts")
         if not isinstance(self.requested_draft_model, str | None):
             raise ValueError("draft_model must be of type str")
 

@@ -231,3 +231,14 @@ def test_parting_from_its_own_reply_leaves_no_lasting_checkpoint(daemon):
         history += [*reply[:18], 127 - (reply[18] == 127), *prompt(21, turn)]
     client.flush()
     assert len(store.lookup(history).lengths) <= 11  # Of the 31 that were saved along it.
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next"])
+def test_the_reply_is_saved_when_a_draft_model_cannot_be_used(daemon, family):
+    model, draft, tokens = tiny.model(family), tiny.model("llama"), prompt(60, 20)
+    with daemon.client() as client:
+        reply, _ = answer(client.for_model(model, draft_model=draft), tokens, 40)
+    follow_up, store = [*tokens, *reply, 9], daemon.client().for_model(model, draft_model=draft)
+    drafted, whole = store.get(follow_up).cache[-1], tiny.run(draft, follow_up[:-1])[-1]
+    assert mx.allclose(drafted.keys[:, :, :100], whole.keys[:, :, :100], atol=1e-4).item()
+    assert answer(store, follow_up) == (stock(model, follow_up), 100)

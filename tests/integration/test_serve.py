@@ -2,58 +2,28 @@
 
 import base64
 import io
-import json
 import os
 import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
-import mlx.core as mx
 import openai
 import PIL.Image
 import pytest
-from mlx.utils import tree_flatten
 from mlx_lm import server as lm_server
 from mlx_lm.models import cache as lm
-from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
-from harness import free_port, python, short_folder, until
+from harness import python, short_folder, until
 from kvstore_client import Client, InvalidInput, StorePromptCache
 from kvstore_client.serving import mlx_lm_engine
-from servers import Server, assert_same_answer
+from servers import assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
 FOUR_BITS = ("--kv-bits", 4, "--kv-group-size", 32, "--quantized-kv-start", 64, "--prefill-step-size", 64)
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-
-    def folder(family, seed=0):
-        path = root / f"{family}-{seed}"
-        return path if path.exists() else tiny.save(family, path, seed)
-
-    return folder
-
-
-@pytest.fixture
-def launch():
-    with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(Server(*args, **options))
 
 
 @pytest.mark.parametrize(
@@ -144,13 +114,7 @@ def test_a_running_chat_needs_no_restore_and_outlives_the_daemon(daemon, launch,
 
 
 def test_salts_swaps_adapters_and_drafts_each_have_their_own_caches(daemon, launch, saved, tmp_path):
-    model = tiny.build("llama")
-    model.freeze()
-    lora = {"rank": 2, "scale": 20.0, "dropout": 0.0}
-    linear_to_lora_layers(model, 2, lora)
-    weights = {name: mx.random.normal(a.shape) for name, a in tree_flatten(model.trainable_parameters())}
-    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
+    tiny.save_adapter(tmp_path)
     ours, messages = launch(saved("llama"), address=daemon.address), [SYSTEM, user("Hello")]
     variants = [
         {},
@@ -233,11 +197,6 @@ def test_the_adapter_alone(common_daemon):
     assert_same(restored, plain(tokens), 299)
     cache.trim_to(n_bytes=0)
     assert_same(cache.fetch_nearest_cache("hybrid", [*tokens, 1], salt="a")[0], hybrid(tokens))
-
-
-def ring_of_two(folder):
-    (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
-    return [{"MLX_HOSTFILE": str(folder / "hosts.json"), "MLX_RANK": str(rank)} for rank in range(2)]
 
 
 RANK = """

@@ -14,7 +14,7 @@ import pytest
 from mlx_lm.models import cache as lm
 
 from caches import assert_hit, heavy, plain, prompt, reach
-from harness import EVERYTHING, MIB, until
+from harness import EVERYTHING, MIB, python, until
 from kvstore.ram import memory
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.volume import Volume
@@ -277,3 +277,19 @@ def test_a_flood_of_puts_does_not_push_out_a_prompt_that_is_in_use(in_process, m
     for seed in range(1, 12):
         assert store.put(prompt(512, seed), noise(512))
         assert store.get(hot).tier == "ram"
+
+
+MANY_CLIENTS = """
+import resource, sys
+from caches import heavy, prompt
+from kvstore_client import Client
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+clients = [Client(sys.argv[1]) for _ in range(20)]
+print([client.for_id("model").get(prompt(60_001)).length for client in clients].count(60_000))
+"""
+
+
+def test_twenty_clients_fit_the_open_files_that_macos_allows(daemon):
+    tokens = prompt(60_001)[:-1]
+    assert daemon.store().put(tokens, heavy(tokens))
+    assert python(MANY_CLIENTS, daemon.address).communicate()[0] == "20\n"

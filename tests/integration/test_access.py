@@ -13,11 +13,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
+from test_faults import refusal
 
 from caches import assert_hit, plain, prompt, reach
 from harness import Daemon, free_port
 from kvstore_client import Client
-from test_faults import refusal
 
 TOKEN = "correct-horse-battery-staple"
 WITH_TOKEN = {"KVSTORE_TOKEN": TOKEN}
