@@ -27,6 +27,7 @@ BENCHMARKS = {
     "start": scale.start,
     "agent": workload.agent,
     "serve": serving.serve,
+    "concurrent": serving.concurrent,
     "chat": chats.serve,
     "generate": chats.generate,
     "growth": chats.growth,

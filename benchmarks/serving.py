@@ -1,11 +1,16 @@
 """`kvstore-cli serve` beside the stock server, and the shared tier beside bare reads."""
 
+import functools
+import itertools
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 import seaweed
+import tiny
 from common import (
     GIB,
     MODEL,
@@ -21,7 +26,7 @@ from common import (
     tokens_for,
 )
 from harness import Daemon
-from servers import Server
+from servers import Server, user
 
 
 def serve(_):
@@ -43,6 +48,54 @@ def serve(_):
         for name, times in (("First token on a miss", first), ("Each further token", per_token))
     ]
     table("Serving SmolLM2-135M, in ms", ["", "mlx_lm.server", "kvstore-cli serve", "Ratio"], rows)
+
+
+def _arrivals(server, text, max_tokens):
+    chunks = server.create([user(text)], max_tokens=max_tokens, stream=True, logit_bias={"2": -100})  # It never ends.
+    return [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
+
+
+def _eight_chats(server, max_tokens, numbers):
+    texts = [f"{next(numbers)} is my number. " + "Tell a long story. " * (1 + index % 3) for index in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        seconds, _ = timed(lambda: list(pool.map(lambda text: _arrivals(server, text, max_tokens), texts)))
+    return seconds
+
+
+def _wait_beside_a_prefill(server, numbers):
+    """The longest gap in a stream while a prompt of four steps comes in; and that prompt's longest step, alone."""
+
+    def long_prompt():
+        return [user(f"{next(numbers)} " + "Tell a long story. " * 430)]
+
+    server.await_listening()
+    body = {"messages": long_prompt(), "max_tokens": 1, "stream": True}
+    with server.api.chat.completions.with_streaming_response.create(model="default_model", **body) as response:
+        steps = [time.perf_counter() for line in response.iter_lines() if line.startswith(": keepalive")]
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(_arrivals, server, "Talk.", 1500)
+        time.sleep(0.1)
+        server.chat(long_prompt(), max_tokens=1)
+    return max(np.diff(stream.result())), max(np.diff(steps))
+
+
+def concurrent(_):
+    rows, waits, numbers = [], [], itertools.count(100)
+    with tempfile.TemporaryDirectory() as folder:
+        models = {"SmolLM2-135M": (MODEL, 24, 3)}
+        for family in ("llama", "gemma3_text", "qwen3_next"):
+            models[f"tiny {family}"] = (tiny.save(family, Path(folder, family)), 200, 9)
+        for name, (model, max_tokens, rounds) in models.items():
+            with Daemon() as daemon, Server(model, stock=True) as stock, Server(model, address=daemon.address) as ours:
+                chats = {each: functools.partial(_eight_chats, each, max_tokens, numbers) for each in (stock, ours)}
+                speeds = [8 * max_tokens / times.median for times in interleave(chats, rounds, 1).values()]
+                rows.append([name, *(f"{speed:,.1f}" for speed in speeds), f"{speeds[1] / speeds[0]:.0%}"])
+                if model != MODEL:
+                    cells = [_wait_beside_a_prefill(each, numbers) for each in (stock, ours)]
+                    waits.append([name, *(f"{gap * 1e3:,.0f} of {step * 1e3:,.0f}" for gap, step in cells)])
+    header = ["Model", "mlx_lm.server", "kvstore-cli serve"]
+    table("Eight short chats at once, in tokens a second", [*header, "Ratio"], rows)
+    table("A stream's longest wait beside a long prompt, of that prompt's longest step, in ms", header, waits)
 
 
 def _shared_hits(weed, source):

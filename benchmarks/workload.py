@@ -86,7 +86,7 @@ def _replay(layout):
         totals["distinct"] += len(seen[-1]) - known
         totals["turns"] += 1
         totals["intervals"] += (len(prompt) - positions[0]) // 8192
-        store.client.flush()  # An agent pauses between turns, so everything reaches the disk.
+        daemon.flush()  # An agent pauses between turns, so everything reaches the disk.
 
     with Daemon("--budget", "512M", "--disk-budget", "8G") as daemon:
         workers = [daemon.client().for_model(model) for _ in range(2)]

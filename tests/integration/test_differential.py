@@ -6,21 +6,27 @@ Every reply must be what the stock server gives for that prompt alone and cold.
 import random
 import string
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 import tiny
 from servers import assert_same_answer
 
-CHATS, ROUNDS = 5, 7
-FLAGS = ("--prefill-step-size", 96, "--prompt-cache-size", 3)
+CHATS, ROUNDS, LAST_EDITS = 5, 7, 24
+FLAGS = ("--prefill-step-size", 128, "--prompt-cache-size", 3)
 # Each run swaps between two models, and most of its requests go to the first.
 PAIRS = list(zip(tiny.CONFIGS, [*list(tiny.CONFIGS)[1:], "llama"], strict=True))
 
 
 def words(rng, least, most):
     return "".join(rng.choices(string.ascii_letters + "  ", k=rng.randint(least, most)))
+
+
+def cut_at(rng, messages, index):
+    """The history up to some point in one message."""
+    text = messages[index]["content"]
+    return [*messages[:index], messages[index] | {"content": text[: rng.randint(0, len(text))]}]
 
 
 @dataclass
@@ -33,6 +39,9 @@ class Ask:
 
     def options(self):
         return {"model": self.model, "max_tokens": self.max_tokens, "chat_template_kwargs": {"opener": self.opener}}
+
+    def cut_short(self, rng):
+        return replace(self, messages=cut_at(rng, self.messages, -1), max_tokens=4, hang_up_after=None)
 
     def send(self, server):
         """The whole answer; or, if it hangs up, the text that it saw."""
@@ -51,12 +60,10 @@ class Chat:
         rng, move = self._rng, self._rng.random()
         if move < 0.15:  # It takes over another chat's history.
             self.messages = list(rng.choice([chat for chat in others if chat.model == self.model]).messages)
-        if move < 0.5 and len(self.messages) > 1:  # It cuts a message short, and drops all after it.
-            index = rng.randrange(1, len(self.messages))
-            text = self.messages[index]["content"]
-            self.messages[index:] = [self.messages[index] | {"content": text[: rng.randint(0, len(text))]}]
+        if move < 0.5 and len(self.messages) > 1:
+            self.messages = cut_at(rng, self.messages, rng.randrange(1, len(self.messages)))
         if move < 0.9 or len(self.messages) == 1:
-            self.messages.append({"role": "user", "content": words(rng, 1, rng.choice([10, 300]))})
+            self.messages.append({"role": "user", "content": words(rng, 1, rng.choice([10, 400, 400]))})
         elif self.messages[-1]["role"] == "assistant":  # It asks again.
             self.messages.pop()
         max_tokens = rng.randint(1, 40)
@@ -81,8 +88,7 @@ def test_every_reply_is_the_cold_one(daemon, launch, saved, family, other):
             if number == restart_at:
                 ours.stop()
                 daemon.restart()
-                assert "Traceback" not in ours.log
-                ours = launch(models[0], *FLAGS, address=daemon.address)
+                log, ours = ours.log, launch(models[0], *FLAGS, address=daemon.address)
             ours.await_listening()
             asking = chats if rng.random() < 0.4 else chats[:-1]
             asks = [chat.next_ask(chats) for chat in asking]
@@ -90,7 +96,10 @@ def test_every_reply_is_the_cold_one(daemon, launch, saved, family, other):
             for chat, answer in zip(asking, answers, strict=True):
                 chat.hear(answer)
             results += zip(asks, answers, strict=True)
-    assert "Traceback" not in ours.log
+        # Wrong rows in the middle of a prompt show only when another prompt ends there.
+        long_asks = [ask for ask, _ in results if ask.model == models[0] and len(ask.messages[-1]["content"]) > 100]
+        asks = [ask.cut_short(rng) for ask in rng.choices(long_asks, k=LAST_EDITS)]
+        results += zip(asks, pool.map(Ask.send, asks, [ours] * len(asks)), strict=True)
 
     for ask, answer in sorted(results, key=lambda result: result[0].model):
         cold = stock.answer(ask.messages, seed=0, **ask.options())  # A seed keeps it out of mlx-lm's batches.
@@ -101,3 +110,4 @@ def test_every_reply_is_the_cold_one(daemon, launch, saved, family, other):
             assert_same_answer(answer, cold)
     whole = [answer for _, answer in results if not isinstance(answer, str)]
     assert sum(answer.cached_tokens for answer in whole) > sum(answer.prompt_tokens for answer in whole) / 4
+    assert "Traceback" not in log + ours.log
