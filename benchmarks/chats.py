@@ -73,8 +73,13 @@ class Chat:
         time.sleep(0.3)  # The tool runs.
         return seconds
 
-    def later_turns(self, server):
+    def later_turns(self, server, daemon):
         self.turn(server)
+        # A real model would have taken long enough over the first prompt for the store to have caught up.
+        received = None
+        while received != (received := daemon.stats()["bytes_received"]):
+            daemon.flush()
+            time.sleep(2)
         return Times(self.turn(server) for _ in range(TURNS))
 
 
@@ -93,7 +98,7 @@ def _served(folder, args, settings, opener):
                 Server(folder, *flags_of(settings), **where) as server,
                 peak_growth(warmed(server).process.pid) as peak,
             ):
-                times = chat.later_turns(server)
+                times = chat.later_turns(server, daemon)
             results += [times, peak[0] / args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))]
         with Server(folder, *flags_of(settings), **where) as server, peak_growth(warmed(server).process.pid) as peak:
             served = daemon.stats()["ram"]["tokens_served"]
@@ -181,7 +186,7 @@ def growth(_):
             for length in (FIRST, 10 * FIRST):
                 chat = Chat(length, opener=True)
                 with Daemon(*BUDGETS) as daemon, Server(folder, *flags_of(settings), address=daemon.address) as server:
-                    cells.append((chat.later_turns(server), _tokenizing(chat)))
+                    cells.append((chat.later_turns(server, daemon), _tokenizing(chat)))
         (short, short_text), (long, long_text) = cells
         ratio = (long.median - long_text) / (short.median - short_text)
         rows.append([name, short, f"{short_text * 1e3:.0f}", long, f"{long_text * 1e3:.0f}", f"{ratio:.2f}"])

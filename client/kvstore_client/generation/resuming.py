@@ -15,9 +15,6 @@ from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, only_kn
 from kvstore_client.tensors.room import capacity_for, move_to_new_buffers
 from kvstore_client.tokens import Tokens, common_length
 
-SAVE_WAIT_SECONDS = 2.0
-"""How long a prompt waits for earlier saves, which it may hit or whose buffers it may take over."""
-
 
 @dataclass(frozen=True)
 class Start:

@@ -19,7 +19,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.decoding import decode_alone
 from kvstore_client.generation.live import LiveCaches
-from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, Start, resume
+from kvstore_client.generation.resuming import Start, resume
 from kvstore_client.generation.sampling import Processor, Sample, Sampler, Token
 from kvstore_client.generation.stops import Prompt, opener_start
 from kvstore_client.generation.turn import DEFAULT_STEP_SIZE, Runner, Turn
@@ -155,7 +155,7 @@ class _Run:
 
 
 def _begin(runner: Runner, scope: Scope, live: LiveCaches, prompt: Prompt, options: Options) -> tuple[_Run, Start]:
-    scope.link.saver.drain(SAVE_WAIT_SECONDS)
+    scope.link.saver.drain(scope.link.saver.patience)
     with mx.stream(options.stream):
         new_cache = functools.partial(runner.settings.new_cache, runner.model)
         conversation, start = resume(live, scope, prompt.ids, lambda: list(options.prompt_cache or new_cache()))
@@ -211,7 +211,7 @@ def stream_generate(
 
 def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, report: Progress) -> tuple[int, Saved]:
     """Computes and stores all of a prompt. Returns how many of its tokens were there already."""
-    scope.link.saver.drain(SAVE_WAIT_SECONDS)
+    scope.link.saver.drain(scope.link.saver.patience)
     # Resuming leaves a last token for the model. This one is never computed.
     conversation, start = resume(live, scope, np.append(ids, 0), lambda: runner.settings.new_cache(runner.model))
     turn = Turn(runner, Prompt(ids, ids, opener=len(ids)), conversation, 0, None)

@@ -15,7 +15,8 @@ import mlx_lm
 _STOCK_PACKAGES = sys.stdlib_module_names | {"mlx", "mlx_lm"}
 
 
-def _is_stock_module(name: object) -> bool:
+@functools.cache
+def _is_stock_module(name: str | None) -> bool:
     return str(name).partition(".")[0] in _STOCK_PACKAGES
 
 

@@ -51,8 +51,9 @@ class _Object(NamedTuple):
 
 
 def _name(value: Any) -> str:
-    thing = value if callable(value) and hasattr(value, "__qualname__") else type(value)
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', type(thing).__qualname__)}"
+    is_named = not isinstance(value, nn.Module) and callable(value) and hasattr(value, "__qualname__")
+    thing = value if is_named else type(value)
+    return f"{getattr(thing, '__module__', '')}.{thing.__qualname__}"
 
 
 def _is_part_of_the_computation(value: Any) -> bool:
@@ -96,9 +97,10 @@ def _class_members(cls: type) -> dict[str, Any]:
 def _members(value: Any) -> dict[str, Any]:
     if isinstance(value, type):
         return _class_members(value) if code.is_custom_class(value) else {}
-    if not isinstance(value, Mapping) and code.is_custom_function(value):
+    is_mapping = isinstance(value, dict | Mapping)
+    if not is_mapping and code.is_custom_function(value):
         return _function_members(value)
-    members = {str(key): item for key, item in value.items()} if isinstance(value, Mapping) else {}
+    members = {str(key): item for key, item in value.items()} if is_mapping else {}
     if isinstance(value, functools.partial):
         members |= {"func": value.func, "args": value.args, "keywords": value.keywords}
     elif isinstance(value, types.FunctionType):
@@ -106,11 +108,7 @@ def _members(value: Any) -> dict[str, Any]:
     elif isinstance(value, types.CellType):
         members |= {"contents": value.cell_contents}
     elif not isinstance(value, types.ModuleType | types.MethodType):
-        for key, item in getattr(value, "__dict__", {}).items():
-            # A module can have an item and an attribute of one name. Both count.
-            members[f"{key}\0" if key in members else key] = item
-    if code.is_custom_class(type(value)):
-        members["class"] = type(value)
+        members |= getattr(value, "__dict__", {})
     return members
 
 
@@ -156,9 +154,12 @@ class Survey:
             self._visited.append(value)
             members: dict[str, Any] = {}
             self._objects[number] = _Object(_name(value), members)
-            for key, member in _members(value).items():
-                if key not in _IGNORED and (number, key) not in self._skipped:
-                    members[key] = self._record(member)
+            found = {**value, **vars(value)} if isinstance(value, nn.Module) else _members(value)
+            if code.is_custom_class(type(value)):
+                found["class"] = type(value)
+            for key, member in found.items():
+                if key not in _IGNORED and not (self._skipped and (number, key) in self._skipped):
+                    members[key] = member if type(member) in _PLAIN_TYPES else self._record(member)
         return _Reference(number)
 
     def is_same_as(self, other: "Survey") -> bool:
@@ -199,7 +200,7 @@ class Survey:
                 told.add(value.id)  # Code refers to other code by many paths.
             yield f"{name} {len(members)}"
             for key in sorted(members):
-                yield key.removesuffix("\0")
+                yield key
                 yield from self._facts(members[key], (*enclosing, value.id), told)
 
     def digest(self) -> str:

@@ -1,6 +1,7 @@
 """Hashes of arrays, each computed once for as long as the array stays the same."""
 
 import copy
+import ctypes
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -20,10 +21,9 @@ _EVALUATION_BYTES = GIB
 
 def _address(array: mx.array) -> int:
     try:
-        view = np.frombuffer(array, np.uint8)  # type: ignore[call-overload]
-    except (BufferError, ValueError):  # It is strided.
-        (view,) = raw_views([array])
-    return int(view.ctypes.data) if array.size else 0
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (BufferError, TypeError, ValueError):  # It is strided, or empty.
+        return int(raw_views([array])[0].ctypes.data) if array.size else 0
 
 
 def _slices(view: Any) -> Iterator[Any]:

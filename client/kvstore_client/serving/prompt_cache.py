@@ -10,7 +10,7 @@ from kvstore_client.generation.backup import Backup
 from kvstore_client.generation.checkpoints import Checkpoint, state_of
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
-from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, resume
+from kvstore_client.generation.resuming import resume
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors.room import make_room
 from kvstore_client.tokens import as_tokens
@@ -38,7 +38,7 @@ class StorePromptCache(LiveCaches):
     def fetch_nearest_cache(self, model: Any, tokens: Sequence[int], *, salt: str | None = None) -> tuple[Any, Any]:
         """A cache of the caller's own, or None; and the tokens still to compute, always at least one."""
         scope = self._store_for(model).with_salt(salt).current_scope()
-        scope.link.saver.drain(SAVE_WAIT_SECONDS)
+        scope.link.saver.drain(scope.link.saver.patience)
         conversation, start = resume(self, scope, as_tokens(tokens), list, may_not_return=True)
         make_room(conversation.cache, len(tokens))
         return conversation.cache or None, tokens[start.length :]

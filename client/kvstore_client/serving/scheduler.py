@@ -20,7 +20,7 @@ import mlx.core as mx
 from kvstore.errors import InvalidInput
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches, best_source
-from kvstore_client.generation.resuming import SAVE_WAIT_SECONDS, resume
+from kvstore_client.generation.resuming import resume
 from kvstore_client.generation.sampling import Token
 from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH, Stop
 from kvstore_client.generation.turn import Runner, Turn
@@ -166,7 +166,8 @@ class Scheduler:
         if job.shared and self._ranks.all(self._reach(job) >= job.shared):
             return True  # It takes what it waited for straight from its leader.
         if job.save_deadline is None:
-            job.awaited_save, job.save_deadline = job.scope.link.saver.latest, time.monotonic() + SAVE_WAIT_SECONDS
+            saver = job.scope.link.saver
+            job.awaited_save, job.save_deadline = saver.latest, time.monotonic() + saver.patience
         is_done = job.awaited_save is None or job.awaited_save.done()
         return self._ranks.all(is_done or time.monotonic() > job.save_deadline)
 

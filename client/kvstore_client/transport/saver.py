@@ -10,12 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from kvstore.limits import GIB
+from kvstore.limits import GIB, MIB
 from kvstore_client.results import Saved
 
 log = logging.getLogger("kvstore_client")
 
 _MAX_WAITING_BYTES = 2 * GIB
+_PATIENCE_SECONDS = 2.0
+_SLOWEST_BYTES_PER_SECOND = 200 * MIB
 _savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 
 
@@ -39,6 +41,7 @@ class Saver:
         self._waiting: deque[_Job] = deque()
         self._lock = threading.Lock()
         self._running = False
+        self._running_bytes = 0
         self.latest: Future[Saved] | None = None
         """When this is done, so is every save that was submitted before it."""
 
@@ -59,6 +62,13 @@ class Saver:
             future.set_result(Saved(0, 0, "the store is behind"))
         return done
 
+    @property
+    def patience(self) -> float:
+        """How long a prompt should wait for the saves so far. It may hit them, or take over their buffers."""
+        with self._lock:
+            held_bytes = self._running_bytes + sum(job.held_bytes for job in self._waiting)
+        return _PATIENCE_SECONDS + held_bytes / _SLOWEST_BYTES_PER_SECOND
+
     def drain(self, timeout: float | None = None) -> None:
         """Waits for the saves that have been submitted so far."""
         if self.latest:
@@ -68,9 +78,9 @@ class Saver:
         while True:
             with self._lock:
                 if not self._waiting:
-                    self._running = False
+                    self._running, self._running_bytes = False, 0
                     return
-                save, _, done = self._waiting.popleft()
+                save, self._running_bytes, done = self._waiting.popleft()
             try:
                 saved = save()
             except Exception as error:
