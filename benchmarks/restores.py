@@ -22,7 +22,7 @@ from common import (
     tokens_for,
 )
 from harness import Daemon
-from kvstore.text import format_size
+from kvstore.wire.text import format_size
 from peers import VlmDiskCache, memcpy
 
 

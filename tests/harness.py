@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from kvstore.options import resolve
-from kvstore.store import Config, Store
+from kvstore.engine.store import Config, Store
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.options import resolve
 from kvstore_client import Client
 from kvstored.listeners import Listeners
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvstore.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
 
 if TYPE_CHECKING:
     from kvstore_client.client import Client

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from kvstore.addresses import default_address, parse_address, read_token
-from kvstore.errors import InvalidInput, Unavailable
+from kvstore.wire.addresses import default_address, parse_address, read_token
+from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore_client.transport.connection import Connection
 from kvstore_client.transport.link import Link
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvstore.errors import InvalidInput, Unavailable
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.ranks import Ranks

@@ -7,11 +7,11 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from kvstore.errors import InvalidInput, Unavailable
-from kvstore.layout import check_model
-from kvstore.limits import GIB
-from kvstore.text import parse_duration
+from kvstore.format.layout import check_model
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore.wire.limits import GIB
+from kvstore.wire.text import parse_duration
 from kvstore_client.generation import stream
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.generation.settings import SETTING_NAMES, Settings

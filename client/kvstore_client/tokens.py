@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.errors import InvalidInput
-from kvstore.limits import MAX_TOKENS
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MAX_TOKENS
 
 Tokens = NDArray[np.int64]
 

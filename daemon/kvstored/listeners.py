@@ -16,11 +16,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvstore import limits
-from kvstore.addresses import SOCKET_LOCK, TcpAddress, UnixAddress, grpc_target, read_token
-from kvstore.errors import InvalidInput
-from kvstore.options import Options
-from kvstore.store import Store
+from kvstore.engine.store import Store
+from kvstore.wire import limits
+from kvstore.wire.addresses import SOCKET_LOCK, TcpAddress, UnixAddress, grpc_target, read_token
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.options import Options
 from kvstored.service import SERVICE_NAME, service
 from kvstored.sessions import Sessions
 

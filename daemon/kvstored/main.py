@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from kvstore.errors import KVStoreError
-from kvstore.options import Options, daemon_flags, resolve
-from kvstore.text import format_size, printable
+from kvstore.wire.errors import KVStoreError
+from kvstore.wire.options import Options, daemon_flags, resolve
+from kvstore.wire.text import format_size, printable
 
 log = logging.getLogger("kvstored")
 
@@ -42,8 +42,8 @@ def _prepare_process(options: Options) -> None:
 
 def _serve(options: Options) -> None:
     # Imported here so that --help and a mistyped option answer at once.
+    from kvstore.engine.store import Config, Store
     from kvstore.ram.memory import share_one_heap
-    from kvstore.store import Config, Store
     from kvstored.listeners import Listeners
 
     share_one_heap()

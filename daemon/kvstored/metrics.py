@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvstore.addresses import TcpAddress
-from kvstore.errors import InvalidInput
-from kvstore.store import Store
+from kvstore.engine.store import Store
+from kvstore.wire.addresses import TcpAddress
+from kvstore.wire.errors import InvalidInput
 
 _COUNTERS = {
     "gets": "Gets answered",

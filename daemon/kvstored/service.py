@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from kvstore.errors import InvalidInput, KVStoreError, Unavailable
-from kvstore.pieces import serialize
-from kvstore.store import Store
+from kvstore.engine.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.pieces import serialize
 from kvstored.sessions import Sessions
 from kvstored.streams import Exhausted, Streams
 

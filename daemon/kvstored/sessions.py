@@ -11,10 +11,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from kvstore.limits import MAX_CONNECTIONS
-from kvstore.notices import Notice, pack_notice
 from kvstore.ram.arena import Segment, Slot
 from kvstore.ram.tier import RamTier
+from kvstore.wire.limits import MAX_CONNECTIONS
+from kvstore.wire.notices import Notice, pack_notice
 
 _SEND_SECONDS = 2.0
 

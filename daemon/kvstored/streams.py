@@ -8,16 +8,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 
-from kvstore.errors import InvalidInput, KVStoreError, Unavailable
-from kvstore.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
-from kvstore.payload import Bytes
-from kvstore.pieces import serialize_piece
-from kvstore.planner import Plan
+from kvstore.engine.store import Store
+from kvstore.engine.transfers import Window
+from kvstore.format.payload import Bytes
+from kvstore.matching.planner import Plan
 from kvstore.ram.arena import chunks
-from kvstore.store import Store
-from kvstore.transfers import Window
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.watchdog import Watchdog
+from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
+from kvstore.wire.pieces import serialize_piece
+from kvstore.wire.watchdog import Watchdog
 from kvstored.sessions import Session, Sessions
 
 Request = TypeVar("Request", pb.GetRequest, pb.PutRequest)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvstore.limits import CHUNK_BYTES, GIB
-from kvstore.payload import Bytes
+from kvstore.format.payload import Bytes
 from kvstore.ram import memory
+from kvstore.wire.limits import CHUNK_BYTES, GIB
 
 _ALIGNMENT = 64
 

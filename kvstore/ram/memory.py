@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from kvstore.limits import GIB
+from kvstore.wire.limits import GIB
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MACOS_NORMAL_PRESSURE = 1

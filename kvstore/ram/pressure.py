@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from kvstore.limits import MIB
 from kvstore.ram.tier import RamTier
-from kvstore.text import format_size
+from kvstore.wire.limits import MIB
+from kvstore.wire.text import format_size
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from enum import Enum
 
 from sortedcontainers import SortedDict
 
-from kvstore.limits import MIB
+from kvstore.format.records import PARENT_PREFIX_BYTES, Record
+from kvstore.matching.tree import neighbour_in
 from kvstore.ram import memory
 from kvstore.ram.arena import Arena, Slot, chunks
-from kvstore.records import PARENT_PREFIX_BYTES, Record
-from kvstore.tree import neighbour_in
+from kvstore.wire.limits import MIB
 
 # Python's own memory for one entry, beyond its tokens and info.
 _ENTRY_OVERHEAD_BYTES = 1600

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from kvstore import payload
-from kvstore.errors import Damage, InvalidInput, Unavailable
-from kvstore.limits import MAX_DESCRIPTION_BYTES, MIB
-from kvstore.payload import Bytes
-from kvstore.records import Record, seal, unseal
+from kvstore.format import payload
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record, seal, unseal
 from kvstore.shared.names import Name
+from kvstore.wire.errors import Damage, InvalidInput, Unavailable
+from kvstore.wire.limits import MAX_DESCRIPTION_BYTES, MIB
 
 _HEADER_SIZE = struct.Struct("<I")
 _PART_BYTES = 5 * MIB  # S3's smallest part of a multipart upload.

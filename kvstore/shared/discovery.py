@@ -8,20 +8,20 @@ from dataclasses import replace
 
 from sortedcontainers import SortedDict
 
-from kvstore import payload
-from kvstore.errors import Damage, Unavailable
-from kvstore.limits import BLOCK_TOKENS, KIB, MIB
-from kvstore.payload import Bytes
-from kvstore.planner import Question, chains_of
-from kvstore.prompt import Prompt
-from kvstore.records import PARENT_PREFIX_BYTES, Chain, Kind, Record, cell_of, common_bytes, record_key
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format import payload
+from kvstore.format.payload import Bytes
+from kvstore.format.records import PARENT_PREFIX_BYTES, Chain, Kind, Record, cell_of, common_bytes, record_key
+from kvstore.matching.planner import Question, chains_of
+from kvstore.matching.prompt import Prompt
+from kvstore.matching.tree import neighbour_in
 from kvstore.shared import names
 from kvstore.shared.bucket import read_header
 from kvstore.shared.evicted import Evicted
 from kvstore.shared.link import Link
 from kvstore.shared.names import Name
-from kvstore.tiers import LocalTiers
-from kvstore.tree import neighbour_in
+from kvstore.wire.errors import Damage, Unavailable
+from kvstore.wire.limits import BLOCK_TOKENS, KIB, MIB
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import time
 
-from kvstore.records import Chain, Kind, Record
+from kvstore.format.records import Chain, Kind, Record
 from kvstore.shared import names
 from kvstore.shared.names import Name
 from kvstore.ssd.directory import Directory

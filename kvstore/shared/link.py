@@ -7,7 +7,7 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from kvstore.shared.bucket import Bucket
-from kvstore.text import printable
+from kvstore.wire.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvstore.records import FORMAT_VERSION, PARENT_PREFIX_BYTES, Chain, Kind, Record, fingerprint
+from kvstore.format.records import FORMAT_VERSION, PARENT_PREFIX_BYTES, Chain, Kind, Record, fingerprint
 
 TOP = f"v{FORMAT_VERSION}"
 MARK_LEVELS = (1024, 128, 16)

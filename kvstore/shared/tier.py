@@ -3,12 +3,12 @@
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 
-from kvstore.catalog import Selection
-from kvstore.errors import Unavailable
-from kvstore.planner import Question, chains_of
-from kvstore.prompt import Prompt
-from kvstore.pruning import own_records, prompt_of
-from kvstore.records import Kind, cell_of, model_id, scope_key
+from kvstore.admin.catalog import Selection
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Kind, cell_of, model_id, scope_key
+from kvstore.matching.planner import Question, chains_of
+from kvstore.matching.prompt import Prompt
+from kvstore.retention.pruning import own_records, prompt_of
 from kvstore.shared import names
 from kvstore.shared.bucket import Bucket
 from kvstore.shared.discovery import Discovery, Exploration
@@ -16,8 +16,8 @@ from kvstore.shared.evicted import Evicted
 from kvstore.shared.link import Link
 from kvstore.shared.uploads import Uploads
 from kvstore.ssd.directory import Directory
-from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Unavailable
 
 _LOOKUP_SECONDS = 1.5
 

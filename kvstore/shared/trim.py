@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvstore.records import PARENT_PREFIX_BYTES, Kind, cell_of
+from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, cell_of
 from kvstore.shared import names
 from kvstore.shared.bucket import Bucket, Listed
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
-from kvstore.errors import Damage, Unavailable
-from kvstore.prompt import Prompt, Use
-from kvstore.pruning import prompt_of
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.transfers import Interrupted, Reading
+from kvstore.format.records import Kind, Record, cell_of
+from kvstore.matching.prompt import Prompt, Use
 from kvstore.ram.arena import chunks
-from kvstore.records import Kind, Record, cell_of
+from kvstore.retention.pruning import prompt_of
 from kvstore.shared import names
 from kvstore.shared.evicted import Evicted
 from kvstore.shared.link import Link
-from kvstore.tiers import LocalTiers
-from kvstore.transfers import Interrupted, Reading
+from kvstore.wire.errors import Damage, Unavailable
 
 log = logging.getLogger(__name__)
 

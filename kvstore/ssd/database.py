@@ -9,9 +9,9 @@ from typing import Any
 import lmdb
 import lmdb.verify
 
-from kvstore.errors import Damage
-from kvstore.limits import MAX_CALLS
 from kvstore.ssd.directory import allocated_bytes
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import MAX_CALLS
 
 Transaction = Any
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import xxhash
 
-from kvstore.addresses import SOCKET_LOCK
-from kvstore.errors import Damage, InvalidInput
-from kvstore.records import FORMAT_VERSION, seal, unseal
+from kvstore.format.records import FORMAT_VERSION, seal, unseal
+from kvstore.wire.addresses import SOCKET_LOCK
+from kvstore.wire.errors import Damage, InvalidInput
 
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")

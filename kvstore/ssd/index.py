@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from kvstore.errors import Damage
-from kvstore.limits import GIB
-from kvstore.records import PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
+from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
 from kvstore.ssd.database import Database, Transaction
 from kvstore.ssd.volume import Placed
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import GIB
 
 _TABLES = ("records", "paths", "uses", "order", "totals")
 _MAP_BYTES = 256 * GIB

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from kvstore.errors import Damage
-from kvstore.records import Kind
+from kvstore.format.records import Kind
 from kvstore.ssd import database
 from kvstore.ssd.index import Index
 from kvstore.ssd.volume import Placed, Volume
+from kvstore.wire.errors import Damage
 
 T = TypeVar("T")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Container, Iterable
 
-from kvstore.limits import GIB, KIB, MIB
-from kvstore.records import Record
+from kvstore.format.records import Record
 from kvstore.ssd import database
 from kvstore.ssd.index import Totals
 from kvstore.ssd.tier import SsdTier
 from kvstore.ssd.volume import Placed, Volume
-from kvstore.text import format_size
+from kvstore.wire.limits import GIB, KIB, MIB
+from kvstore.wire.text import format_size
 
 # Live records fill this share of the room. The rest takes up holes, a batch, and one volume's move.
 _FILL = 0.8

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from datetime import date
 from typing import TypeVar
 
-from kvstore import payload
-from kvstore.errors import Damage
-from kvstore.payload import Bytes
-from kvstore.records import Record
+from kvstore.format import payload
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.index import Index, Totals
 from kvstore.ssd.rebuild import as_lost, batches, rebuild
 from kvstore.ssd.volume import OpenVolumes, Placed, Volume
+from kvstore.wire.errors import Damage
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kvstore.errors import Damage
-from kvstore.limits import GIB, MIB
-from kvstore.payload import Bytes
-from kvstore.records import Record, seal, unseal
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record, seal, unseal
 from kvstore.ssd import database
 from kvstore.ssd.database import Database
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import GIB, MIB
 
 PIECE_BYTES = MIB - 16  # With LMDB's page header, a whole number of pages.
 _PIECES_PER_COMMIT = 16  # LMDB holds a transaction's pages in the heap.

@@ -18,10 +18,10 @@ from mlx_lm.models import cache as lm
 import tiny
 from caches import assert_hit, assert_same, hybrid, plain, prompt, reach, windowed
 from harness import BIN, Daemon
-from kvstore.addresses import TcpAddress, UnixAddress
-from kvstore.errors import InvalidInput
-from kvstore.options import resolve
-from kvstore.text import parse_duration, parse_size
+from kvstore.wire.addresses import TcpAddress, UnixAddress
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.options import resolve
+from kvstore.wire.text import parse_duration, parse_size
 
 HOSTILE = "\x1b[31m[bold]:smile:\n\u202e"
 

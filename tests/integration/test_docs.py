@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from harness import BIN, TESTS
-from kvstore.options import resolve
+from kvstore.wire.options import resolve
 from servers import Server
 
 ROOT = TESTS.parent

@@ -17,12 +17,13 @@ from mlx_lm.models import cache as lm
 
 from caches import assert_hit, feed, plain, prompt, reach
 from harness import TESTS
-from kvstore import limits, payload
-from kvstore.errors import Damage
-from kvstore.records import Chain, Kind, seal
+from kvstore.format import payload
+from kvstore.format.records import Chain, Kind, seal
 from kvstore.ssd.volume import Placed
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
+from kvstore.wire import limits
+from kvstore.wire.errors import Damage
 from kvstore_client import Client
 from kvstore_client.tensors.snapshot import Description
 

@@ -15,13 +15,13 @@ import seaweed
 import tiny
 from caches import assert_hit, assert_same, feed, heavy, hybrid, plain, prompt, quantized, reach, windowed
 from harness import MIB, InProcess, until
-from kvstore.planner import Question, Search
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Kind
+from kvstore.matching.planner import Question, Search
 from kvstore.ram.tier import RamTier
-from kvstore.records import Kind
 from kvstore.shared import names
 from kvstore.shared.bucket import Bucket
 from kvstore.shared.tier import SharedTier
-from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.tensors import transfer
 from kvstore_client.tokens import as_tokens
@@ -220,7 +220,7 @@ def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_ste
         return step(bucket, path, *rest)
 
     monkeypatch.setattr(Bucket, slow_step, slowly)
-    monkeypatch.setattr("kvstore.transfers._PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("kvstore.engine.transfers._PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr("kvstore.shared.link._FIRST_PAUSE_SECONDS", 30)
     site = InProcess(shared=team.url)
     try:

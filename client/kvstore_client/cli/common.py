@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kvstore.errors import InvalidInput, KVStoreError
-from kvstore.text import parse_duration, parse_size, printable
+from kvstore.wire.errors import InvalidInput, KVStoreError
+from kvstore.wire.text import parse_duration, parse_size, printable
 
 if TYPE_CHECKING:
     from kvstore_client.client import Client

@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from kvstore.errors import KVStoreError
-from kvstore.text import printable
+from kvstore.wire.errors import KVStoreError
+from kvstore.wire.text import printable
 from kvstore_client.cli.common import json_option, progress_bar
 from kvstore_client.cli.models import load_model
 from kvstore_client.cli.serve import await_daemon

@@ -7,8 +7,8 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from kvstore.errors import KVStoreError
-from kvstore.text import printable
+from kvstore.wire.errors import KVStoreError
+from kvstore.wire.text import printable
 from kvstore_client.cli import demo, manage, models, reports, serve, service
 
 

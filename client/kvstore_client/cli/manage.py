@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from kvstore.errors import KVStoreError
-from kvstore.text import format_size, printable
+from kvstore.wire.errors import KVStoreError
+from kvstore.wire.text import format_size, printable
 from kvstore_client.cli.common import DURATION, SIZE, connect, json_option, progress_bar, report
 
 _prompt_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
@@ -138,7 +138,7 @@ def _follow(steps: Iterable[Any]) -> list[str]:
 def check(directory: Path | None, as_json: bool) -> None:
     """Read the whole store, and repair what is wrong."""
     if directory:
-        from kvstore.checking import check_directory
+        from kvstore.admin.checking import check_directory
 
         problems = _follow(check_directory(directory.expanduser()))
     else:

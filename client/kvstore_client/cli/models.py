@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kvstore.errors import InvalidInput, KVStoreError
-from kvstore.limits import MIB
-from kvstore.text import format_size
+from kvstore.wire.errors import InvalidInput, KVStoreError
+from kvstore.wire.limits import MIB
+from kvstore.wire.text import format_size
 from kvstore_client.cli.common import DURATION, connect, json_option, progress_bar, report
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kvstore.addresses import UnixAddress, state_directory
-from kvstore.text import printable
+from kvstore.wire.addresses import UnixAddress, state_directory
+from kvstore.wire.text import printable
 from kvstore_client.cli.common import new_client
 
 if TYPE_CHECKING:

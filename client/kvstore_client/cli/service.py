@@ -11,9 +11,9 @@ from typing import Any
 import click
 import platformdirs
 
-from kvstore import options
-from kvstore.addresses import TcpAddress, parse_address, state_directory
-from kvstore.errors import InvalidInput, KVStoreError
+from kvstore.wire import options
+from kvstore.wire.addresses import TcpAddress, parse_address, state_directory
+from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore_client.cli.common import json_option, new_client, report
 
 _STOP_SECONDS = 300  # Time to flush a full RAM tier.

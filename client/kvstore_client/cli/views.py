@@ -8,8 +8,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from kvstore.errors import Unavailable
-from kvstore.text import format_size, printable
+from kvstore.wire.errors import Unavailable
+from kvstore.wire.text import format_size, printable
 from kvstore_client.client import Client
 
 _GAUGE_CELLS = 24

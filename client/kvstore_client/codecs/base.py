@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 
 _BUFFER_STEP = 256
 

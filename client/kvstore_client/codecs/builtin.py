@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as lm
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.codecs.base import AttributeCodec, Codec, Parts, Run, Stored, check_single
 from kvstore_client.codecs.classes import BatchableQuantizedKVCache, ShortRotatingKVCache
 from kvstore_client.codecs.registry import register_codec

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.codecs.base import Codec
 
 _by_class: dict[type, Codec] = {}

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from kvstore.errors import InvalidInput
-from kvstore.limits import BLOCK_TOKENS, MIB
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import BLOCK_TOKENS, MIB
 from kvstore_client.generation.checkpoints import Checkpoint, cache_at
 from kvstore_client.results import Saved
 from kvstore_client.scope import Scope

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as lm
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.codecs.classes import BatchableQuantizedKVCache
 from kvstore_client.generation.checkpoints import State, state_of
 from kvstore_client.generation.decoding import Outcome, sample

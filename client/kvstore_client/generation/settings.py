@@ -9,7 +9,7 @@ from typing import Any
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as lm
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.identity.models import REVISION
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tensors.room import settle

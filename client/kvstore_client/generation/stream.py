@@ -14,8 +14,8 @@ import xxhash
 from mlx_lm.generate import GenerationResponse, generation_stream, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.decoding import decode_alone
 from kvstore_client.generation.live import LiveCaches

@@ -12,9 +12,9 @@ import numpy as np
 from mlx_lm.models import cache as lm
 from mlx_lm.utils import does_model_support_input_embeddings
 
-from kvstore.errors import InvalidInput
-from kvstore.limits import KIB, MIB
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import KIB, MIB
 from kvstore_client.generation.backup import Backup, Check
 from kvstore_client.generation.checkpoints import Checkpoint, State, cache_at, state_bytes, state_of
 from kvstore_client.generation.conversation import Conversation

@@ -10,8 +10,8 @@ import mlx.nn as nn
 from mlx.utils import tree_reduce
 from mlx_lm.models import cache as lm
 
-from kvstore.errors import InvalidInput
-from kvstore.limits import MIB
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MIB
 from kvstore_client.identity import code
 from kvstore_client.identity.survey import Place, Survey
 from kvstore_client.ranks import Ranks

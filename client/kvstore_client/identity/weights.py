@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
-from kvstore.limits import GIB, MIB
+from kvstore.wire.limits import GIB, MIB
 from kvstore_client.tensors.arrays import raw_views
 from kvstore_client.tensors.copying import threads
 

@@ -14,7 +14,7 @@ import mlx_lm
 from mlx_lm import server
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.client import Client
 from kvstore_client.generation.sampling import Sampler, Token
 from kvstore_client.generation.stops import Prompt, opener_start

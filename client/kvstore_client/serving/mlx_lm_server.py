@@ -19,8 +19,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import server
 
-from kvstore.errors import InvalidInput, KVStoreError
-from kvstore.limits import MAX_TEXT_CHARS
+from kvstore.wire.errors import InvalidInput, KVStoreError
+from kvstore.wire.limits import MAX_TEXT_CHARS
 from kvstore_client.client import Client
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.ranks import Ranks

@@ -17,7 +17,7 @@ from http import HTTPStatus
 
 import mlx.core as mx
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches, best_source
 from kvstore_client.generation.resuming import resume

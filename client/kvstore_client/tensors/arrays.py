@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
 
 Bytes = NDArray[np.uint8]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from kvstore.errors import Damage
-from kvstore.limits import MIB
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import MIB
 from kvstore_client.codecs.base import Codec, Run, Stored
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND

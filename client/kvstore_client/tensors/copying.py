@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kvstore.errors import Damage
-from kvstore.limits import MIB
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import MIB
 from kvstore_client.codecs.base import Run
 from kvstore_client.tensors.arrays import Bytes
 

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models import cache as lm
 
-from kvstore.limits import BLOCK_TOKENS, MIB
+from kvstore.wire.limits import BLOCK_TOKENS, MIB
 from kvstore_client.codecs.classes import BatchableQuantizedKVCache
 from kvstore_client.tensors.layers import leaves
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from kvstore.errors import InvalidInput
-from kvstore.limits import MAX_LAYERS, MAX_NESTING
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MAX_LAYERS, MAX_NESTING
 from kvstore_client.codecs.base import Parts, Run
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import codec_for

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from kvstore.errors import Damage, KVStoreError, Unavailable
-from kvstore.limits import CHUNK_BYTES
-from kvstore.pieces import serialize_piece
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage, KVStoreError, Unavailable
+from kvstore.wire.limits import CHUNK_BYTES
+from kvstore.wire.pieces import serialize_piece
 from kvstore_client.tensors.assembly import Assembly
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
 from kvstore_client.tensors.snapshot import Snapshot

@@ -15,14 +15,14 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from kvstore.addresses import Address, TcpAddress, UnixAddress, grpc_target
-from kvstore.errors import InvalidInput, KVStoreError, Unavailable
-from kvstore.limits import MAX_MESSAGE_BYTES, MIB
-from kvstore.pieces import serialize
-from kvstore.text import printable
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
-from kvstore.watchdog import Watchdog
+from kvstore.wire.addresses import Address, TcpAddress, UnixAddress, grpc_target
+from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.limits import MAX_MESSAGE_BYTES, MIB
+from kvstore.wire.pieces import serialize
+from kvstore.wire.text import printable
+from kvstore.wire.watchdog import Watchdog
 from kvstore_client.transport.mappings import Mappings
 
 log = logging.getLogger("kvstore_client")

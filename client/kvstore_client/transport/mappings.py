@@ -9,8 +9,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from kvstore.errors import Unavailable
-from kvstore.notices import NOTICE, Notice
+from kvstore.wire.errors import Unavailable
+from kvstore.wire.notices import NOTICE, Notice
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from kvstore.limits import GIB, MIB
+from kvstore.wire.limits import GIB, MIB
 from kvstore_client.results import Saved
 
 log = logging.getLogger("kvstore_client")

@@ -10,30 +10,30 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvstore import catalog, checking
-from kvstore.activity import Activity
-from kvstore.errors import InvalidInput
-from kvstore.eviction import Eviction
-from kvstore.layout import check_model, check_tokens
-from kvstore.limits import GIB, MIB, MIN_BUDGET_BYTES, MIN_DISK_BUDGET_BYTES
-from kvstore.pins import Pins
-from kvstore.planner import Plan, Question, Search
-from kvstore.prompt import Prompt, Use
+from kvstore.admin import catalog, checking
+from kvstore.admin.eviction import Eviction
+from kvstore.engine.activity import Activity
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.transfers import Interrupted, Reading, Window, Writing
+from kvstore.engine.writer import Writer
+from kvstore.format.layout import check_model, check_tokens
+from kvstore.format.records import Chain, Kind, Record
+from kvstore.matching.planner import Plan, Question, Search
+from kvstore.matching.prompt import Prompt, Use
 from kvstore.ram import memory
 from kvstore.ram.arena import Slot
 from kvstore.ram.pressure import PressureGovernor
 from kvstore.ram.tier import RamTier
-from kvstore.records import Chain, Kind, Record
+from kvstore.retention.pins import Pins
 from kvstore.shared.discovery import Discovery
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.space import Space, default_budget_bytes
 from kvstore.ssd.tier import SsdTier
-from kvstore.text import format_size
-from kvstore.tiers import LocalTiers
-from kvstore.transfers import Interrupted, Reading, Window, Writing
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.writer import Writer
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import GIB, MIB, MIN_BUDGET_BYTES, MIN_DISK_BUDGET_BYTES
+from kvstore.wire.text import format_size
 
 log = logging.getLogger(__name__)
 

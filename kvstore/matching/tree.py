@@ -5,8 +5,7 @@ from typing import Protocol
 
 from sortedcontainers import SortedDict
 
-from kvstore.limits import TOKEN_BYTES
-from kvstore.records import (
+from kvstore.format.records import (
     PARENT_PREFIX_BYTES,
     Kind,
     Record,
@@ -16,6 +15,7 @@ from kvstore.records import (
     path_prefix,
     record_key,
 )
+from kvstore.wire.limits import TOKEN_BYTES
 
 # Among blocks that match equally far the oldest is used, but a crowd of them is not searched.
 _MAX_TIES = 8

@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 import numpy as np
 
-from kvstore.planner import Plan, Question
+from kvstore.matching.planner import Plan, Question
 from kvstore.v1 import kvstore_pb2 as pb
 
 _NOT_MISSES = (pb.Reason.HIT, pb.Reason.NEW_TOKENS)

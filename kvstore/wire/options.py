@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import click
 
-from kvstore import addresses
-from kvstore.addresses import Address, TcpAddress, parse_address
-from kvstore.errors import InvalidInput
-from kvstore.text import parse_size
+from kvstore.wire import addresses
+from kvstore.wire.addresses import Address, TcpAddress, parse_address
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.text import parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.limits import BLOCK_TOKENS, TOKEN_BYTES
-from kvstore.records import CELL_BYTES, Chain, Kind, Record, cell_of, common_tokens, record_key
-from kvstore.tree import Tree
+from kvstore.format.records import CELL_BYTES, Chain, Kind, Record, cell_of, common_tokens, record_key
+from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 
 class Use(NamedTuple):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kvstore.pruning import outgrown
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Chain, Kind, Record
 from kvstore.ram.arena import Slot, byte_range
-from kvstore.records import Chain, Kind, Record
-from kvstore.tiers import LocalTiers
+from kvstore.retention.pruning import outgrown
 from kvstore.v1 import kvstore_pb2 as pb
 
 

@@ -9,13 +9,13 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from kvstore.errors import Damage, KVStoreError
+from kvstore.engine.tidying import made_redundant
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Kind
 from kvstore.ram.arena import chunks
 from kvstore.ram.tier import Entry, State
-from kvstore.records import Kind
 from kvstore.ssd.space import Space
-from kvstore.tidying import made_redundant
-from kvstore.tiers import LocalTiers
+from kvstore.wire.errors import Damage, KVStoreError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvstore.errors import Damage, InvalidInput, KVStoreError
-from kvstore.limits import MIN_BUDGET_BYTES
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.writer import Writer
 from kvstore.ram.tier import RamTier
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory, holds_store
 from kvstore.ssd.space import Space
 from kvstore.ssd.tier import SsdTier
-from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.writer import Writer
+from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
+from kvstore.wire.limits import MIN_BUDGET_BYTES
 
 
 def _check_index(ssd: SsdTier) -> list[str]:

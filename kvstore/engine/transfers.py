@@ -10,14 +10,14 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvstore.limits import MIB
-from kvstore.payload import Bytes
-from kvstore.prompt import Use
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record
+from kvstore.matching.prompt import Use
 from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.tier import Entry, RamTier
-from kvstore.records import Record
-from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import MIB
 
 Window = list[tuple[int, Slot]]
 

@@ -2,7 +2,7 @@
 
 import re
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 
 _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-z]*)", re.ASCII)
 _SIZE_UNITS = {"": 1, "b": 1} | {

@@ -4,17 +4,17 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator
 
-from kvstore.catalog import Selection, chain_totals
-from kvstore.errors import InvalidInput
-from kvstore.pins import Pins
-from kvstore.prompt import Prompt
-from kvstore.pruning import own_records
-from kvstore.records import Chain, Kind, Record
+from kvstore.admin.catalog import Selection, chain_totals
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.writer import Writer
+from kvstore.format.records import Chain, Kind, Record
+from kvstore.matching.prompt import Prompt
+from kvstore.retention.pins import Pins
+from kvstore.retention.pruning import own_records
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.rebuild import batches
-from kvstore.tiers import LocalTiers
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.writer import Writer
+from kvstore.wire.errors import InvalidInput
 
 # One prompt's holes are worth moving a volume for only if they are most of it.
 _WASTE_AFTER_A_PROMPT = 0.5

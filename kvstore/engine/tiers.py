@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from kvstore.format.records import Kind, Record
+from kvstore.matching.tree import Tier, Tree
 from kvstore.ram.arena import Slot
 from kvstore.ram.tier import Entry, RamTier, State
-from kvstore.records import Kind, Record
 from kvstore.ssd.tier import SsdTier
-from kvstore.tree import Tier, Tree
 
 
 class LocalTiers:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvstore.errors import Damage
-from kvstore.layout import Geometry, check_model, check_tokens
-from kvstore.prompt import Prompt, Use
-from kvstore.records import Chain, Kind, scope_key
-from kvstore.tree import Tree
+from kvstore.format.layout import Geometry, check_model, check_tokens
+from kvstore.format.records import Chain, Kind, scope_key
+from kvstore.matching.prompt import Prompt, Use
+from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage
 
 
 def chains_of(tree: Tree, model: pb.Model) -> Iterator[Chain]:

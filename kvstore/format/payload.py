@@ -9,8 +9,8 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from kvstore.errors import Damage
-from kvstore.limits import CHUNK_BYTES
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import CHUNK_BYTES
 
 Bytes = NDArray[np.uint8]
 

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
 
-from kvstore.errors import Damage, InvalidInput
-from kvstore.layout import check_model, check_tokens
-from kvstore.planner import chains_of
-from kvstore.pruning import prompt_of
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.layout import check_model, check_tokens
+from kvstore.format.records import Chain, Kind, Record, scope_key
+from kvstore.matching.planner import chains_of
+from kvstore.matching.tree import Tree
 from kvstore.ram.tier import State
-from kvstore.records import Chain, Kind, Record, scope_key
+from kvstore.retention.pruning import prompt_of
 from kvstore.ssd.index import Index, Totals
-from kvstore.tiers import LocalTiers
-from kvstore.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage, InvalidInput
 
 _MAX_LISTED_PROMPTS = 1000
 _PROMPT_ID_CHARS = 12

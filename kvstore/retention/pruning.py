@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
-from kvstore.limits import BLOCK_TOKENS, TOKEN_BYTES
-from kvstore.prompt import Prompt
-from kvstore.records import Chain, Kind, Record, cell_of, common_tokens
-from kvstore.tree import Tree
+from kvstore.format.records import Chain, Kind, Record, cell_of, common_tokens
+from kvstore.matching.prompt import Prompt
+from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 _RECENT_CHECKPOINTS = 3
 _THINNED_ROLES = (pb.Checkpoint.TURN, pb.Checkpoint.REPLY)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgpack
 
-from kvstore import limits
-from kvstore.errors import InvalidInput
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire import limits
+from kvstore.wire.errors import InvalidInput
 
 ITEM_BYTES: dict[int, int] = {
     **dict.fromkeys((pb.BOOL, pb.UINT8, pb.INT8), 1),

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvstore.errors import InvalidInput
-from kvstore.records import Record
+from kvstore.format.records import Record
 from kvstore.ssd.directory import Directory
-from kvstore.text import format_size
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.text import format_size
 
 _MIN_RECORD_BYTES = 16384  # So that the share of the budget bounds their number too.
 MAX_SECONDS = 366 * 86400

@@ -19,10 +19,10 @@ import xxhash
 import zstandard
 from google.protobuf.message import DecodeError
 
-from kvstore.errors import Damage, InvalidInput
-from kvstore.layout import Geometry
-from kvstore.limits import BLOCK_TOKENS, TOKEN_BYTES
+from kvstore.format.layout import Geometry
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage, InvalidInput
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 FORMAT_VERSION = 1
 CELL_BYTES = BLOCK_TOKENS * TOKEN_BYTES

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from kvstore.errors import InvalidInput
+from kvstore.wire.errors import InvalidInput
 
 # macOS allows 104 bytes, with the final NUL and the shared-memory socket's suffix.
 _MAX_SOCKET_PATH_BYTES = 99

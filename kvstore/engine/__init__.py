@@ -1,0 +1,1 @@
+"""The store at work: gets, puts, writing behind, and jobs."""

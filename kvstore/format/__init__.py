@@ -1,0 +1,1 @@
+"""Keys, records, layouts and payload frames. Nothing here does any I/O."""

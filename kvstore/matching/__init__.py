@@ -1,0 +1,1 @@
+"""Read-only search: how far a prompt matches, and which records serve it."""

@@ -1,0 +1,1 @@
+"""What to keep: pins, thinning, and what belongs to one prompt alone."""

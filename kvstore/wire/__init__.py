@@ -1,0 +1,1 @@
+"""What both ends of the socket share: addresses, options, limits, errors and framing."""
