@@ -35,6 +35,7 @@ def _write(archive):
         for name, make in MAKERS.items():
             for length in LENGTHS:
                 assert site.client().for_id(name, salt="salt").put(TOKENS[:length], make(TOKENS[:length]))
+                assert site.flush()
         with mock.patch("time.time", return_value=2.0**33):  # So that the pin does not expire.
             assert site.client().for_id(PINNED, salt="salt").pin(TOKENS)
         assert site.flush()
@@ -45,7 +46,7 @@ def _write(archive):
             path.write_bytes(bytes(weed.raw(url).get(item["path"]).bytes()))
     with tarfile.open(archive, "w:gz") as tar:
         for name in ("store", "bucket"):
-            tar.add(site.folder / name, name, filter=lambda member: member.replace(uname="", gname=""))
+            tar.add(site.folder / name, name, filter=lambda member: member.replace(uname="", gname="", deep=False))
     shutil.rmtree(site.folder)
 
 
