@@ -1,5 +1,6 @@
 """Which models and settings share rows."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -211,8 +212,12 @@ def test_functions_on_a_module_and_patches_count_by_their_code(monkeypatch):
     digests.append(digest(model))
     monkeypatch.setattr(llama, "swiglu", lambda gate, x: gate)
     digests.append(digest(model))
+    monkeypatch.setattr(llama, "swiglu", functools.partial(mx.multiply))
+    digests.append(digest(model))
+    monkeypatch.setattr(lm.KVCache, "update_and_fetch", lambda self, keys, values: (keys, values))
+    digests.append(digest(model))
     monkeypatch.setattr(llama.MLP, "__call__", lambda self, x: x)
-    assert len({*digests, digest(model)}) == 7
+    assert len({*digests, digest(model)}) == 9
 
 
 def test_an_edit_to_mlx_lms_own_files_counts(tmp_path):

@@ -7,6 +7,7 @@ import threading
 import mlx.core as mx
 import pytest
 from mlx_lm.models import cache as lm
+from mlx_lm.sample_utils import make_sampler
 
 import filler
 import tiny
@@ -188,3 +189,48 @@ def test_one_generation_does_not_wait_for_a_later_save(daemon, monkeypatch):
     assert list(responses) == []
     assert not client.link.saver.latest.done()
     go_on.set()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+@pytest.mark.parametrize("held", [79, 81])
+def test_the_prompt_cache_drops_a_cache_of_another_length(daemon, caplog, family, held):
+    """mlx-lm's server gives it such caches after speculative decoding."""
+    model, tokens = tiny.model(family), prompt(90)
+    store = daemon.client().for_model(model)
+    cache = StorePromptCache(lambda key: store)
+    cache.insert_cache("model", tokens[:80], tiny.run(model, tokens[:held]))
+    assert cache.fetch_nearest_cache("model", tokens) == (None, tokens)
+    assert f"80 tokens were given, but a layer is at offset {held}" in caplog.text
+
+
+def test_the_prompt_cache_drops_what_was_fetched_before_the_model_changed(daemon):
+    model, (first, second) = tiny.build("llama"), (prompt(50, seed) for seed in range(2))
+    store = daemon.client().for_model(model)
+    cache = StorePromptCache(lambda key: store)
+    cache.fetch_nearest_cache("model", first)
+    stale = tiny.run(model, first)
+    model.update(tiny.model("llama", 1).parameters())
+    cache.fetch_nearest_cache("model", second)
+    cache.insert_cache("model", second, tiny.run(model, second))
+    cache.insert_cache("model", first, stale)
+    assert [len(cache.fetch_nearest_cache("model", tokens)[1]) for tokens in (first, second)] == [50, 1]
+    cache.insert_cache("model", first, tiny.run(model, first))
+    assert len(cache.fetch_nearest_cache("model", first)[1]) == 1
+
+
+class Unsized(lm.KVCache):
+    nbytes = lm._BaseCache.nbytes  # It raises.
+
+
+def test_a_cache_that_cannot_say_its_size_still_generates(daemon):
+    model, tokens = tiny.build("llama"), prompt(50)
+    model.make_cache = lambda: [Unsized(), Unsized()]
+    store = daemon.client().for_model(model)
+    assert [answer(store, tokens)[1] for _ in range(2)] == [0, 49]
+
+
+def test_a_sampler_that_raises_leaves_the_random_state_usable(daemon):
+    store = daemon.client().for_model(tiny.model("llama"))
+    with pytest.raises(ValueError, match="threshold"):
+        answer(store, prompt(9), sampler=make_sampler(1.0, xtc_probability=0.5, xtc_threshold=0.9))
+    assert len(answer(store, prompt(9), sampler=make_sampler(1.0))[0]) == 4

@@ -78,6 +78,8 @@ def test_an_error_fails_its_own_request_and_no_other(daemon, launch, saved, tmp_
             ({"logit_bias": {"999999": 1}}, "logit_bias has the token 999999"),
             ({"temperature": 1.0, "top_k": 500}, "top_k"),
             ({"stop": [5]}, "stop must be"),
+            ({"temperature": 1.0, "xtc_probability": 0.5, "xtc_threshold": 0.9}, "xtc_threshold"),
+            ({"logit_bias": {"5": None}}, "logit_bias"),
             ({"n": 2}, "n must be 1"),
             ({"prompt": ""}, "empty"),
         ):

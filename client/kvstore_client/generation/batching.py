@@ -11,7 +11,7 @@ from kvstore_client.codecs.classes import BatchableQuantizedKVCache
 from kvstore_client.generation.checkpoints import State, state_of
 from kvstore_client.generation.decoding import Outcome, sample
 from kvstore_client.generation.turn import Turn
-from kvstore_client.tensors.layers import Cache, leaves
+from kvstore_client.tensors.layers import Cache, leaves, size_of
 
 # A batch pads every turn to the longest. It may add half again to their rows, and this many for each.
 _FREE_PADDING_TOKENS = 2048
@@ -49,7 +49,8 @@ def _merges(layer: Any) -> bool:
 
 def can_batch(turn: Turn) -> bool:
     """For a turn that is on its own cache."""
-    return turn.may_join_a_batch and all(map(_merges, leaves(turn.conversation.cache)))
+    conversation = turn.conversation
+    return turn.may_join_a_batch and conversation.scope.ranks.all(all(map(_merges, leaves(conversation.cache))))
 
 
 def padding_is_bearable(turns: Sequence[Turn]) -> bool:
@@ -73,7 +74,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self._cache)
+        return size_of(self._cache)
 
     def accepts(self, turn: Turn, joining: Sequence[Turn]) -> bool:
         same_format = turn.is_quantized == self.quantized

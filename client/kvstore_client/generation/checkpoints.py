@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.tensors.layers import Cache, cut_to, keeps_all_rows, leaves, map_leaves, rewound_layer
+from kvstore_client.tensors.layers import Cache, cut_to, keeps_all_rows, leaves, map_leaves, rewound_layer, size_of
 
 State = list[Any]
 """For each of a cache's leaves: a copy of a window or of recurrent state, or None where it keeps all rows."""
@@ -18,7 +18,7 @@ def state_of(cache: Sequence[Any], tokens_ago: int = 0) -> State:
 
 
 def state_bytes(state: State) -> int:
-    return sum(getattr(layer, "nbytes", 0) for layer in state if layer is not None)
+    return size_of([layer for layer in state if layer is not None])
 
 
 def cache_at(length: int, state: State, later: Sequence[Any]) -> Cache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvstore_client.generation.backup import Backup
 from kvstore_client.generation.checkpoints import State
 from kvstore_client.scope import Scope
-from kvstore_client.tensors.layers import Cache, cuts_anywhere, is_quantized, keeps_all_rows, leaves
+from kvstore_client.tensors.layers import Cache, cuts_anywhere, is_quantized, keeps_all_rows, leaves, size_of
 from kvstore_client.tokens import Tokens, before_image, common_length
 
 
@@ -28,7 +28,7 @@ class Conversation:
     @property
     def nbytes(self) -> int:
         earlier = [checkpoint for checkpoint in self.backup.waiting if checkpoint.length < len(self.ids)]
-        return sum(getattr(layer, "nbytes", 0) for layer in self.cache) + sum(each.nbytes for each in earlier)
+        return size_of(self.cache) + sum(each.nbytes for each in earlier)
 
     def row_lengths(self, prompt: Tokens) -> range:
         """The prefixes of a prompt for which the layers that keep every row can be cut from this cache."""

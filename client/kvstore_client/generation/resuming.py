@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvstore_client.generation.backup import Backup
 from kvstore_client.generation.checkpoints import State, cache_at
@@ -26,6 +27,12 @@ class Start:
     reason: Reason
 
 
+class _Found(NamedTuple):
+    restored: Restored
+    shares_buffers: bool
+    """With the conversation that it was cut from."""
+
+
 class _Search:
     """Under a distributed launch every branch here is taken on numbers that the ranks have agreed on."""
 
@@ -43,29 +50,38 @@ class _Search:
             return 0  # These float rows are about to be quantized.
         return capacity_for(len(self._prompt)) - length
 
-    def run(self) -> tuple[Restored, bool]:
-        """The cache, and whether it shares the buffers of `source`."""
-        scope, prompt, source, reach = self._scope, self._prompt, self.source, self._reach
+    def run(self) -> _Found:
+        return self._live_hit() or self._ask_the_daemon()
+
+    def _live_hit(self) -> _Found | None:
+        """For a prompt that loses nothing of its source, and of which the daemon has no more."""
+        scope, prompt, reach = self._scope, self._prompt, self._reach
         if reach and reach == len(prompt) - 1:
-            return self._from_the_worker(Reason.hit(reach), self._shared), True
-        if reach and scope.ranks.all(source is not None and reach == len(source.ids)):
-            match = scope.lookup(scope.query(prompt, len(prompt) - 1))
-            if scope.ranks.least(match.longest) <= reach:
-                reason = Reason(f"the stored prompt ends at token {reach}; the rest is new", "new_tokens")
-                return self._from_the_worker(reason, scope.ranks.least(match.matched)), True
-            # Another worker has taken the conversation further. Make room for that.
-            source = self.source = self._state = None
-            reach = 0
+            return self._from_the_worker(Reason.hit(reach), self._shared)
+        if not (reach and scope.ranks.all(self.source is not None and reach == len(self.source.ids))):
+            return None
+        match = scope.lookup(scope.query(prompt, len(prompt) - 1))
+        if scope.ranks.least(match.longest) > reach:
+            # Another worker has taken the conversation further. Let ours go before that is restored.
+            self.source, self._state, self._reach = None, None, 0
+            return None
+        reason = Reason(f"the stored prompt ends at token {reach}; the rest is new", "new_tokens")
+        return self._from_the_worker(reason, scope.ranks.least(match.matched))
+
+    def _ask_the_daemon(self) -> _Found:
+        """It sends only windows and state, if the source has the rows."""
+        scope, prompt, source = self._scope, self._prompt, self.source
         held = source.row_lengths(prompt) if source and only_known_layers(source.cache) else range(0)
         restored = scope.restore_prompt(prompt, self.room_after, held)
         state = self._fitting_state(restored)
-        if not scope.ranks.all(state is not None or not restored.without_rows):
+        if scope.ranks.any(restored.without_rows and state is None):
             restored, state = scope.restore_prompt(prompt, self.room_after), None
         matched = max(restored.matched, self._shared)
-        if restored.length < reach:
-            return self._from_the_worker(self._why_no_further(), matched), True
+        if restored.length < self._reach:
+            return self._from_the_worker(self._why_no_further(), matched)
         cache = cache_at(restored.length, state, source.cache) if source and state is not None else restored.cache
-        return Restored(restored.reason, matched, restored.length, cache, restored.tier), state is not None
+        whole = Restored(restored.reason, matched, restored.length, cache, restored.tier)
+        return _Found(whole, shares_buffers=state is not None)
 
     def _fitting_state(self, restored: Restored) -> State | None:
         """The state of a cache that came without its rows, unless its layers are others than the source's."""
@@ -76,10 +92,10 @@ class _Search:
             return None
         return [None if keeps_all_rows(layer) else layer for layer in theirs]
 
-    def _from_the_worker(self, reason: Reason, matched: int) -> Restored:
+    def _from_the_worker(self, reason: Reason, matched: int) -> _Found:
         assert self.source and self._state is not None
         cache = cache_at(self._reach, self._state, self.source.cache)
-        return Restored(reason, max(matched, self._shared), self._reach, cache)
+        return _Found(Restored(reason, max(matched, self._shared), self._reach, cache), shares_buffers=True)
 
     def _why_no_further(self) -> Reason:
         if self._reach < self._shared:

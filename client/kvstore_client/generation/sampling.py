@@ -49,13 +49,16 @@ class Sampler:
 
     def draw(self, logprobs: mx.array) -> mx.array:
         """One token for each row."""
-        if self._key is None:
-            return self._sample(logprobs).astype(mx.int32)
         # mlx-lm's samplers draw from the global state, which can be set only through a seed.
-        others = _seed_of(_random_key())
-        mx.random.seed(_seed_of(self._key))
+        others = _random_key()
+        if self._key is not None:
+            mx.random.seed(_seed_of(self._key))
         try:
-            return self._sample(logprobs).astype(mx.int32)
-        finally:
+            tokens = self._sample(logprobs).astype(mx.int32)
+        except Exception:
+            mx.random.seed(_seed_of(others))  # An error inside a compiled sampler leaves the state unusable.
+            raise
+        if self._key is not None:
             self._key = _random_key()
-            mx.random.seed(others)
+            mx.random.seed(_seed_of(others))
+        return tokens

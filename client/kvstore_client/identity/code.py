@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import mlx_lm
+from mlx_lm.models import cache as lm
+from mlx_lm.models.base import BaseModelArgs
 
 _STOCK_PACKAGES = sys.stdlib_module_names | {"mlx", "mlx_lm"}
 
@@ -61,15 +63,17 @@ def names_used(code: types.CodeType) -> frozenset[str]:
 
 
 def patches(classes: Iterable[type]) -> dict[str, Any]:
-    """The functions that someone has put into these stock classes, or into the modules that define them."""
-    found = {}
-    bases = {base for each in classes for base in each.__mro__}
-    for cls in (base for base in bases if base.__module__.partition(".")[0] in ("mlx", "mlx_lm")):
-        for owner in (cls, sys.modules.get(cls.__module__, cls)):
-            for name, value in vars(owner).items():
-                if is_custom_function(value):
-                    found[f"{owner.__name__}.{name}"] = value
-    return found
+    """The functions that someone has put into these stock classes, into the cache classes, or into their modules."""
+    caches = (value for value in vars(lm).values() if isinstance(value, type))
+    bases = {base for each in (*classes, *caches, BaseModelArgs) for base in each.__mro__}
+    stock = [base for base in bases if base.__module__.partition(".")[0] in ("mlx", "mlx_lm")]
+    owners: set[Any] = {*stock, *(sys.modules[cls.__module__] for cls in stock if cls.__module__ in sys.modules)}
+    return {
+        f"{owner.__name__}.{name}": value
+        for owner in owners
+        for name, value in vars(owner).items()
+        if is_custom_function(value) or isinstance(value, functools.partial)
+    }
 
 
 @functools.cache

@@ -69,6 +69,8 @@ class ModelDigest:
             if survey.is_same_as(self._survey):
                 self._survey = survey
             else:
+                names = sorted({name for _, name in survey.differences(self._survey)})
+                log.info("the model has changed: %s", ", ".join(names[:5]))
                 self._read_model(survey)
             return self.value
 

@@ -41,9 +41,6 @@ class Decoder:
         self._lost: dict[Turn, Lost] = {}
         self._is_arranged = True
 
-    def __len__(self) -> int:
-        return len(self._seats)
-
     @property
     def batch_bytes(self) -> int:
         return sum(batch.nbytes for batch in self._batches)

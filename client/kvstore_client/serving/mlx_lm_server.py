@@ -31,6 +31,7 @@ from kvstore_client.serving.scheduler import Limits, Scheduler
 log = logging.getLogger("kvstore_client")
 
 _HANG_UP_CHECK_SECONDS = 0.05
+_MAX_XTC_THRESHOLD = 0.5
 _LEAST = {
     "prefill_step_size": 1,
     "prompt_concurrency": 1,
@@ -118,7 +119,12 @@ class _Handler(server.APIHandler):  # type: ignore[misc]
         super().__init__(_Generator(flags, inbox, connection), connection, *rest, system_fingerprint=fingerprint)
 
     def validate_model_parameters(self) -> None:
-        super().validate_model_parameters()
+        try:
+            super().validate_model_parameters()
+        except TypeError:
+            raise ValueError("logit_bias must be a dict of int to float") from None
+        if self.xtc_probability and self.xtc_threshold > _MAX_XTC_THRESHOLD:
+            raise ValueError(f"xtc_threshold must be at most {_MAX_XTC_THRESHOLD}")
         salt = self.body.get("cache_salt")
         if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_TEXT_CHARS):
             raise ValueError(f"cache_salt must be text of 1 to {MAX_TEXT_CHARS} characters")

@@ -2,20 +2,37 @@
 
 import copy
 import functools
+import logging
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.generation.backup import Backup
 from kvstore_client.generation.checkpoints import Checkpoint, state_of
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.generation.resuming import resume
+from kvstore_client.scope import Scope
 from kvstore_client.store import ModelStore
+from kvstore_client.tensors.layers import leaves
 from kvstore_client.tensors.room import make_room
-from kvstore_client.tokens import as_tokens
+from kvstore_client.tokens import Tokens, as_tokens, common_length
 
 _ROLES = {"assistant": pb.Checkpoint.REPLY, "user": pb.Checkpoint.TURN, "system": pb.Checkpoint.BRANCH}
+_MAX_OPEN_FETCHES = 64
+
+log = logging.getLogger("kvstore_client")
+
+
+@dataclass(eq=False)
+class _Fetch:
+    model: Any
+    salt: str
+    key: tuple[str, str, str]
+    ids: Tokens
 
 
 class StorePromptCache(LiveCaches):
@@ -30,6 +47,8 @@ class StorePromptCache(LiveCaches):
     ) -> None:
         super().__init__(max_size, max_bytes)
         self._store_for = store_for
+        self._fetched: deque[_Fetch] = deque(maxlen=_MAX_OPEN_FETCHES)
+        """The prompts that the server may still be computing."""
 
     def stats_by_type(self) -> dict[str, dict[str, int]]:
         sizes = {kind: [each.nbytes for each in self.idle() if each.kind == kind] for kind in _ROLES}
@@ -39,7 +58,9 @@ class StorePromptCache(LiveCaches):
         """A cache of the caller's own, or None; and the tokens still to compute, always at least one."""
         scope = self._store_for(model).with_salt(salt).current_scope()
         scope.link.saver.drain(scope.link.saver.patience)
-        conversation, start = resume(self, scope, as_tokens(tokens), list, may_not_return=True)
+        ids = as_tokens(tokens)
+        self._fetched.append(_Fetch(model, scope.model.salt, scope.key, ids))
+        conversation, start = resume(self, scope, ids, list, may_not_return=True)
         make_room(conversation.cache, len(tokens))
         return conversation.cache or None, tokens[start.length :]
 
@@ -54,9 +75,13 @@ class StorePromptCache(LiveCaches):
     ) -> None:
         """Takes the cache over, and saves it on another thread. One that cannot be saved is still kept live."""
         store, ids = self._store_for(model).with_salt(salt), as_tokens(tokens)
-        if not len(ids):
-            return
         scope = store.scope
+        try:
+            self._check_fetches(model, scope, ids, is_last=cache_type == "assistant")
+            _check_length(prompt_cache, len(ids))
+        except InvalidInput as error:  # Raising would end the server's generation loop.
+            log.warning("this cache is dropped: %s", error)
+            return
         cache = copy.deepcopy(list(prompt_cache))  # It shares the buffers, and the caller's objects stay as they are.
         conversation = Conversation(scope, ids, cache, Backup(scope), kind=cache_type)
         conversation.backup.add(Checkpoint(len(ids), _ROLES[cache_type], state_of(cache)))
@@ -67,6 +92,28 @@ class StorePromptCache(LiveCaches):
         if saving and cache_type != "assistant":
             # The server goes on with a copy of its own, so this one is needed only until the daemon has it.
             saving.add_done_callback(lambda _: self.forget(_is_saved_segment))
+
+    def _check_fetches(self, model: Any, scope: Scope, ids: Tokens, is_last: bool) -> None:
+        """The model may have changed since the prompt was fetched, and another fetch may have noticed that."""
+        its_own = [
+            fetch
+            for fetch in self._fetched
+            if fetch.model == model and common_length(fetch.ids, ids) == min(len(fetch.ids), len(ids))
+        ]
+        if is_last:
+            self._fetched = deque((fetch for fetch in self._fetched if fetch not in its_own), _MAX_OPEN_FETCHES)
+        if any(fetch.salt == scope.model.salt and fetch.key != scope.key for fetch in its_own):
+            raise InvalidInput("the model has changed since its prompt was fetched")
+
+
+def _check_length(cache: list[Any], length: int) -> None:
+    if not length:
+        raise InvalidInput("there are no tokens")
+    for layer in leaves(cache):
+        offset = getattr(layer, "offset", length)
+        is_unused = getattr(layer, "keys", ...) is None and layer not in cache  # A member of a CacheList.
+        if not (is_unused or (isinstance(offset, int) and offset == length)):
+            raise InvalidInput(f"{length} tokens were given, but a layer is at offset {offset}")
 
 
 def _is_saved_segment(conversation: Conversation) -> bool:

@@ -273,12 +273,11 @@ class Scheduler:
             return
         try:
             turn.finish(unread, keep_marks=was_cancelled)
+            if len(turn.conversation.ids):
+                self._live.keep(turn.conversation)
+                self._fit_live_caches()
         except Exception:
             log.exception("a cache could not be kept")
-            return
-        if len(turn.conversation.ids):
-            self._live.keep(turn.conversation)
-            self._fit_live_caches()
 
     def _cancel(self, numbers: set[int]) -> None:
         self._queued = deque(request for request in self._queued if request.number not in numbers)

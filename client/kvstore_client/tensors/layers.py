@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.models import cache as lm
 
 from kvstore_client.codecs.classes import ShortRotatingKVCache
@@ -65,6 +66,15 @@ def cut_to(layer: Any, length: int) -> Any:
     result = copy.deepcopy(layer)
     result.trim(max(result.offset - length, 0))
     return result
+
+
+def size_of(cache: Sequence[Any]) -> int:
+    """In bytes. mlx-lm's base class raises for a layer that does not say."""
+    try:
+        return sum(layer.nbytes for layer in cache)
+    except (AttributeError, NotImplementedError):
+        attributes: Any = tree_flatten([getattr(layer, "__dict__", {}) for layer in leaves(cache)])
+        return sum(value.nbytes for _, value in attributes if isinstance(value, mx.array))
 
 
 def evaluate(cache: Sequence[Any]) -> None:
