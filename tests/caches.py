@@ -67,6 +67,21 @@ def heavy(tokens):
     return plain(tokens, layers=1, heads=8, width=128)
 
 
+def noise(length, row_bytes=4096):
+    """It does not compress, and is quick to make."""
+    layer = lm.KVCache()
+    data = np.random.default_rng(length).integers(0, 2**63, (2, 1, 2, length, row_bytes // 32))
+    layer.keys, layer.values, layer.offset = mx.array(data[0]), mx.array(data[1]), length
+    return [layer]
+
+
+def with_state(tokens, num_bytes):
+    """A hybrid whose checkpoint has that size."""
+    state = lm.ArraysCache(1)
+    state[0] = mx.array(np.random.default_rng(len(tokens)).integers(0, 2**63, (1, num_bytes // 8)))
+    return [state, *plain(tokens, layers=1)]
+
+
 def bits(array):
     if array is None:
         return None

@@ -133,17 +133,17 @@ class Daemon(Site):
         assert self.process.poll() is None, self.log
         return self
 
-    def stop(self):
+    def stop(self, status=0):
         self.process.terminate()
         self.process.send_signal(signal.SIGCONT)
-        assert self.process.wait(120) == 0, self.log
+        assert self.process.wait(120) == status, self.log
 
     def kill(self):
         self.process.kill()
         self.process.wait()
 
-    def restart(self, *flags):
-        self.stop()
+    def restart(self, *flags, status=0):
+        self.stop(status)
         return self.start(*flags)
 
     @property

@@ -64,7 +64,7 @@ class Match:
 @dataclass(frozen=True)
 class Saved:
     length: int
-    """Leading tokens whose rows are stored."""
+    """The most of the tokens that a get can restore."""
     sent_bytes: int
     problem: str | None
     """Why not all was stored."""

@@ -40,32 +40,38 @@ def _prepare_process(options: Options) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-def _serve(options: Options) -> None:
+def _serve(options: Options) -> int:
+    """Returns the exit status."""
     # Imported here so that --help and a mistyped option answer at once.
     from kvstore.engine.store import Config, Store
     from kvstore.ram.memory import share_one_heap
     from kvstored.listeners import Listeners
 
     share_one_heap()
+    lost: list[str | None] = []
     with ExitStack() as stack:
         listeners = Listeners(options, stack)
         store = Store(Config(options.dir, options.budget, options.disk_budget, options.daily_write_cap, options.shared))
-        stack.callback(store.close)
+        stack.callback(lambda: lost.append(store.close()))
         if options.metrics:
             from kvstored.metrics import serve_metrics
 
             serve_metrics(store, options.metrics)
         stack.callback(listeners.stop)
         listeners.start(store)
-        space = store.writer.space
+        ssd = store.parts.tiers.ssd
         log.info(
             "listening on %s with %s of RAM and %s",
             ", ".join(map(str, options.listen)),
-            format_size(store.ram.budget_bytes),
-            f"{format_size(space.budget_bytes)} of SSD in {options.dir}" if space else "no SSD tier",
+            format_size(store.ram.usage().budget_bytes),
+            f"{format_size(ssd.budget_bytes)} of SSD in {options.dir}" if ssd else "no SSD tier",
         )
         signal.sigwait(_STOP_SIGNALS)
+    if lost[0]:
+        log.error("stopped, and not all is durable: %s", lost[0])
+        return 1
     log.info("stopped")
+    return 0
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -79,9 +85,9 @@ def main(**flags: Any) -> None:
     try:
         options = resolve(flags)
         _prepare_process(options)
-        _serve(options)
+        status = _serve(options)
     except (KVStoreError, OSError) as error:
         sys.exit(f"kvstored: {printable(str(error))}")
-    # All is flushed. A thread that waits on a dead bucket or a paused client must not hold up the exit.
+    # A thread that waits on a dead bucket or a paused client must not hold up the exit.
     logging.shutdown()
-    os._exit(0)
+    os._exit(status)

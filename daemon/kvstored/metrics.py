@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvstore.admin.stats import stats as read_stats
 from kvstore.engine.store import Store
 from kvstore.wire.addresses import TcpAddress
 from kvstore.wire.errors import InvalidInput
@@ -43,7 +44,7 @@ class _StatsCollector(Collector):
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._store.stats()
+        stats = read_stats(self._store.parts)
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"kvstore_{name}", text, getattr(stats, name))
         for name, text in _GAUGES.items():

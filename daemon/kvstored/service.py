@@ -8,6 +8,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from kvstore.admin import catalog, checking, pinning, stats
+from kvstore.admin.eviction import Eviction
 from kvstore.engine.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
@@ -70,12 +72,12 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Get": _streaming(pb.GetRequest, streams.get),
         "Put": _streaming(pb.PutRequest, streams.put),
         "Lookup": _unary(pb.Query, store.lookup),
-        "Evict": _unary(pb.EvictRequest, store.evict),
+        "Evict": _unary(pb.EvictRequest, lambda request: Eviction(store, request).run()),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
-        "Stats": _unary(pb.StatsRequest, lambda _: store.stats()),
-        "List": _unary(pb.ListRequest, lambda request: store.prompts(request.name)),
-        "Pin": _unary(pb.PinRequest, lambda request: pb.PinResponse(bytes=store.pin(request))),
+        "Stats": _unary(pb.StatsRequest, lambda _: stats.stats(store.parts)),
+        "List": _unary(pb.ListRequest, lambda request: catalog.prompts(store.parts, request.name)),
+        "Pin": _unary(pb.PinRequest, lambda request: pinning.pin(store, request)),
         "Resize": _unary(pb.ResizeRequest, resize),
-        "Check": _streaming(pb.CheckRequest, lambda requests, context: store.check()),
+        "Check": _streaming(pb.CheckRequest, lambda requests, context: checking.check(store.parts)),
     }
     return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

@@ -3,11 +3,13 @@
 Every message is one `NOTICE`. A session ends when either side closes the socket.
 """
 
+import logging
 import os
 import secrets
 import selectors
 import socket
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,10 +18,15 @@ from kvstore.ram.tier import RamTier
 from kvstore.wire.limits import MAX_CONNECTIONS
 from kvstore.wire.notices import Notice, pack_notice
 
+log = logging.getLogger("kvstored")
+
 _SEND_SECONDS = 2.0
+_ACCEPT_PAUSE_SECONDS = 0.05
 
 
 class Session:
+    """One client's socket. `_lock` orders what is sent on it, and guards the abandoned slots."""
+
     def __init__(self, connection: socket.socket, ram: RamTier) -> None:
         self.id = secrets.token_bytes(16)
         self._connection, self._ram = connection, ram
@@ -58,11 +65,13 @@ class Session:
 
 
 class Sessions:
+    """One thread accepts sessions, and notices their end."""
+
     def __init__(self, ram: RamTier) -> None:
         self._ram = ram
         self._sessions: dict[bytes, Session] = {}
         self._selector = selectors.DefaultSelector()
-        ram.on_retire = self._withdraw
+        ram.on_retire(self._withdraw)
 
     def get(self, session_id: bytes) -> Session | None:
         return self._sessions.get(session_id)
@@ -86,13 +95,22 @@ class Sessions:
 
     def _run(self) -> None:
         while True:
-            for key, _ in self._selector.select():
-                if isinstance(key.data, Session):  # Clients send nothing, so this is the end.
-                    self._selector.unregister(key.fileobj)
-                    self._sessions.pop(key.data.id).end()
-                else:
-                    with suppress(OSError):
-                        self._accept(key.data)
+            try:
+                self._serve_ready()
+            except Exception:
+                log.exception("a shared-memory session failed")
+                time.sleep(_ACCEPT_PAUSE_SECONDS)
+
+    def _serve_ready(self) -> None:
+        for key, _ in self._selector.select():
+            if isinstance(key.data, Session):  # Clients send nothing, so this is the end.
+                self._selector.unregister(key.fileobj)
+                self._sessions.pop(key.data.id).end()
+            else:
+                try:
+                    self._accept(key.data)
+                except OSError:
+                    time.sleep(_ACCEPT_PAUSE_SECONDS)  # As when descriptors have run out, which may last.
 
     def _accept(self, listener: socket.socket) -> None:
         connection, _ = listener.accept()

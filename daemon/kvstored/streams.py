@@ -1,18 +1,17 @@
-"""Moves the windows of a Get or a Put over one call: as leases on shared memory, or as pieces."""
+"""Moves the transfers of a Get or a Put over one call: as leases on shared memory, or as pieces."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import xxhash
 
+from kvstore.engine.steps import Done, Loan, Transfer, Waiting
 from kvstore.engine.store import Store
-from kvstore.engine.transfers import Window
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
-from kvstore.ram.arena import chunks
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
 from kvstore.wire.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
@@ -51,11 +50,10 @@ class _Call(Generic[Request]):
         return request
 
 
-def _lend(call: _Call[Request], window: Window, session: Session, response: type[Response]) -> Iterator[Response]:
-    """Sends a lease on the window, and waits until the client has copied it."""
+def _lend(call: _Call[Request], transfer: Transfer, session: Session, response: type[Response]) -> Iterator[Response]:
+    """Sends a lease on the transfer's memory, and waits until the client has copied it."""
     spans = []
-    for part, slot in window:
-        offset = 0
+    for part, offset, slot in transfer.loans:
         for segment, address, size in slot:
             try:
                 session.share(segment)
@@ -66,6 +64,13 @@ def _lend(call: _Call[Request], window: Window, session: Session, response: type
     with call.deadline():
         yield response(lease=pb.Lease(spans=spans))
     call.expect("copied", sum(span.size for span in spans))
+
+
+def _as_pieces(call: _Call[pb.GetRequest], transfer: Transfer) -> Iterator[bytes]:
+    for loan in transfer.loans:
+        for index, chunk in enumerate(loan.chunks()):
+            with call.deadline():
+                yield serialize_piece(pb.GetResponse, loan.part, loan.offset + index * CHUNK_BYTES, chunk.data)
 
 
 def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
@@ -79,22 +84,34 @@ def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
     return data
 
 
-def _fill(call: _Call[pb.PutRequest], part: int, targets: Iterator[Bytes]) -> None:
-    data: Bytes = np.empty(0, np.uint8)
-    offset = 0
-    for target in targets:
-        while len(target):
-            if not len(data):
-                del data  # An empty view still holds its piece, and the next arrives in several copies.
-                data = _piece_data(call.expect("piece").piece, part, offset)
-            count = min(len(target), len(data))
-            target[:count] = data[:count]
-            target, data, offset = target[count:], data[count:], offset + count
-    if len(data):
-        raise InvalidInput(f"part {part} has {offset} bytes, and {offset + len(data)} were sent")
+class _Filler:
+    """Copies a put's pieces into its loans. A piece may reach from one loan into the next, but not past its part."""
+
+    def __init__(self, call: _Call[pb.PutRequest], parts: Sequence[pb.Part]) -> None:
+        self._call, self._parts = call, parts
+        self._rest: Bytes | None = None
+
+    def fill(self, loan: Loan) -> None:
+        offset = loan.offset
+        for target in loan.chunks():
+            while len(target):
+                count = self._copy_some(target, loan.part, offset)
+                target, offset = target[count:], offset + count
+        if self._rest is not None and offset == self._parts[loan.part].size:
+            raise InvalidInput(f"part {loan.part} has {offset} bytes, and {offset + len(self._rest)} were sent")
+
+    def _copy_some(self, target: Bytes, part: int, offset: int) -> int:
+        """It lets go of a piece at once, since the next arrives in several copies."""
+        data = _piece_data(self._call.expect("piece").piece, part, offset) if self._rest is None else self._rest
+        count = min(len(target), len(data))
+        target[:count] = data[:count]
+        self._rest = data[count:] if count < len(data) else None
+        return count
 
 
 class Streams:
+    """The handlers of Get and Put."""
+
     def __init__(self, store: Store, sessions: Sessions) -> None:
         self._store, self._sessions = store, sessions
         self._watchdog = Watchdog()
@@ -113,31 +130,24 @@ class Streams:
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
-        self._store.activity.note_misses_while_away(start.misses_while_away)
+        self._store.parts.activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
-            streaming = False
+            has_turn = False
             for step in stack.enter_context(closing(self._store.get(start.query))):
                 if isinstance(step, Plan):
-                    if step.length and not session and not streaming:
+                    if step.length and not session and not has_turn:
                         yield from self._await_turn(stack)
-                        streaming = True
-                    plan = step.message()
-                    plan.loading = not all(
-                        self._store.ram.entry(use.record.key) for use in step.to_send if use.record.size
-                    )
+                        has_turn = True
                     with call.deadline():
-                        yield pb.GetResponse(plan=plan)
-                elif isinstance(step, int):
-                    yield pb.GetResponse(done=step)
-                elif not step:
+                        yield pb.GetResponse(plan=step.message())
+                elif isinstance(step, Done):
+                    yield pb.GetResponse(done=step.tier)
+                elif isinstance(step, Waiting):
                     yield pb.GetResponse()
                 elif session:
                     yield from _lend(call, step, session, pb.GetResponse)
                 else:
-                    for part, slot in step:
-                        for index, chunk in enumerate(chunks(slot)):
-                            with call.deadline():
-                                yield serialize_piece(pb.GetResponse, part, index * CHUNK_BYTES, chunk.data)
+                    yield from _as_pieces(call, step)
 
     def put(self, requests: Iterator[pb.PutRequest], context: Any) -> Generator[pb.PutResponse | bytes, None, None]:
         call = _Call(requests, context, self._watchdog)
@@ -147,17 +157,18 @@ class Streams:
         with ExitStack() as stack:
             for step in stack.enter_context(closing(steps)):
                 if isinstance(step, pb.Wanted):
+                    filler = _Filler(call, step.parts)
                     if step.parts and not session:
                         yield from self._await_turn(stack)
                     with call.deadline():
                         yield pb.PutResponse(wanted=step)
                 elif isinstance(step, pb.PutResult):
                     yield pb.PutResponse(result=step)
-                elif not step:
+                elif isinstance(step, Waiting):
                     yield pb.PutResponse()
                 elif session:
                     yield from _lend(call, step, session, pb.PutResponse)
                 else:
-                    for part, slot in step:
-                        _fill(call, part, chunks(slot))
+                    for loan in step.loans:
+                        filler.fill(loan)
                     yield pb.PutResponse()

@@ -2,63 +2,37 @@
 
 import hashlib
 import heapq
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.parts import Parts
 from kvstore.format.layout import check_model, check_tokens
-from kvstore.format.records import Chain, Kind, Record, scope_key
+from kvstore.format.records import ID_BYTES, Chain, Kind, Record, model_id, scope_key
 from kvstore.matching.planner import chains_of
+from kvstore.matching.prompt import prompt_of
 from kvstore.matching.tree import Tree
-from kvstore.ram.tier import State
-from kvstore.retention.pruning import prompt_of
-from kvstore.ssd.index import Index, Totals
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, InvalidInput
 
 _MAX_LISTED_PROMPTS = 1000
-_PROMPT_ID_CHARS = 12
 
 
-def chain_totals(tiers: LocalTiers) -> list[tuple[Chain, Totals]]:
-    tree = tiers.tree()
-    totals = (tiers.ssd.ask(Index.chains) if tiers.ssd else None) or {}
-    for entry in tiers.ram.entries():
-        record, chain = entry.record, totals.setdefault(entry.record.root, Totals())
-        chain.used_at = max(chain.used_at, entry.used_at)
-        if entry.state != State.WRITTEN:
-            chain.records += 1
-            chain.bytes += record.size
-            chain.tokens += (record.end - record.start) * (record.kind == Kind.BLOCK)
-    found = []
-    for key, chain in totals.items():
+def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
+    """One at a time, since a layout can be large."""
+    for key in roots:
         with suppress(Damage):
             if root := tree.find(key):
-                found.append((Chain.of(root), chain))
-    return found
+                yield Chain.of(root)
 
 
-def models(tiers: LocalTiers, unsaved_hits: Counter[bytes]) -> list[pb.StatsResponse.StoredModel]:
-    rows: dict[str, pb.StatsResponse.StoredModel] = {}
-    for chain, totals in sorted(chain_totals(tiers), key=lambda item: -item[1].used_at):
-        first = pb.StatsResponse.StoredModel(id=chain.model_id, name=chain.name, last_used=totals.used_at / 1e9)
-        row = rows.setdefault(chain.model_id, first)
-        row.bytes += totals.bytes
-        row.tokens += totals.tokens
-        row.hits += totals.hits + unsaved_hits[chain.root.key]
-    return list(rows.values())
-
-
-def chains_named(tiers: LocalTiers, name: str) -> list[Chain]:
-    """Every chain of the one model that has this name or id."""
-    chains = [chain for chain, _ in chain_totals(tiers)]
-    ids = {c.model_id for c in chains if c.model_id == name} or {c.model_id for c in chains if c.name == name}
+def model_named(parts: Parts, name: str) -> str:
+    """The id of the one model that has this name or id."""
+    ids = [name] if parts.ledger.roots(name) else parts.ledger.ids_named(name)
     if not ids:
         raise InvalidInput(f"no stored model is called {name[:200]!r}; `kvstore-cli ls` lists them")
     if len(ids) > 1:
-        raise InvalidInput(f"several models are called {name[:200]!r}; give an id: {', '.join(sorted(ids))}")
-    return [chain for chain in chains if chain.model_id in ids]
+        raise InvalidInput(f"several models are called {name[:200]!r}; give an id: {', '.join(ids)}")
+    return ids[0]
 
 
 def _tips(tree: Tree, chain: Chain) -> Iterator[Record]:
@@ -72,21 +46,21 @@ def _tips(tree: Tree, chain: Chain) -> Iterator[Record]:
             parents.add(record.parent)
 
 
-def prompts(tiers: LocalTiers, name: str, pinned: Container[bytes]) -> pb.ListResponse:
-    tree, response = tiers.tree(), pb.ListResponse()
+def prompts(parts: Parts, name: str) -> pb.ListResponse:
+    tiers, tree, response = parts.tiers, parts.tiers.tree(), pb.ListResponse()
 
     def rows() -> Iterator[pb.ListResponse.Prompt]:
-        for chain in chains_named(tiers, name):
+        for chain in chains_at(tree, parts.ledger.roots(model_named(parts, name))):
             for tip in _tips(tree, chain):
                 response.total += 1
-                entry = tiers.ram.entry(tip.key)
-                stamp = tiers.ssd.ask(lambda index, key=tip.key: index.stamp(key)) if tiers.ssd else 0  # type: ignore[misc]
+                entry, ssd = tiers.ram.entry(tip.key), tiers.ssd
+                stamp = max(entry.used_at if entry else 0, ssd.last_use(tip.key) if ssd else 0)
                 yield pb.ListResponse.Prompt(
-                    id=tip.key.hex()[:_PROMPT_ID_CHARS],
+                    id=tip.key[:ID_BYTES].hex(),
                     tokens=tip.end,
                     bytes=tip.end * chain.geometry.token_bytes[0],
-                    last_used=max(entry.used_at if entry else 0, stamp or 0) / 1e9,
-                    pinned=tip.key in pinned,
+                    last_used=parts.clock.unix_seconds(stamp),
+                    pinned=tip.key in parts.pins,
                     settings=chain.settings,
                 )
 
@@ -97,29 +71,38 @@ def prompts(tiers: LocalTiers, name: str, pinned: Container[bytes]) -> pb.ListRe
 class Selection:
     """What a target stands for: chains, and the tokens of one prompt in them or else all of them."""
 
-    def __init__(self, tiers: LocalTiers, target: pb.Target) -> None:
-        tree = tiers.tree()
-        self.tokens = target.tokens
+    roots: list[bytes]
+    scope: bytes | None
+    """None: the model under every salt."""
+
+    def __init__(self, parts: Parts, target: pb.Target) -> None:
+        self._parts, self.tokens = parts, target.tokens
         self.model = target.model if target.HasField("model") else None
         if self.model is not None and not (target.name or target.prompt):
             check_model(self.model)
             check_tokens(self.tokens)
-            self.chains = list(chains_of(tree, self.model))
-            named = scope_key(self.model)
+            self.model_id, self.scope = model_id(self.model), scope_key(self.model)
+            self.roots = [chain.root.key for chain in chains_of(parts.tiers.tree(), self.model)]
         elif target.name and self.model is None and not self.tokens:
-            self.chains = chains_named(tiers, target.name)
-            named = self.chains[0].model_id.encode()
+            self.model_id, self.scope = model_named(parts, target.name), None
             if target.prompt:
-                self._narrow(tree, target.prompt)
-                named = self.chains[0].root.parent
+                self._narrow(target.prompt)
+            else:
+                self.roots = parts.ledger.roots(self.model_id)
         else:
             raise InvalidInput("a target is a model, with or without tokens; or a name, with or without a prompt")
-        self.pin_name = hashlib.sha256(named + self.tokens).digest()
+        self.pin_name = hashlib.sha256((self.scope or self.model_id.encode()) + self.tokens).digest()
 
-    def _narrow(self, tree: Tree, prompt_id: str) -> None:
-        for chain in self.chains:
-            for tip in _tips(tree, chain):
-                if tip.key.hex()[:_PROMPT_ID_CHARS] == prompt_id.lower() and (prompt := prompt_of(tree, tip)):
-                    self.chains, self.tokens = [chain], prompt.tokens
-                    return
-        raise InvalidInput(f"that model has no prompt {prompt_id[:80]!r}; `kvstore-cli ls MODEL` lists them")
+    def chains(self) -> Iterator[Chain]:
+        return chains_at(self._parts.tiers.tree(), self.roots)
+
+    def _narrow(self, prompt_id: str) -> None:
+        tiers, prompt = self._parts.tiers, None
+        with suppress(ValueError, Damage):
+            listed_id = bytes.fromhex(prompt_id)
+            for tier in (tiers.ram, tiers.ssd):
+                if prompt is None and tier and len(listed_id) == ID_BYTES and (tip := tier.block_with_id(listed_id)):
+                    prompt = prompt_of(tiers.tree(), tip)
+        if prompt is None or prompt.chain.model_id != self.model_id:
+            raise InvalidInput(f"that model has no prompt {prompt_id[:80]!r}; `kvstore-cli ls MODEL` lists them")
+        self.roots, self.scope, self.tokens = [prompt.chain.root.key], prompt.chain.root.parent, prompt.tokens

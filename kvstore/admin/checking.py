@@ -1,81 +1,55 @@
 """Verifies a store from end to end, and repairs it."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from kvstore.engine.tiers import LocalTiers
-from kvstore.engine.writer import Writer
-from kvstore.ram.tier import RamTier
-from kvstore.ssd import database
-from kvstore.ssd.directory import Directory, holds_store
-from kvstore.ssd.space import Space
+from kvstore.engine.parts import Parts
+from kvstore.engine.worker import Job, as_job
+from kvstore.ssd.directory import holds_store
 from kvstore.ssd.tier import SsdTier
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
+from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore.wire.limits import MIN_BUDGET_BYTES
 
 
-def _check_index(ssd: SsdTier) -> list[str]:
-    try:
-        index = ssd.sound_index
-        index.db.check_size()
-        try:
-            database.verify_structure(index.db.path)
-        except Damage:
-            ssd.index = None  # Not even a rebuild may read it.
-            raise
-        problems = index.audit()
-    except Damage as error:
-        problems = [str(error)]
-    problems += [f"volume {number} is missing" for number in ssd.live if number and number not in ssd.volumes]
-    if problems:
-        ssd.index_is_damaged(Damage(problems[0]))
-    return problems
+def check(parts: Parts) -> Iterator[pb.CheckProgress]:
+    """Each step is a job, so the worker repairs what it found before the next."""
+    tiers = parts.tiers
 
+    def run(job: Job[Any]) -> Any:
+        return parts.worker.submit(job).result()
 
-def _check_volume(ssd: SsdTier, number: int) -> list[str]:
-    volume = ssd.volumes.get(number)
-    if volume is None:
-        return []
-    ssd.verify(volume)
-    return [f"{volume.path.name} is damaged"] if volume.suspect else []
+    def on_ssd(job: Callable[[SsdTier], Job[Any]]) -> Job[Any]:
+        return (yield from job(tiers.ssd)) if tiers.ssd else []
 
-
-def check(tiers: LocalTiers, writer: Writer) -> Iterator[pb.CheckProgress]:
-    """One volume at a time, so that puts go on. The writer repairs before each step."""
-    problems: list[str] = []
     progress = pb.CheckProgress()
-    if ssd := tiers.ssd:
-        problems += writer.call(lambda: _check_index(ssd))
-        sizes = writer.call(lambda: {number: volume.disk_bytes for number, volume in ssd.volumes.items()})
-        progress.total_bytes = sum(sizes.values())
-        for number, size in sizes.items():
-            yield progress
-            problems += writer.call(functools.partial(_check_volume, ssd, number))
-            progress.checked_bytes += size
-    progress.problems.extend(problems + writer.call(tiers.audit))
-    if ssd and ssd.needs_repair and writer.space and not writer.space.can_repair():
+    problems = run(on_ssd(lambda ssd: as_job(ssd.verify_index)))
+    sizes = dict(run(on_ssd(lambda ssd: as_job(ssd.volume_sizes))))
+    progress.total_bytes = sum(sizes.values())
+    for number, size in sizes.items():
+        yield progress
+        problems += run(on_ssd(lambda ssd, number=number: ssd.verify_volume(number)))  # type: ignore[misc]
+        progress.checked_bytes += size
+    progress.problems.extend(problems + run(as_job(tiers.audit)))
+    if (ssd := tiers.ssd) and ssd.needs_repair and not ssd.can_repair():
         raise KVStoreError("the store needs a repair, and the file system has no room for it")
     progress.done = True
     yield progress
 
 
 def check_directory(path: Path) -> Iterator[pb.CheckProgress]:
-    """For a store whose daemon is stopped. No budget applies, so nothing is evicted."""
+    """For a store whose daemon is stopped. No budget applies, so nothing is evicted and no pin is released."""
     if not holds_store(path):
         raise InvalidInput(f"{path} holds no store")
-    tiers, ssd = LocalTiers(RamTier(MIN_BUDGET_BYTES)), SsdTier(Directory(path))
-    tiers.attach(ssd)
-    writer = Writer(tiers, pinned=())
-    writer.space = Space(ssd, budget_bytes=2**62, daily_write_bytes=None)
-    writer.start()
+    parts = Parts(path, MIN_BUDGET_BYTES, None, None)
+    parts.disk.turn_on(2**62)
+    parts.worker.start()
     try:
-        for progress in check(tiers, writer):
-            if progress.done and ssd.counters.damaged and not progress.problems:
+        for progress in check(parts):
+            if progress.done and parts.ssd_counters.damaged and not progress.problems:
                 progress.problems.append("damage was found while opening the store")
             yield progress
     finally:
-        if writer.stop():
-            ssd.close()
-            ssd.directory.close()
+        if parts.worker.stop(timeout=60) and (ssd := parts.tiers.ssd):
+            ssd.close(is_unused=True)

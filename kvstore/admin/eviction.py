@@ -1,16 +1,17 @@
 """Evictions that someone asked for."""
 
-import itertools
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from kvstore.admin.catalog import Selection, chain_totals
-from kvstore.engine.tiers import LocalTiers
-from kvstore.engine.writer import Writer
-from kvstore.format.records import Chain, Kind, Record
+from kvstore.admin.catalog import Selection, chains_at
+from kvstore.engine.store import Store
+from kvstore.engine.worker import Job
+from kvstore.format.records import Kind, Record
+from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import Prompt
-from kvstore.retention.pins import Pins
+from kvstore.ram import memory
+from kvstore.ram.entries import State
 from kvstore.retention.pruning import own_records
+from kvstore.shared import names
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.rebuild import batches
 from kvstore.v1 import kvstore_pb2 as pb
@@ -18,24 +19,15 @@ from kvstore.wire.errors import InvalidInput
 
 # One prompt's holes are worth moving a volume for only if they are most of it.
 _WASTE_AFTER_A_PROMPT = 0.5
+_RECORDS_PER_SLICE = 250
 
 
 class Eviction:
-    def __init__(
-        self,
-        tiers: LocalTiers,
-        writer: Writer,
-        pins: Pins,
-        shared: SharedTier | None,
-        request: pb.EvictRequest,
-    ) -> None:
-        self._tiers, self._writer, self._pins, self._shared, self._request = (
-            tiers,
-            writer,
-            pins,
-            shared,
-            request,
-        )
+    """One request. It removes in slices, tails first, so what is left at any moment is a sound store."""
+
+    def __init__(self, store: Store, request: pb.EvictRequest) -> None:
+        self._store, self._parts, self._tiers, self._request = store, store.parts, store.parts.tiers, request
+        shared = store.parts.shared
         self._response = pb.EvictResponse(has_shared_tier=shared is not None)
         if request.everything == request.HasField("target"):
             raise InvalidInput("say what to evict: a target, or everything")
@@ -43,83 +35,131 @@ class Eviction:
             raise InvalidInput("this daemon has no shared tier")
         if request.shared and (request.ram_only or request.idle_seconds):
             raise InvalidInput("the shared tier is not evicted by age or from RAM only; use `kvstore-cli trim`")
-        self._selection = None if request.everything else Selection(tiers, request.target)
+        self._selection = None if request.everything else Selection(store.parts, request.target)
         self._tokens = self._selection.tokens if self._selection else b""
         if self._tokens and request.idle_seconds:
             raise InvalidInput("an age applies to models, not to one prompt")
-        self._chains = self._selection.chains if self._selection else [c for c, _ in chain_totals(tiers)]
-        self._by_root = {chain.root.key: chain for chain in self._chains}
-        self._before = max(time.time_ns() - request.idle_seconds * 10**9, 0)
+        self._roots = set(self._selection.roots if self._selection else store.parts.ledger.roots())
+        self._before = store.parts.clock.now() - request.idle_seconds * 10**9
 
     def run(self) -> pb.EvictResponse:
-        request, shared = self._request, self._shared
+        request, shared, worker = self._request, self._parts.shared, self._parts.worker
         if shared and request.shared:
             # The bucket first: if it is away, nothing has changed and the call can simply be repeated.
-            with shared.uploads.paused():
-                self._response.shared_objects = shared.delete(self._selection)
-                self._writer.call(self._remove)
+            with shared.paused():
+                self._response.shared_objects = self._delete_from_bucket(shared)
+                worker.submit(self._remove()).result()
         elif request.ram_only:
-            self._writer.flush()
-            self._writer.call(self._demote)
+            self._store.flush_to_ssd()
+            worker.call(self._demote)
         else:
-            self._writer.call(self._remove)
+            worker.submit(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
+        if not self._tokens:
+            memory.trim_heap()
         return self._response
 
     def _count(self, records: list[Record]) -> None:
         self._response.records += len(records)
         self._response.bytes += sum(record.size for record in records)
 
-    def _selected(self, chain: Chain) -> Iterable[Record]:
+    def _selected(self) -> Iterator[Record]:
+        """Children first."""
         tree = self._tiers.tree()
-        return own_records(Prompt(tree, chain, self._tokens)) if self._tokens else tree.descendants(chain.root)
+        if self._tokens:
+            for chain in chains_at(tree, self._roots):
+                yield from own_records(Prompt(tree, chain, self._tokens))
+        else:
+            for root in filter(None, map(tree.find, self._roots)):
+                yield from tree.descendants(root)
 
-    def _resident(self) -> list[Record]:
+    def _idle_in_ram(self) -> list[Record]:
         entries = self._tiers.ram.entries()
-        return [e.record for e in entries if e.record.root in self._by_root and e.used_at <= self._before]
+        return [e.record for e in entries if e.record.root in self._roots and e.used_at <= self._before]
 
     def _demote(self) -> None:
         ram = self._tiers.ram
-        chosen = itertools.chain(*map(self._selected, self._chains)) if self._tokens else self._resident()
-        keys = [record.key for record in chosen]
+        keys = [record.key for record in (self._selected() if self._tokens else self._idle_in_ram())]
         self._count(ram.demote(keys))
-        self._count(ram.drop(key for key in keys if ram.entry(key)))
+        self._count(ram.drop([key for key in keys if ram.entry(key)]))
 
-    def _remove(self) -> None:
-        if self._request.idle_seconds:
-            removals = self._idle()
+    def _remove(self) -> Job[None]:
+        parts, tiers = self._parts, self._tiers
+        if self._selection is None and not self._request.idle_seconds:
+            self._wipe()
         else:
-            removals = (batch for chain in self._chains for batch in batches(self._selected(chain)))
-        partial = bool(self._tokens or self._request.idle_seconds)
-        for batch in removals:
+            yield from self._remove_in_slices()
+        if parts.shared and not (self._tokens or self._request.idle_seconds):
+            parts.shared.hide_folder(self._folder())
+        # A damaged volume takes no deletes, and a crash would bring its records back. The worker repairs it now.
+        yield
+        if ssd := tiers.ssd:
+            yield from ssd.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
+        parts.pins.save()
+        if parts.shared:
+            parts.shared.save_evictions()
+
+    def _wipe(self) -> None:
+        parts, ssd, ram = self._parts, self._tiers.ssd, self._tiers.ram
+        self._response.bytes = sum(model.totals.bytes for model in parts.ledger.models())
+        lacking = sum(1 for entry in ram.entries() if not (ssd and ssd.has(entry.record.key)))
+        self._response.records = lacking + (ssd.usage().records if ssd else 0)
+        if ssd:
+            ssd.wipe()
+        ram.left_the_ssd([], State.SPARE)  # A put that is under way must look for its parents again.
+        ram.drop([entry.record.key for entry in ram.entries()])
+        parts.pins.keep_only(lambda key: False)
+        parts.ledger.recount()
+
+    def _remove_in_slices(self) -> Job[None]:
+        parts, is_partial = self._parts, bool(self._tokens or self._request.idle_seconds)
+        # Looked up first, since a chain's root may go with its last record.
+        chains = chains_at(self._tiers.tree(), self._roots if parts.shared and is_partial else ())
+        folders = {chain.root.key: names.chain_folder(chain) for chain in chains}
+        for batch in self._idle() if self._request.idle_seconds else batches(self._selected(), _RECORDS_PER_SLICE):
             self._tiers.remove(batch)
-            self._pins.forget(record.key for record in batch)
+            parts.pins.forget(record.key for record in batch)
             self._count(batch)
-            if self._shared and partial:
-                for record in batch:
-                    self._shared.evicted.add_record(self._by_root[record.root], record)
-        if self._shared:
-            if not partial:
-                self._shared.hide(self._selection)
-            self._shared.save_evictions()
-        if (space := self._writer.space) and (ssd := self._tiers.ssd):
-            if ssd.needs_repair and space.can_repair():
-                ssd.repair()  # A damaged volume takes no deletes, and a crash would bring its records back.
-                self._tiers.reconcile()
-            space.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
+            for record in batch:
+                if parts.shared and record.root in folders:
+                    parts.shared.hide_record(folders[record.root], record)
+            yield
 
     def _idle(self) -> Iterator[list[Record]]:
         """Records unused since the time, tails first."""
-        tiers, space = self._tiers, self._writer.space
+        tiers = self._tiers
 
-        def in_use(record: Record) -> bool:
+        def is_in_use(record: Record) -> bool:
             entry = tiers.ram.entry(record.key)
-            return record.root not in self._by_root or (entry is not None and entry.used_at > self._before)
+            return record.root not in self._roots or (entry is not None and entry.used_at > self._before)
 
-        while space and (batch := space.evict(2**62, self._before, in_use)):
+        while tiers.ssd and (batch := tiers.ssd.evict_idle(self._before, is_in_use)):
             yield batch
-        tree = tiers.tree()
-        for record in sorted(self._resident(), key=lambda record: (-record.end, record.kind == Kind.BLOCK)):
-            on_ssd = tiers.ssd is not None and tiers.ssd.has(record.key)
-            if not (on_ssd or record.key in self._pins or tree.has_children(record.key)):
+        for record in sorted(self._idle_in_ram(), key=lambda record: (-record.end, record.kind == Kind.BLOCK)):
+            is_on_ssd = tiers.ssd is not None and tiers.ssd.has(record.key)
+            is_kept = is_on_ssd or record.key in self._parts.pins or is_in_use(record)
+            if not (is_kept or tiers.tree().has_children(record.key)):
                 yield [record]
+
+    # ---- The bucket ----
+
+    def _folder(self) -> str:
+        selection = self._selection
+        if selection is None:
+            return names.TOP
+        if selection.scope is None:
+            return f"{names.TOP}/{selection.model_id}"
+        return names.scope_folder(selection.model_id, selection.scope)
+
+    def _delete_from_bucket(self, shared: SharedTier) -> int:
+        """Returns the number of objects. Raises Unavailable."""
+        selection, folder = self._selection, self._folder()
+        if selection is None or not selection.tokens:
+            return shared.delete_folder(folder)
+        remote = shared.explore(folder)
+        chains = selection.chains() if selection.model is None else chains_of(remote.tree, selection.model)
+        records = []
+        for chain in list(chains):
+            remote.add_blocks(chain, selection.tokens)
+            records += own_records(Prompt(remote.tree, chain, selection.tokens))
+        return shared.delete_records(folder, remote.tree, records)

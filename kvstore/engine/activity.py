@@ -13,6 +13,8 @@ _NOT_MISSES = (pb.Reason.HIT, pb.Reason.NEW_TOKENS)
 
 
 class Activity:
+    """Safe for threads: `_lock` guards every counter."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._started = time.monotonic()

@@ -1,11 +1,15 @@
 """What a new record makes redundant. It is removed only once that record is safe."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Chain, Kind, Record
 from kvstore.ram.arena import Slot, byte_range
-from kvstore.retention.pruning import outgrown
+from kvstore.retention.holds import Holds
+from kvstore.retention.pins import Pins
+from kvstore.retention.pruning import outgrown_records
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -44,9 +48,22 @@ def _superseded(tiers: LocalTiers, block: Record) -> list[Record]:
     return redundant
 
 
-def made_redundant(tiers: LocalTiers, record: Record) -> list[Record]:
-    if record.kind == Kind.BLOCK:
-        return _superseded(tiers, record)
-    if record.kind == Kind.CHECKPOINT and record.checkpoint().role == pb.Checkpoint.REPLY:
-        return outgrown(tiers.tree(), record)
-    return []
+class Tidying:
+    """For the worker's thread."""
+
+    def __init__(self, tiers: LocalTiers, pins: Pins, holds: Holds) -> None:
+        self._tiers, self._pins, self._holds = tiers, pins, holds
+
+    def _made_redundant(self, record: Record) -> list[Record]:
+        if record.kind == Kind.BLOCK:
+            return _superseded(self._tiers, record)
+        if record.kind == Kind.CHECKPOINT and record.checkpoint().role == pb.Checkpoint.REPLY:
+            return outgrown_records(self._tiers.tree(), record)
+        return []
+
+    def after(self, stored: Sequence[Record]) -> None:
+        for record in stored:
+            redundant = [each for each in self._made_redundant(record) if each.key not in self._pins]
+            with self._holds.removing({each.key for each in redundant}) as may_go:
+                if redundant and may_go:
+                    self._tiers.remove(redundant)

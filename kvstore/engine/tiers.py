@@ -1,81 +1,122 @@
 """RAM over SSD, and the rule that binds them: no record is held without its parent."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
+import numpy as np
+
+from kvstore.format.payload import Bytes, chunk_sizes
 from kvstore.format.records import Kind, Record
 from kvstore.matching.tree import Tier, Tree
-from kvstore.ram.arena import Slot
-from kvstore.ram.tier import Entry, RamTier, State
+from kvstore.ram.arena import Slot, chunks
+from kvstore.ram.entries import Entry, State
+from kvstore.ram.tier import RamTier
 from kvstore.ssd.tier import SsdTier
+from kvstore.wire.errors import Damage
+from kvstore.wire.limits import CHUNK_BYTES
 
 
 class LocalTiers:
+    """It has no lock of its own. `ssd` is None while there is no SSD tier, and may become so at any time."""
+
     def __init__(self, ram: RamTier) -> None:
         self.ram = ram
         self.ssd: SsdTier | None = None
 
-    def attach(self, ssd: SsdTier) -> None:
-        ssd.on_gone = self._left_the_ssd
-        self.ssd = ssd
-
     def tree(self, *remote: Tier) -> Tree:
-        if self.ssd is None:
+        ssd = self.ssd
+        if ssd is None:
             return Tree(self.ram, *remote)
-        self.ssd.check_index_size()
-        return Tree(self.ram, self.ssd, *remote)
+        ssd.check_index_size()
+        return Tree(self.ram, ssd, *remote)
 
-    def has(self, key: bytes) -> bool:
-        return self.ram.entry(key) is not None or (self.ssd is not None and self.ssd.has(key))
+    def _ssd_has(self, key: bytes) -> bool:
+        ssd = self.ssd
+        return ssd is not None and ssd.has(key)
 
-    def admit(self, record: Record, slot: Slot, from_ssd: bool = False) -> Entry | None:
-        """Makes a filled slot visible, and leases it. None, and the slot freed, if an eviction came first."""
-        with self.ram.changed:
-            if from_ssd:
-                attached = self.ssd is not None and self.ssd.has(record.key)
-            else:
-                attached = record.kind == Kind.ROOT or self.has(record.parent)
-            if not attached:
-                self.ram.free(slot)
+    def admit_new(self, record: Record, slot: Slot, stamp: int) -> Entry | None:
+        """Makes a filled slot visible, queues it for the SSD, and leases it.
+
+        None if its parent has been evicted. The slot is then still the caller's.
+        """
+        record = dataclasses.replace(record, created=stamp)
+        entry = self.ram.insert(record, slot, State.QUEUED, stamp, None)
+        while entry is None:
+            removals = self.ram.ssd_removals
+            if not self._ssd_has(record.parent):
                 return None
-            self.ram.insert(record, slot, State.WRITTEN if from_ssd else State.UNWRITTEN)
-            return self.ram.lease(record.key)
+            entry = self.ram.insert(record, slot, State.QUEUED, stamp, removals)
+        return entry
 
-    def requeue(self, keys: Iterable[bytes]) -> None:
-        """Queues for the SSD those of a prompt's records that it has evicted or refused."""
-        with self.ram.changed:
-            for key in keys if self.ssd else ():
-                if (entry := self.ram.entry(key)) and entry.state == State.VOLATILE:
-                    self.ram.set_state(entry, State.UNWRITTEN)
+    def admit_loaded(self, record: Record, slot: Slot, stamp: int) -> Entry | None:
+        """Likewise for a payload that came from the SSD. None if that has evicted it since."""
+        while True:
+            removals, ssd = self.ram.ssd_removals, self.ssd
+            stored = ssd.find(record.key) if ssd else None
+            if stored is None or stored.lost or not stored.describes_same_payload(record):
+                return None
+            if entry := self.ram.insert(stored, slot, State.WRITTEN, stamp, removals):
+                return entry
 
-    def _left_the_ssd(self, keys: Sequence[bytes]) -> None:
-        with self.ram.changed:
-            for key in keys:
-                entry = self.ram.entry(key)
-                if entry and entry.state == State.WRITTEN:
-                    self.ram.set_state(entry, State.VOLATILE)
-            self.ram.drop(key for key in keys if not self.has(key))
+    @contextmanager
+    def payload(self, record: Record) -> Iterator[Iterator[Bytes]]:
+        """A record's chunks, each valid until the next. It takes no room in RAM. Raises Damage if they are gone."""
+        entry = self.ram.lease(record.key)
+        try:
+            yield chunks(entry.slot) if entry and entry.record.describes_same_payload(record) else self._read(record)
+        finally:
+            self.ram.release([entry] if entry else [])
 
-    def reconcile(self) -> None:
-        """After a repair: brings RAM into line with what the SSD still has."""
-        if self.ssd:
-            entries = self.ram.entries()
-            missing = [e.record for e in entries if not ((r := self.ssd.find(e.record.key)) and not r.lost)]
-            self._left_the_ssd([record.key for record in missing])
-            self._left_the_ssd([record.parent for record in missing if record.kind != Kind.ROOT])
+    def _read(self, record: Record) -> Iterator[Bytes]:
+        if not record.size:
+            return
+        ssd, buffer = self.ssd, np.empty(CHUNK_BYTES, np.uint8)
+        if ssd is None:
+            raise Damage("a record has been evicted")
+        with closing(ssd.open(record)) as reader:
+            for size in chunk_sizes(record.size):
+                if not reader.read([buffer[:size]]):
+                    raise Damage("a record has been evicted, or is damaged")
+                yield buffer[:size]
 
     def remove(self, records: Sequence[Record]) -> None:
-        """From both tiers, with all that hangs from them. Only the writer's thread may call it."""
+        """From both tiers, with all that hangs from them. Only the worker's thread may call it."""
         keys = [record.key for record in records]
         if self.ssd:
             self.ssd.remove(keys)
         self.ram.drop(keys)
 
+    # ---- What the SSD tier reports ----
+
+    def removed(self, keys: Sequence[bytes]) -> None:
+        self.ram.left_the_ssd(keys, State.SPARE)
+
+    def lost(self, keys: Sequence[bytes]) -> None:
+        """A copy in RAM repairs it."""
+        resident = [key for key in keys if self.ram.entry(key)]
+        self.ram.left_the_ssd(resident, State.REFUSED)
+        self.ram.requeue(resident)
+
+    def rebuilt(self) -> None:
+        """Brings RAM into line with what the SSD has now, which may be nothing. What only RAM has is owed."""
+        ssd = self.ssd
+        self.ram.left_the_ssd([], State.REFUSED)  # A record that is being admitted must ask again.
+        lacking = [e.record for e in self.ram.entries() if not (ssd and ssd.has_whole(e.record.key))]
+        self.ram.left_the_ssd([record.key for record in lacking if self.ram.entry(record.key)], State.REFUSED)
+        parents = {record.parent for record in lacking if record.kind != Kind.ROOT}
+        self.ram.drop([key for key in parents if not (self.ram.entry(key) or self._ssd_has(key))])
+        if ssd:
+            self.ram.requeue()
+
     def audit(self) -> list[str]:
-        problems = self.ram.audit()
-        with self.ram.changed:
-            for entry in self.ram.entries():
-                if entry.record.kind != Kind.ROOT and not self.has(entry.record.parent):
-                    problems.append("a record in RAM has lost its parent")
-                if entry.state == State.WRITTEN and not (self.ssd and self.ssd.has(entry.record.key)):
-                    problems.append("a record that counts as written is not on the SSD")
-        return sorted(set(problems))
+        """For the worker's thread, so that the SSD stands still."""
+        problems = set(self.ram.audit())
+        for entry in self.ram.entries():
+            record, was_written = entry.record, entry.state == State.WRITTEN
+            has_parent = record.kind == Kind.ROOT or self.ram.entry(record.parent) or self._ssd_has(record.parent)
+            if not has_parent and entry.state != State.REMOVED:
+                problems.add("a record in RAM has lost its parent")
+            if was_written and not self._ssd_has(record.key):
+                problems.add("a record that counts as written is not on the SSD")
+        return sorted(problems)

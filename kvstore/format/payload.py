@@ -55,10 +55,10 @@ def _split(chunk: Bytes) -> list[Bytes] | None:
     return [np.frombuffer(packed, np.uint8), chunk.view("<u2").astype(np.uint8)]
 
 
-def encode(key: bytes, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
+def encode(key: bytes, chunks: Iterable[Bytes], first_frame: int = 0) -> Iterator[Bytes]:
     """The stored form, in fragments. Raw fragments are views of the chunks."""
     next_try = 0
-    for index, chunk in enumerate(chunks):
+    for index, chunk in enumerate(chunks, first_frame):
         planes = None
         if index >= next_try and len(chunk) >= _MIN_COMPRESSED_BYTES and len(chunk) % 2 == 0:
             planes = _split(chunk)
@@ -79,6 +79,7 @@ class Reader:
     def __init__(self, fragments: Iterable[Bytes]) -> None:
         self._fragments = iter(fragments)
         self._rest: Bytes = np.empty(0, np.uint8)
+        self.bytes_read = 0
 
     def read_into(self, target: Bytes) -> Bytes:
         filled = 0
@@ -92,15 +93,16 @@ class Reader:
             target[filled : filled + count] = self._rest[:count]
             self._rest = self._rest[count:]
             filled += count
+        self.bytes_read += filled
         return target
 
     def read(self, size: int) -> bytes:
         return self.read_into(np.empty(size, np.uint8)).tobytes()
 
 
-def decode(key: bytes, reader: Reader, chunks: Iterable[Bytes]) -> None:
+def decode(key: bytes, reader: Reader, chunks: Iterable[Bytes], first_frame: int = 0) -> None:
     """Fills the chunks, or raises Damage. Nothing is decompressed before its checksum has passed."""
-    for index, chunk in enumerate(chunks):
+    for index, chunk in enumerate(chunks, first_frame):
         packed_size, expected = _HEADER.unpack(reader.read(_HEADER.size))
         half = len(chunk) // 2
         if packed_size > half or (packed_size and len(chunk) % 2):

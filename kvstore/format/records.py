@@ -8,10 +8,9 @@ positions that follows that parent.
 import functools
 import hashlib
 import struct
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -27,6 +26,9 @@ from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 FORMAT_VERSION = 1
 CELL_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 PARENT_PREFIX_BYTES = 16
+ID_BYTES = 6
+"""Listings name a prompt by this much of its last block's key."""
+_SMALL_ROOT_BYTES = 64 * 1024
 
 _MIXERS = np.frombuffer(hashlib.shake_128(b"kvstore fingerprint").digest(CELL_BYTES), "<u8") | np.uint64(1)
 
@@ -76,6 +78,8 @@ def path_prefix(parent: bytes, kind: Kind, track: int = 0) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """All that is known of one stored thing, but for its payload."""
+
     key: bytes
     parent: bytes
     root: bytes
@@ -90,6 +94,7 @@ class Record:
     info: bytes
     """A root's description of its chain, or a checkpoint's message."""
     created: int
+    """The stamp at which a store first took it in."""
     lost: bool = False
     """The payload was damaged. The record stays, so that what hangs from it does too."""
 
@@ -113,7 +118,16 @@ class Record:
 
     def describes_same_payload(self, other: "Record") -> bool:
         """A key can be evicted and put again with other state, which a plan made before must not read."""
-        return self.size == other.size and (not self.size or self.info == other.info)
+        if self.size != other.size:
+            return False
+        if not self.size or self.info == other.info:
+            return True
+        return self.with_role(other.checkpoint().role).checkpoint() == other.checkpoint()
+
+    def with_role(self, role: pb.Checkpoint.Role) -> "Record":
+        message = self.checkpoint()
+        message.role = role
+        return replace(self, info=message.SerializeToString())
 
     def checkpoint(self) -> pb.Checkpoint:
         try:
@@ -157,6 +171,11 @@ class Record:
         )
 
 
+def dependency_order(record: Record) -> tuple[int, int, int]:
+    """Sorts the records of a prompt so that each comes after those that it needs."""
+    return cell_of(record.end), record.kind, record.start
+
+
 def seal(key: bytes, *values: Any) -> bytes:
     """msgpack with the format version, behind a checksum that is bound to `key`."""
     body: bytes = msgpack.packb([FORMAT_VERSION, *values])
@@ -190,6 +209,20 @@ def model_id(model: pb.Model) -> str:
     return _digest("model", model.id).hex()[:12]
 
 
+class ModelName(NamedTuple):
+    id: str
+    name: str
+
+    @classmethod
+    def of(cls, root: Record) -> "ModelName":
+        """Without reading the layout."""
+        try:
+            identifier, name, _, _ = msgpack.unpackb(root.info)
+        except (ValueError, TypeError) as error:
+            raise Damage(f"a chain's description is malformed: {error}") from error
+        return cls(str(identifier), str(name))
+
+
 @dataclass(frozen=True)
 class Chain:
     """What a root says about everything below it."""
@@ -207,12 +240,15 @@ class Chain:
         key = _digest("root", scope, model.settings, geometry.canonical)
         about = (model_id(model), model.name or model.id, model.settings)
         info = msgpack.packb([*about, layout.SerializeToString()])
-        root = Record(key, scope, key, Kind.ROOT, 0, 0, 0, b"", 0, info, time.time_ns())
+        root = Record(key, scope, key, Kind.ROOT, 0, 0, 0, b"", 0, info, 0)
         return Chain(root, *about, geometry)
 
     @staticmethod
-    @functools.lru_cache(maxsize=16)
     def of(root: Record) -> "Chain":
+        return (_small_chains if len(root.info) < _SMALL_ROOT_BYTES else _large_chain)(root)
+
+    @staticmethod
+    def parse(root: Record) -> "Chain":
         try:
             identifier, name, settings, layout = msgpack.unpackb(root.info)
             geometry = Geometry(pb.Layout.FromString(layout))
@@ -227,13 +263,13 @@ class Chain:
         kind = Kind.WINDOW if track else Kind.BLOCK
         size = (end - start) * self.geometry.token_bytes[track]
         key = record_key(parent, tokens, kind, track, start)
-        return Record(key, parent, self.root.key, kind, track, start, end, tokens, size, b"", time.time_ns())
+        return Record(key, parent, self.root.key, kind, track, start, end, tokens, size, b"", 0)
 
     def checkpoint(self, parent: bytes, tokens: bytes, end: int, message: pb.Checkpoint) -> Record:
         start = cell_of(end) * BLOCK_TOKENS
         key = record_key(parent, tokens, Kind.CHECKPOINT, 0, start)
         size, info = self.geometry.state_bytes(message, end), message.SerializeToString()
-        return Record(key, parent, self.root.key, Kind.CHECKPOINT, 0, start, end, tokens, size, info, time.time_ns())
+        return Record(key, parent, self.root.key, Kind.CHECKPOINT, 0, start, end, tokens, size, info, 0)
 
     def is_sound(self, record: Record) -> bool:
         """Whether the record has its payload, and of the size that the layout demands."""
@@ -245,3 +281,8 @@ class Chain:
             return record.size == self.geometry.state_bytes(record.checkpoint(), record.end)
         except (Damage, InvalidInput):
             return False
+
+
+# A layout at the limits takes tens of MiB once it is parsed.
+_small_chains = functools.lru_cache(maxsize=32)(Chain.parse)
+_large_chain = functools.lru_cache(maxsize=1)(Chain.parse)

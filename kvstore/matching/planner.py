@@ -46,6 +46,8 @@ class Question:
 
 @dataclass
 class Plan:
+    """The records that make up a hit, in dependency order."""
+
     length: int
     matched: int
     reason: pb.Reason
@@ -53,6 +55,7 @@ class Plan:
     uses: list[Use]
     checkpoint: pb.Checkpoint | None
     without_rows: bool = False
+    is_loading: bool = False
 
     @property
     def to_send(self) -> list[Use]:
@@ -67,10 +70,13 @@ class Plan:
             checkpoint=self.checkpoint,
             parts=[use.part() for use in self.to_send if use.record.size],
             without_rows=self.without_rows,
+            loading=self.is_loading,
         )
 
 
 class Search:
+    """One question, put to every chain of its model."""
+
     def __init__(self, tree: Tree, question: Question) -> None:
         self._tree, self._question = tree, question
         chains = list(chains_of(tree, question.model))
@@ -111,8 +117,8 @@ class Search:
             return pb.Reason.HIT, f"restored all {length} tokens that were asked for"
         if any((prompt.damaged_at or 0) > length for prompt in self._prompts):
             return pb.Reason.DAMAGED, f"what was stored past token {length} is damaged"
-        for chain in self._others if not length else ():
-            if not self._prompts or Prompt(self._tree, chain, question.tokens).matched > matched:
+        for chain in self._others:
+            if not length and (not self._prompts or Prompt(self._tree, chain, question.tokens).matched > matched):
                 if chain.settings == question.model.settings:
                     other = "another layout of " + ", ".join(sorted(chain.geometry.kinds))[:200]
                 else:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstore.format.records import CELL_BYTES, Chain, Kind, Record, cell_of, common_tokens, record_key
+from kvstore.format.records import CELL_BYTES, Chain, Kind, Record, cell_of, common_tokens, dependency_order, record_key
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
@@ -37,11 +37,16 @@ class Use(NamedTuple):
         )
 
 
-def _dependency_order(use: Use) -> tuple[int, int, int]:
-    return cell_of(use.record.end), use.record.kind, use.record.start
+class Item(NamedTuple):
+    """One record of a put."""
+
+    use: Use
+    is_stored: bool
 
 
 class Prompt:
+    """The stored records that lie along some tokens. It remembers what it has found, so make one for each request."""
+
     def __init__(self, tree: Tree, chain: Chain, tokens: bytes) -> None:
         self.tree, self.chain, self.tokens = tree, chain, tokens
         self.length = len(tokens) // TOKEN_BYTES
@@ -147,10 +152,12 @@ class Prompt:
             tokens = self.cell_tokens(cell, min(end, (cell + 1) * BLOCK_TOKENS))
             yield from (c for c in self.tree.along(self.anchor(cell), tokens, Kind.CHECKPOINT) if c.end > start)
 
-    def checkpoint_at(self, length: int) -> Record | None:
+    def checkpoint_key(self, length: int) -> bytes:
         cell = cell_of(length)
-        tokens = self.cell_tokens(cell, length)
-        return self.tree.find(record_key(self.anchor(cell), tokens, Kind.CHECKPOINT, 0, cell * BLOCK_TOKENS))
+        return record_key(self.anchor(cell), self.cell_tokens(cell, length), Kind.CHECKPOINT, 0, cell * BLOCK_TOKENS)
+
+    def checkpoint_at(self, length: int) -> Record | None:
+        return self.tree.find(self.checkpoint_key(length))
 
     def restorable(self, start: int, end: int) -> NDArray[np.bool_]:
         """Which of the lengths `start` to `end`, both included, every layer can serve."""
@@ -208,24 +215,26 @@ class Prompt:
             uses.append(Use.whole(checkpoint))
             message = checkpoint.checkpoint()
         uses += [Use(record, a, b) for _, record, a, b in self._window_cover(length, message) if record]
-        return sorted(uses, key=_dependency_order), message
+        return sorted(uses, key=lambda use: dependency_order(use.record)), message
 
-    def rows_to_store(self) -> list[tuple[Use, bool]]:
+    def rows_to_store(self) -> list[Item]:
         """The root and the blocks of the whole prompt, in order, and whether each is stored."""
         chain = self.chain
-        items = [(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
+        items = [Item(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
         for cell in range(cell_of(self.length) + 1):
             start, end = cell * BLOCK_TOKENS, min((cell + 1) * BLOCK_TOKENS, self.length)
             block, reach = (self.blocks[cell], end) if cell < len(self.blocks) else (None, 0)
             if cell == len(self.blocks):
                 block, reach = self._nearest(cell, whole=True)
             if block and reach == end and chain.is_sound(block):
-                items.append((Use(block, start, end), True))
+                items.append(Item(Use(block, start, end), True))
             else:
-                items.append((Use.whole(chain.rows(self.anchor(cell), self.cell_tokens(cell), 0, start, end)), False))
+                items.append(
+                    Item(Use.whole(chain.rows(self.anchor(cell), self.cell_tokens(cell), 0, start, end)), False)
+                )
         return items
 
-    def to_store(self, message: pb.Checkpoint) -> list[tuple[Use, bool]]:
+    def to_store(self, message: pb.Checkpoint) -> list[Item]:
         """What a put of the whole prompt consists of, in dependency order, and whether each is stored."""
         chain, last_cell = self.chain, cell_of(self.length)
         tail = self.cell_tokens(last_cell)
@@ -233,9 +242,15 @@ class Prompt:
         stored = self.checkpoint_at(self.length)
         if stored and chain.is_sound(stored):
             checkpoint = stored  # The first is kept. This cache may still supply window rows that it lost.
-        items = [*self.rows_to_store(), (Use.whole(checkpoint), checkpoint is stored)]
+        items = [*self.rows_to_store(), Item(Use.whole(checkpoint), checkpoint is stored)]
         for track, record, start, end in self._window_cover(self.length, message):
             cell = cell_of(end)
             run = record or chain.rows(self.anchor(cell), self.cell_tokens(cell, end), track, start, end)
-            items.append((Use(run, start, end), record is not None))
-        return sorted(items, key=lambda item: _dependency_order(item[0]))
+            items.append(Item(Use(run, start, end), record is not None))
+        return sorted(items, key=lambda item: dependency_order(item.use.record))
+
+
+def prompt_of(tree: Tree, record: Record) -> Prompt | None:
+    """The prompt that ends where the record does; None if part of it is gone."""
+    line = tree.lineage(record)
+    return Prompt(tree, Chain.of(line[0]), b"".join(r.tokens for r in line)) if line else None

@@ -19,6 +19,7 @@ from kvstore.wire.limits import TOKEN_BYTES
 
 # Among blocks that match equally far the oldest is used, but a crowd of them is not searched.
 _MAX_TIES = 8
+_AFTER_ANY_PATH = b"\xff" * 32
 
 
 class Tier(Protocol):
@@ -68,6 +69,24 @@ class Tree:
 
     def has_children(self, parent: bytes) -> bool:
         return next(self.children(parent), None) is not None
+
+    def sharing(
+        self, parent: bytes, kind: Kind, tokens: bytes, but_not: bytes | None = None, track: int = 0
+    ) -> Iterator[Record]:
+        """The records of a cell that begin with `tokens`, less those that begin with `but_not`, which it skips whole.
+
+        The skip goes by fingerprints. So one in 255 of those that part from `but_not` at its last token is skipped too.
+        """
+        cell = path_prefix(parent, kind, track)
+        prefix = cell + fingerprint(tokens)
+        skipped = None if but_not is None else cell + fingerprint(but_not)
+        path = prefix
+        while step := self._step(prefix, path):
+            path, key = step
+            if skipped and path.startswith(skipped):
+                path = skipped + _AFTER_ANY_PATH
+            elif (record := self.find(key)) and record.parent == parent and record.tokens.startswith(tokens):
+                yield record
 
     def descendants(self, record: Record) -> Iterator[Record]:
         """The record and all below it, children first. They may be removed while this runs."""

@@ -23,6 +23,8 @@ def _aligned(size: int) -> int:
 
 
 class Segment:
+    """One nameless shared-memory file, with its free ranges in `holes`, in order."""
+
     def __init__(self, number: int, size: int) -> None:
         self.number, self.size = number, size
         self.descriptor = memory.open_segment()
@@ -89,22 +91,26 @@ def byte_range(slot: Slot, start: int, end: int) -> Bytes:
 
 
 class Arena:
+    """Segments are made as they are needed. A slot is made of whole chunks that need not be adjacent."""
+
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}
-        self.used_bytes = 0
+        self.used_bytes = self.mapped_bytes = 0
         self._numbers = itertools.count(1)
 
-    @property
-    def mapped_bytes(self) -> int:
-        return sum(segment.size for segment in self.segments.values())
+    def new_segment(self, size: int) -> Segment:
+        """One that the arena does not hold. It needs no lock."""
+        return Segment(next(self._numbers), size)
 
     def allocate(self, size: int, limit: int, replacing: bool = False) -> Slot | None:
         """With `replacing`, draining segments do not count towards the limit: their contents are moving."""
+        if not size:
+            return ()
         spans: list[Span] = []
         wanted = size
         active = [segment for segment in self.segments.values() if not segment.draining]
         room = limit - sum(segment.size for segment in (active if replacing else self.segments.values()))
-        for segment in itertools.chain(active, self._grow(room, limit)) if size else ():
+        for segment in itertools.chain(active, self._grow(room, limit)):
             for span in segment.take(wanted):
                 spans.append(span)
                 wanted -= span.size
@@ -117,14 +123,15 @@ class Arena:
         return tuple(spans)
 
     def _grow(self, room: int, limit: int) -> Iterator[Segment]:
-        # Memory goes back a segment at a time, but each costs every client one descriptor.
+        # Memory goes back a segment at a time, but each takes one of the daemon's descriptors.
         usual = max(min(limit // 16, GIB), limit // 96, 4 * CHUNK_BYTES)
         while size := max(min(usual, room), 0) // CHUNK_BYTES * CHUNK_BYTES:
             try:
-                segment = Segment(next(self._numbers), size)
+                segment = self.new_segment(size)
             except OSError:
                 return  # The system has no more to give: carry on with what is mapped.
             self.segments[segment.number] = segment
+            self.mapped_bytes += size
             room -= size
             yield segment
 
@@ -136,7 +143,7 @@ class Arena:
     def drain_to(self, limit: int) -> bool:
         """Marks the emptiest segments until the others fit the limit. True if any is draining."""
         active = sorted((s for s in self.segments.values() if not s.draining), key=lambda s: -s.used)
-        while sum(segment.size for segment in active) > limit:
+        while active and sum(segment.size for segment in active) > limit:
             active.pop().draining = True
         return len(active) < len(self.segments)
 
@@ -145,4 +152,12 @@ class Arena:
         now = time.monotonic()
         empty = [s for s in self.segments.values() if not s.used]
         retired = [s for s in empty if s.draining or now - s.last_freed >= idle_seconds]
+        self.mapped_bytes -= sum(segment.size for segment in retired)
         return [self.segments.pop(segment.number) for segment in retired]
+
+    def audit(self) -> list[str]:
+        return [
+            f"segment {segment.number} has lost track of its free space"
+            for segment in self.segments.values()
+            if segment.used + sum(end - start for start, end in segment.holes) != segment.size
+        ]

@@ -46,6 +46,12 @@ def share_one_heap() -> None:
         ctypes.CDLL(None).mallopt(m_arena_max, 1)
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below memory in use. macOS's allocator gives it back by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cgroup_memory(membership: str, root: Path = _CGROUP_ROOT) -> list[tuple[int, int]]:
     """The limit and the bytes available of each control group above this process; psutil ignores them."""
     found = []
@@ -89,7 +95,7 @@ def _macos_pressure_level() -> int:
 
 
 def under_pressure() -> bool:
-    if sys.platform == "darwin":
-        return _macos_pressure_level() > _MACOS_NORMAL_PRESSURE
-    else:
-        return any(available < min(limit // 10, 2 * GIB) for limit, available in _limits())
+    # macOS warns only once its compressor holds half of all unwired memory, so what is available counts there too.
+    if sys.platform == "darwin" and _macos_pressure_level() > _MACOS_NORMAL_PRESSURE:
+        return True
+    return any(available < min(limit // 10, 2 * GIB) for limit, available in _limits())

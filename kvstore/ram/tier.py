@@ -1,324 +1,362 @@
-"""The LRU of resident records."""
+"""The RAM tier, as the rest of the store sees it."""
 
-import itertools
+import dataclasses
 import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from enum import Enum
+from typing import NamedTuple
 
-from sortedcontainers import SortedDict
-
-from kvstore.format.records import PARENT_PREFIX_BYTES, Record
+from kvstore.format.interfaces import Pinned
+from kvstore.format.records import Kind, Record, dependency_order
+from kvstore.format.totals import ChangedChains, Totals
 from kvstore.matching.tree import neighbour_in
 from kvstore.ram import memory
-from kvstore.ram.arena import Arena, Slot, chunks
-from kvstore.wire.limits import MIB
+from kvstore.ram.arena import Segment, Slot, chunks
+from kvstore.ram.entries import Entries, Entry, State
+from kvstore.ram.room import Claim, Room
+from kvstore.ram.staging import Staging
 
-# Python's own memory for one entry, beyond its tokens and info.
-_ENTRY_OVERHEAD_BYTES = 1600
-# Bookkeeping up to this much comes out of the daemon's fixed allowance; the rest, out of the budget.
-_FREE_OVERHEAD_BYTES = 16 * MIB
 _IDLE_SEGMENT_SECONDS = 30.0
+_ENTRIES_PER_LOCK = 256
 
 
-class State(Enum):
-    UNWRITTEN = "queued for the SSD"
-    WRITTEN = "also on the SSD"
-    VOLATILE = "in RAM alone, and not queued"
-    REMOVED = "gone, but for its leases"
-
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    record: Record
-    path: bytes
-    slot: Slot
-    state: State
-    used_at: int
-    ticket: int = 0
-    """Its place in the queue for the SSD."""
-    leases: int = 0
-
-    @property
-    def overhead_bytes(self) -> int:
-        return _ENTRY_OVERHEAD_BYTES + len(self.record.tokens) + len(self.record.info)
+class Usage(NamedTuple):
+    budget_bytes: int
+    allowed_bytes: int
+    """Less than the budget under memory pressure."""
+    limit_bytes: int
+    """What is left of that for payloads."""
+    used_bytes: int
+    mapped_bytes: int
+    queued_bytes: int
+    records: int
+    queued_records: int
+    waiting_claims: int
+    evictions: int
+    is_under_pressure: bool
 
 
 class RamTier:
-    """A slot is never reused or moved while its entry is leased. Every method takes the lock."""
+    """Records in shared memory, evicted by last use. No entry is here without its parent in RAM or on the SSD.
 
-    def __init__(self, budget_bytes: int) -> None:
-        self.changed = threading.Condition()
-        self.budget_bytes = budget_bytes
-        self.pressure_cap_bytes: int | None = None
-        self.pinned: Container[bytes] = ()
-        self.can_drop_unwritten = False
-        """Set while the SSD takes no writes, so that RAM goes on working."""
-        self.on_retire: Callable[[int], None] = lambda number: None
-        self.arena = Arena()
-        self.unwritten: dict[bytes, Entry] = {}
-        self.unwritten_bytes = 0
-        self.last_ticket = 0
-        self.evictions = 0
-        self.waiting = 0
-        """Transfers that wait for room."""
-        self._entries: OrderedDict[bytes, Entry] = OrderedDict()
-        self._paths: SortedDict[bytes, bytes] = SortedDict()
-        self._overhead_bytes = 0
+    `_changed` guards the entries and the room, and is signalled when a claim may have become possible. Nothing is
+    read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
+    reused or moved.
+    """
 
-    def __len__(self) -> int:
-        return len(self._entries)
+    def __init__(self, budget_bytes: int, pinned: Pinned, changed_chains: ChangedChains) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._entries = Entries(changed_chains)
+        self._room = Room(self._entries, pinned, budget_bytes)
+        self._on_retire: list[Callable[[int], None]] = []
+        self.staging = Staging(self._room.arena.new_segment, self._retire_segment)
+        self.ssd_removals = 0
+        """How often the SSD has reported removals. See `insert`."""
+
+    def on_retire(self, listener: Callable[[int], None]) -> None:
+        """The listener gets the number of each segment that clients must unmap."""
+        self._on_retire.append(listener)
+
+    # ---- Looking ----
 
     def entry(self, key: bytes) -> Entry | None:
-        return self._entries.get(key)
+        return self._entries.by_key.get(key)
 
     def entries(self) -> list[Entry]:
-        with self.changed:
-            return list(self._entries.values())
+        with self._changed:
+            return list(self._entries.by_key.values())
 
     def find(self, key: bytes) -> Record | None:
-        entry = self._entries.get(key)
+        entry = self._entries.by_key.get(key)
         return entry.record if entry else None
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
-        with self.changed:
-            return neighbour_in(self._paths, path, reverse)
+        with self._changed:
+            return neighbour_in(self._entries.paths, path, reverse)
 
-    @property
-    def allowed_bytes(self) -> int:
-        return min(self.budget_bytes, self.pressure_cap_bytes or self.budget_bytes)
+    def block_with_id(self, listed_id: bytes) -> Record | None:
+        return self.find(self._entries.blocks_by_id.get(listed_id, b""))
 
-    @property
-    def limit_bytes(self) -> int:
-        """What is left for payloads. It moves in steps, since memory goes back a segment at a time."""
-        step = max(self.allowed_bytes // 16, 1)
-        charged = -(-max(self._overhead_bytes - _FREE_OVERHEAD_BYTES, 0) // step) * step
-        return self.allowed_bytes - charged
+    def chain_totals(self, root: bytes) -> Totals:
+        """`bytes` and `tokens` are those that the SSD lacks."""
+        with self._changed:
+            return dataclasses.replace(self._entries.chains.get(root, Totals()))
 
-    def charge(self, num_bytes: int) -> None:
-        """Counts memory that is held outside the tier, or stops counting it if negative."""
-        with self.changed:
-            self._overhead_bytes += num_bytes
-
-    def reserve(self, size: int, own: Collection[bytes], for_write: bool) -> Slot | None:
-        """A slot, evicting to make room. `own` are the keys of the prompt that it is for, in order."""
-        with self.changed:
-            if size > self.allowed_bytes:
-                return None
-            if for_write and self.unwritten and not self.can_drop_unwritten:
-                # A quarter stays open to reads, however far the SSD is behind.
-                queued = self.unwritten_bytes + max(len(self.unwritten) - 1000, 0) * _ENTRY_OVERHEAD_BYTES
-                if queued + size > self.limit_bytes * 3 // 4:
-                    return None
-            return self._allocate(size, self._victims(own, patient=for_write))
-
-    def room_may_come(self, size: int) -> bool:
-        """Whether waiting can help a reservation: only leases and the writer free anything."""
-        with self.changed:
-            if size > self.allowed_bytes:
-                return False
-            if self.unwritten and not self.can_drop_unwritten:
-                return True
-            return (
-                sum(entry.record.size for entry in self._entries.values() if not entry.leases) < self.arena.used_bytes
+    def usage(self) -> Usage:
+        with self._changed:
+            room, entries = self._room, self._entries
+            return Usage(
+                budget_bytes=room.budget_bytes,
+                allowed_bytes=room.allowed_bytes,
+                limit_bytes=room.limit_bytes,
+                used_bytes=room.arena.used_bytes,
+                mapped_bytes=room.arena.mapped_bytes,
+                queued_bytes=entries.queued_bytes,
+                records=len(entries.by_key),
+                queued_records=len(entries.queued),
+                waiting_claims=len(room.waiting),
+                evictions=room.evictions,
+                is_under_pressure=room.pressure_cap_bytes is not None,
             )
 
+    # ---- Slots ----
+
+    def reserve(self, claim: Claim, timeout: float = 0) -> Slot | None:
+        """The caller gives the slot to `insert` or to `free`. To wait, the claim must be `in_line`."""
+        with self._changed:
+            slot = self._room.reserve(claim)
+            if slot is None and timeout and self._room.may_come(claim):
+                self._changed.wait(timeout)
+                slot = self._room.reserve(claim)
+            return slot
+
+    def room_may_come(self, claim: Claim) -> bool:
+        with self._changed:
+            return self._room.may_come(claim)
+
     @contextmanager
-    def waiting_for_room(self) -> Iterator[None]:
-        with self.changed:
-            self.waiting += 1
-            self.changed.notify_all()
+    def in_line(self, claim: Claim) -> Iterator[None]:
+        with self._changed:
+            self._room.waiting.append(claim)
         try:
             yield
         finally:
-            with self.changed:
-                self.waiting -= 1
-
-    def _allocate(self, size: int, victims: Iterator[Entry]) -> Slot | None:
-        while True:
-            if self.arena.used_bytes + size <= self.limit_bytes:
-                slot = self.arena.allocate(size, self.limit_bytes)
-                if slot is not None:
-                    return slot
-            if not self._evict_next(victims):
-                return None
-
-    def _evict_next(self, victims: Iterator[Entry]) -> bool:
-        victim = next(victims, None)
-        if victim and victim.state == State.WRITTEN:
-            self._remove(victim)
-            self.evictions += 1
-        elif victim:
-            self.evictions += len(self.drop([victim.record.key]))
-        return victim is not None
-
-    def _victims(self, own: Collection[bytes], patient: bool = False) -> Iterator[Entry]:
-        """Least recently used first; then the prompt's own tail, if the SSD has it.
-
-        If `patient`, it ends at a record that awaits the SSD: better to wait for that one than to evict
-        what was used since. Otherwise a flood of puts would push out every prompt that is in use.
-        """
-        skipped = 0
-        while batch := list(itertools.islice(self._entries.values(), skipped, skipped + 64)):
-            for entry in batch:
-                if entry.record.key not in own:
-                    if self._is_evictable(entry):
-                        yield entry
-                    elif patient and entry.state == State.UNWRITTEN and not self.can_drop_unwritten:
-                        return
-                skipped += entry.state != State.REMOVED
-        for key in reversed(list(own)):
-            mine = self._entries.get(key)
-            if mine and mine.state == State.WRITTEN and self._is_evictable(mine):
-                yield mine
-
-    def _is_evictable(self, entry: Entry) -> bool:
-        if entry.leases or entry.state == State.REMOVED:
-            return False
-        if entry.record.key in self.pinned:
-            return entry.state == State.WRITTEN and self.pressure_cap_bytes is not None
-        return entry.state != State.UNWRITTEN or self.can_drop_unwritten
+            with self._changed:
+                self._room.waiting.remove(claim)
+                self._changed.notify_all()
 
     def free(self, slot: Slot) -> None:
-        with self.changed:
-            self.arena.free(slot)
-            self.changed.notify_all()
+        with self._changed:
+            self._room.arena.free(slot)
+            self._room.busy_bytes -= sum(span.size for span in slot)
+            self._changed.notify_all()
 
-    def insert(self, record: Record, slot: Slot, state: State) -> Entry:
-        """Takes over the slot. If the record is already resident, that one is kept and returned."""
-        with self.changed:
-            if entry := self._entries.get(record.key):
-                self.free(slot)
-                return entry
-            entry = Entry(record, record.path, slot, State.VOLATILE, time.time_ns())
-            self._entries[record.key] = entry
-            self._paths[entry.path] = record.key
-            self._overhead_bytes += entry.overhead_bytes
-            self.set_state(entry, state)
-            return entry
+    def insert(self, record: Record, slot: Slot, state: State, stamp: int, vouched_at: int | None) -> Entry | None:
+        """Takes the slot over, and leases the entry. If the key is here already, that entry is kept.
 
-    def set_state(self, entry: Entry, state: State) -> None:
-        with self.changed:
-            if entry.state in (state, State.REMOVED):
-                return
-            if entry.state == State.UNWRITTEN:
-                del self.unwritten[entry.record.key]
-                self.unwritten_bytes -= entry.record.size
-            if state == State.UNWRITTEN:
-                self.last_ticket = entry.ticket = self.last_ticket + 1
-                self.unwritten[entry.record.key] = entry
-                self.unwritten_bytes += entry.record.size
-            entry.state = state
-            self.changed.notify_all()
+        A WRITTEN record must be on the SSD, and any other must have its parent there or here. The SSD is not asked
+        under this lock. The caller reads `ssd_removals`, asks, and gives that count as `vouched_at`. The result
+        is None, and the slot still the caller's, if the count has moved on or nothing vouches for the record.
+        """
+        with self._changed:
+            entries, room = self._entries, self._room
+            entry = entries.by_key.get(record.key)
+            has_parent = record.kind == Kind.ROOT or record.parent in entries.by_key
+            if entry is None and vouched_at != self.ssd_removals and (state == State.WRITTEN or not has_parent):
+                return None
+            room.busy_bytes -= record.size
+            if entry:
+                room.arena.free(slot)
+            else:
+                entry = Entry(record, record.path, slot, stamp)
+                entries.add(entry, state)
+            return self._lease(entry)
+
+    def _lease(self, entry: Entry) -> Entry:
+        if not entry.leases:
+            self._room.busy_bytes += entry.record.size
+        entry.leases += 1
+        return entry
 
     def lease(self, key: bytes) -> Entry | None:
-        with self.changed:
-            if entry := self._entries.get(key):
-                entry.leases += 1
-            return entry
+        with self._changed:
+            entry = self._entries.by_key.get(key)
+            return self._lease(entry) if entry else None
 
     def release(self, entries: Iterable[Entry]) -> None:
-        with self.changed:
+        with self._changed:
             for entry in entries:
                 entry.leases -= 1
-                if not entry.leases and entry.state == State.REMOVED:
-                    self.arena.free(entry.slot)
-            self.changed.notify_all()
+                if entry.leases:
+                    continue
+                self._room.busy_bytes -= entry.record.size
+                if entry.state == State.REMOVED:
+                    self._room.arena.free(entry.slot)
+                else:
+                    self._room.order.offer(entry)
+            self._changed.notify_all()
 
-    def touch(self, keys: Sequence[bytes]) -> None:
-        """Marks a prompt's records as used, tail first, so that each outlives what depends on it."""
-        now = time.time_ns()
-        with self.changed:
-            for key in reversed(keys):
-                if entry := self._entries.get(key):
-                    self._entries.move_to_end(key)
-                    entry.used_at = now
+    def touch(self, stamps: dict[bytes, int]) -> None:
+        """Marks the records of one chain as used."""
+        with self._changed:
+            latest = None
+            for key, stamp in stamps.items():
+                if (entry := self._entries.by_key.get(key)) and stamp > entry.used_at:
+                    entry.used_at = stamp
+                    latest = entry if latest is None or stamp > latest.used_at else latest
+            if latest:
+                self._entries.note_use(latest)
 
-    def _remove(self, entry: Entry) -> None:
-        del self._entries[entry.record.key], self._paths[entry.path]
-        self._overhead_bytes -= entry.overhead_bytes
-        self.set_state(entry, State.REMOVED)
-        if not entry.leases:
-            self.arena.free(entry.slot)
+    def restate(self, record: Record) -> None:
+        """For a checkpoint that has been given another role."""
+        with self._changed:
+            if (entry := self._entries.by_key.get(record.key)) and entry.record.describes_same_payload(record):
+                self._entries.overhead_bytes += len(record.info) - len(entry.record.info)
+                entry.record = dataclasses.replace(entry.record, info=record.info)
+
+    # ---- The queue for the SSD ----
+
+    def mark(self) -> int:
+        """Stands for all that is owed or queued now."""
+        return self._entries.last_number
+
+    def has_queued(self, mark: int) -> bool:
+        with self._changed:
+            return next(iter(self._entries.queued.values()), mark + 1) <= mark
+
+    def count_owed(self, mark: int) -> int:
+        with self._changed:
+            owed = self._entries.owed.values()
+            return sum(number <= mark for number in owed) if next(iter(owed), mark + 1) <= mark else 0
+
+    def lease_queued(self, max_bytes: int, max_records: int) -> list[Entry]:
+        """The first in the queue; at least one, if there is any."""
+        batch: list[Entry] = []
+        with self._changed:
+            for entry in self._entries.queued:
+                max_bytes -= entry.record.size + len(entry.record.tokens) + len(entry.record.info)
+                if batch and (max_bytes < 0 or len(batch) == max_records):
+                    break
+                batch.append(self._lease(entry))
+        return batch
+
+    def set_state(self, entries: Iterable[Entry], state: State) -> None:
+        with self._changed:
+            for entry in entries:
+                self._set_state(entry, state)
+            self._changed.notify_all()
+
+    def _set_state(self, entry: Entry, state: State) -> None:
+        self._entries.set_state(entry, state)
+        if entry.state != State.REMOVED:
+            self._room.order.offer(entry)
+
+    def requeue(self, keys: Iterable[bytes] | None = None) -> None:
+        """Queues these records if the SSD lacks them; by default, all that it has refused. Parents go first."""
+        with self._changed:
+            by_key = self._entries.by_key
+            chosen = self._entries.owed if keys is None else (by_key[key] for key in keys if key in by_key)
+            lacking = [entry for entry in chosen if entry.state in (State.REFUSED, State.SPARE)]
+            for entry in sorted(lacking, key=lambda entry: dependency_order(entry.record)):
+                line = [entry]
+                while (parent := by_key.get(line[-1].record.parent)) and parent.state in (State.REFUSED, State.SPARE):
+                    line.append(parent)
+                for each in reversed(line):
+                    self._set_state(each, State.QUEUED)
+
+    def left_the_ssd(self, keys: Iterable[bytes], state: State) -> None:
+        """Copies that are here take that state. What hangs from any other of the records goes too."""
+        with self._changed:
+            self.ssd_removals += 1
+            for key in keys:
+                entry = self._entries.by_key.get(key)
+                if entry is None:
+                    self._room.drop([key])
+                elif entry.state == State.WRITTEN:
+                    self._set_state(entry, state)
+            self._changed.notify_all()
+
+    # ---- Removing ----
 
     def drop(self, keys: Iterable[bytes]) -> list[Record]:
-        """Removes records that no tier keeps, with all that hangs from them. Returns those it held."""
-        dropped = []
-        pending = list(keys)
-        with self.changed:
-            while pending:
-                key = pending.pop()
-                prefix = key[:PARENT_PREFIX_BYTES]
-                pending += [self._paths[path] for path in self._paths.irange(prefix, prefix + b"\xff")]
-                if entry := self._entries.get(key):
-                    self._remove(entry)
-                    dropped.append(entry.record)
-        return dropped
+        """Removes records that no tier keeps, with all that hangs from them. Returns those that were here."""
+        with self._changed:
+            dropped = self._room.drop(keys)
+            self._changed.notify_all()
+            return dropped
 
     def demote(self, keys: Iterable[bytes]) -> list[Record]:
         """Removes those of the records that the SSD has."""
-        with self.changed:
-            entries = [e for key in keys if (e := self._entries.get(key)) and e.state == State.WRITTEN]
+        with self._changed:
+            entries = [e for key in set(keys) if (e := self._entries.by_key.get(key)) and e.state == State.WRITTEN]
             for entry in entries:
-                self._remove(entry)
+                self._room.remove(entry)
+            self._changed.notify_all()
         return [entry.record for entry in entries]
 
-    def demote_duplicate(self, entry: Entry) -> None:
-        """Removes an entry whose key the SSD turns out to have from an earlier writer."""
-        with self.changed:
-            if entry.state != State.REMOVED:
-                self._remove(entry)
+    # ---- The budget ----
+
+    def set_budget(self, budget_bytes: int, held_back_bytes: int) -> None:
+        with self._changed:
+            self._room.budget_bytes, self._room.held_back_bytes = budget_bytes, held_back_bytes
+            self._changed.notify_all()
+
+    def set_pressure_cap(self, cap_bytes: int | None) -> None:
+        with self._changed:
+            self._room.pressure_cap_bytes = cap_bytes
 
     def fit(self, idle_seconds: float = _IDLE_SEGMENT_SECONDS) -> None:
         """Shrinks towards the limit as far as leases and the writer allow, and gives memory back."""
-        with self.changed:
-            victims = self._victims(())
-            while self.arena.used_bytes > self.limit_bytes and self._evict_next(victims):
-                pass
-            draining = self.arena.drain_to(self.limit_bytes)
-        for entry in reversed(self.entries()) if draining else ():
-            if any(span.segment.draining for span in entry.slot):
+        while self._evict_some():
+            pass
+        with self._changed:
+            is_draining = self._room.arena.drain_to(self._room.limit_bytes)
+        if is_draining:
+            to_move = [entry for entry in self.entries() if any(span.segment.draining for span in entry.slot)]
+            for entry in sorted(to_move, key=lambda entry: -entry.used_at):
                 self._move(entry)
-                self._retire(idle_seconds)
-        self._retire(idle_seconds)
+                self._retire_empty(idle_seconds)
+        self._retire_empty(idle_seconds)
+
+    def _evict_some(self) -> bool:
+        """Whether there is more to do."""
+        with self._changed:
+            for _ in range(_ENTRIES_PER_LOCK):
+                victim = self._room.victim() if self._room.arena.used_bytes > self._room.limit_bytes else None
+                if victim is None:
+                    return False
+                self._room.evict(victim)
+        return True
 
     def _move(self, entry: Entry) -> None:
-        with self.changed:
-            victims = self._victims(())
+        """Out of a segment that is being given back."""
+        target = self._lease_for_moving(entry)
+        if target is None:
+            return
+        for into, source in zip(chunks(target), chunks(entry.slot), strict=True):
+            into[:] = source
+        with self._changed:
+            if entry.leases == 1:  # Or else a reader has come, and the next tick tries again.
+                entry.slot, target = target, entry.slot
+            self._room.arena.free(target)
+        self.release([entry])
+
+    def _lease_for_moving(self, entry: Entry) -> Slot | None:
+        with self._changed:
+            room = self._room
             while not entry.leases and entry.state != State.REMOVED:
-                # Under pressure a copy would take memory just when there is none.
-                if self.pressure_cap_bytes and self.demote([entry.record.key]):
-                    return
-                slot = self.arena.allocate(entry.record.size, self.limit_bytes, replacing=True)
-                if slot is not None:
-                    for target, source in zip(chunks(slot), chunks(entry.slot), strict=True):
-                        target[:] = source
-                    self.free(entry.slot)
-                    entry.slot = slot
-                    return
-                if not self._evict_next(victims):
-                    return
+                if room.pressure_cap_bytes and entry.state == State.WRITTEN:
+                    room.remove(entry)  # A copy would take memory just when there is none.
+                    return None
+                target = room.arena.allocate(entry.record.size, room.limit_bytes, replacing=True)
+                if target is not None:
+                    self._lease(entry)
+                    return target
+                if (victim := room.victim()) is None:
+                    return None
+                room.evict(victim)
+            return None
 
-    def _retire(self, idle_seconds: float) -> None:
-        with self.changed:
-            retired = self.arena.retire_empty(idle_seconds)
+    def _retire_empty(self, idle_seconds: float) -> None:
+        with self._changed:
+            retired = self._room.arena.retire_empty(idle_seconds)
             if retired:
-                self.changed.notify_all()
+                self._changed.notify_all()
         for segment in retired:
-            memory.discard_pages(segment.mapping)
-            self.on_retire(segment.number)
+            self._retire_segment(segment)
 
-    def audit(self) -> list[str]:
-        with self.changed:
-            problems = []
-            if sorted(entry.path for entry in self._entries.values()) != list(self._paths):
+    def _retire_segment(self, segment: Segment) -> None:
+        memory.discard_pages(segment.mapping)
+        for listener in self._on_retire:
+            listener(segment.number)
+
+    def audit(self) -> Sequence[str]:
+        with self._changed:
+            entries, problems = self._entries.by_key.values(), self._room.arena.audit()
+            if sorted(entry.path for entry in entries) != list(self._entries.paths):
                 problems.append("the RAM index disagrees with its entries")
-            if sum(entry.record.size for entry in self._entries.values()) > self.arena.used_bytes:
+            if sum(entry.record.size for entry in entries) > self._room.arena.used_bytes:
                 problems.append("RAM entries hold more than is allocated")
-            for segment in self.arena.segments.values():
-                if segment.used + sum(end - start for start, end in segment.holes) != segment.size:
-                    problems.append(f"segment {segment.number} has lost track of its free space")
+            if {entry for entry in entries if entry.state.is_owed} != self._entries.owed.keys():
+                problems.append("the list of what is not durable disagrees with the entries")
             return problems

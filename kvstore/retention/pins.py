@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from kvstore.format.interfaces import Notes
 from kvstore.format.records import Record
-from kvstore.ssd.directory import Directory
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.text import format_size
 
@@ -14,87 +14,109 @@ _MIN_RECORD_BYTES = 16384  # So that the share of the budget bounds their number
 MAX_SECONDS = 366 * 86400
 
 
-@dataclass
-class _Pin:
+class _Pin(NamedTuple):
     until: float
     sizes: dict[bytes, int]
 
 
+def _union(pins: Iterable[_Pin]) -> dict[bytes, int]:
+    return {key: size for pin in pins for key, size in pin.sizes.items()}
+
+
 class Pins:
+    """Named sets of keys. A change replaces the whole table, so readers take no lock.
+
+    `_lock` orders the changes. `_saving` orders the writes to the note, which happen outside `_lock`.
+    """
+
     def __init__(self) -> None:
         self._pins: dict[bytes, _Pin] = {}
         self._sizes: dict[bytes, int] = {}
-        self._directory: Directory | None = None
-        self._lock = threading.Lock()
+        self.pinned_bytes = self.releases = 0
+        self._notes: Notes | None = None
+        self._is_saved = True
+        self._lock, self._saving = threading.Lock(), threading.Lock()
 
     def __contains__(self, key: object) -> bool:
         return key in self._sizes
 
-    @property
-    def pinned_bytes(self) -> int:
-        return sum(self._sizes.values())
-
-    def attach(self, directory: Directory) -> None:
+    def attach(self, notes: Notes | None) -> None:
+        """Takes in the pins of a store that has been opened. None, when it is closed."""
+        stored = {name: _Pin(until, sizes) for name, until, sizes in (notes and notes.read_note("pins")) or ()}
         with self._lock:
-            for name, until, sizes in directory.read_note("pins") or ():
-                self._pins.setdefault(name, _Pin(until, sizes))
-            self._merge()
-            self._directory = directory
+            self._notes = notes
+            self._replace(stored | self._pins)
+            self._is_saved = self._pins == stored
 
-    def _merge(self) -> None:
-        self._sizes = {key: size for pin in self._pins.values() for key, size in pin.sizes.items()}
+    def _replace(self, pins: dict[bytes, _Pin]) -> None:
+        earlier, self._pins, self._sizes = self._sizes, pins, _union(pins.values())
+        self.pinned_bytes, self._is_saved = sum(self._sizes.values()), False
+        if not earlier.keys() <= self._sizes.keys():
+            self.releases += 1
 
-    def _save(self) -> None:
-        self._merge()
-        if self._directory:
-            self._directory.write_note("pins", [[name, p.until, p.sizes] for name, p in self._pins.items()])
+    def save(self) -> None:
+        """Writes the pins if they have changed. Raises OSError, and the next call tries again."""
+        with self._saving:
+            with self._lock:
+                notes, pins, was_saved, self._is_saved = self._notes, self._pins, self._is_saved, True
+            if notes and not was_saved:
+                try:
+                    notes.write_note("pins", [[name, *pin] for name, pin in pins.items()])
+                except OSError:
+                    self._is_saved = False
+                    raise
 
     def pin(self, name: bytes, records: Iterable[Record], seconds: int, limit_bytes: int) -> int:
         """Sets or replaces the pin of that name. Returns its size."""
         if seconds > MAX_SECONDS:
             raise InvalidInput("a pin lasts at most 366 days")
+        sizes: dict[bytes, int] = {}
+        own_bytes = 0
+        for record in records:
+            if record.key not in sizes:
+                sizes[record.key] = max(record.size, _MIN_RECORD_BYTES)
+                own_bytes += sizes[record.key]
+            if own_bytes > limit_bytes:
+                break
         with self._lock:
-            others = {k: size for n, pin in self._pins.items() if n != name for k, size in pin.sizes.items()}
-            total, sizes = sum(others.values()), {}
-            for record in records:
-                if record.key not in sizes:
-                    sizes[record.key] = max(record.size, _MIN_RECORD_BYTES)
-                    total += 0 if record.key in others else sizes[record.key]
-                if total > limit_bytes:
-                    raise InvalidInput(
-                        f"pins may hold {format_size(limit_bytes)}, half the smaller budget, and this one would "
-                        f"pass that ({format_size(sum(others.values()))} is pinned already)"
-                    )
-            self._pins[name] = _Pin(time.time() + seconds, sizes)
-            self._save()
-            return sum(sizes.values())
+            others = _union(pin for other, pin in self._pins.items() if other != name)
+            if sum((others | sizes).values()) > limit_bytes:
+                raise InvalidInput(
+                    f"pins may hold {format_size(limit_bytes)}, half the smaller budget, and this one would "
+                    f"pass that ({format_size(sum(others.values()))} is pinned already)"
+                )
+            self._replace(self._pins | {name: _Pin(time.time() + seconds, sizes)})
+        self.save()
+        return own_bytes
 
     def release(self, keys: Iterable[bytes]) -> int:
         """Releases every pin that is named by, or holds, one of the keys. Returns the bytes released."""
+        gone = set(keys)
         with self._lock:
-            before, gone = self.pinned_bytes, set(keys)
-            kept = {n: pin for n, pin in self._pins.items() if n not in gone and gone.isdisjoint(pin.sizes)}
-            if len(kept) < len(self._pins):
-                self._pins = kept
-                self._save()
-            return before - self.pinned_bytes
+            before = self.pinned_bytes
+            self._replace({n: pin for n, pin in self._pins.items() if n not in gone and gone.isdisjoint(pin.sizes)})
+            released = before - self.pinned_bytes
+        self.save()
+        return released
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        """For records that were evicted on purpose. The rest of each pin stays."""
-        with self._lock:
-            if gone := self._sizes.keys() & keys:
-                for pin in self._pins.values():
-                    pin.sizes = {key: size for key, size in pin.sizes.items() if key not in gone}
-                self._save()
+        """For records that were evicted on purpose. The rest of each pin stays. The caller saves."""
+        if gone := {key for key in keys if key in self._sizes}:
+            self.keep_only(lambda key: key not in gone)
 
-    def expire(self, limit_bytes: int) -> None:
-        """Releases pins that are due; and, after a budget was lowered, those that are due first."""
+    def keep_only(self, stays: Callable[[bytes], bool]) -> None:
         with self._lock:
-            count = len(self._pins)
+            pins = {n: _Pin(p.until, {k: s for k, s in p.sizes.items() if stays(k)}) for n, p in self._pins.items()}
+            self._replace({name: pin for name, pin in pins.items() if pin.sizes})
+
+    def expire(self, limit_bytes: int) -> bool:
+        """Releases pins that are due; and, after a budget was lowered, those that are due first.
+
+        Returns whether there is anything to save.
+        """
+        with self._lock:
             for name, pin in sorted(self._pins.items(), key=lambda item: item[1].until):
                 if pin.until > time.time() and self.pinned_bytes <= limit_bytes:
                     break
-                del self._pins[name]
-                self._merge()
-            if len(self._pins) < count:
-                self._save()
+                self._replace({other: each for other, each in self._pins.items() if other != name})
+            return not self._is_saved

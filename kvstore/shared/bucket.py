@@ -3,7 +3,7 @@
 import itertools
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -22,6 +22,22 @@ _HEADER_SIZE = struct.Struct("<I")
 _PART_BYTES = 5 * MIB  # S3's smallest part of a multipart upload.
 _SILENCE_SECONDS = 3
 _REQUEST_SECONDS = 120
+
+
+# Each is a whole way to get credentials. With none, obstore would go on to ask a cloud machine's metadata service.
+_CREDENTIALS = (
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+)
+
+
+def check_credentials(environment: Mapping[str, str]) -> None:
+    lacking = [[name for name in way if not environment.get(name, "").strip()] for way in _CREDENTIALS]
+    if all(lacking):
+        begun = [names for names, way in zip(lacking, _CREDENTIALS, strict=True) if len(names) < len(way)]
+        raise InvalidInput(f"the shared tier needs credentials: set {' and '.join((begun or lacking)[0])}")
 
 
 class Listed(NamedTuple):
@@ -43,20 +59,21 @@ def read_header(key: bytes, reader: payload.Reader) -> Record:
 
 
 class Bucket:
+    """Safe for threads. Reads give up sooner than writes, since a worker is waiting for them."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url.strip())
         if parts.scheme != "s3" or not parts.netloc or "@" in parts.netloc or parts.query or parts.fragment:
             raise InvalidInput("the shared tier's address must look like s3://bucket/prefix")
         try:
-            from obstore.exceptions import BaseError
+            from obstore.exceptions import BaseError, PermissionDeniedError
             from obstore.store import S3Store
         except ImportError:
             raise InvalidInput("the shared tier needs the s3 extra: pip install '.[s3]' in the checkout") from None
         self.url = f"s3://{parts.netloc}/{parts.path.strip('/')}".rstrip("/")
         self._errors = (BaseError, OSError)
-        # Without any of these, obstore would go on to ask a cloud machine's metadata service.
-        if not any(name.startswith(("AWS_ACCESS_KEY", "AWS_WEB_IDENTITY", "AWS_CONTAINER")) for name in os.environ):
-            raise InvalidInput("the shared tier needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+        self._denied = PermissionDeniedError
+        check_credentials(os.environ)
         endpoints = (os.environ.get(f"AWS_ENDPOINT{suffix}") for suffix in ("_URL_S3", "_URL", ""))
         endpoint = next(filter(None, endpoints), "")
 
@@ -102,10 +119,15 @@ class Bucket:
         """None if there is no such object."""
         try:
             with self._translated():
-                stamp: float = self._reads.head(path)["last_modified"].timestamp()
-                return stamp
+                try:
+                    found = self._reads.head(path)
+                except self._denied:
+                    # AWS answers so for a missing object, if the keys may list only under their prefix.
+                    pages = self._reads.list(path.rpartition("/")[0], offset=path[:-1], chunk_size=4)
+                    found = next((item for item in next(iter(pages), ()) if item["path"] == path), None)
         except FileNotFoundError:
             return None
+        return None if found is None else float(found["last_modified"].timestamp())
 
     @contextmanager
     def read(self, path: str, piece_bytes: int) -> Iterator[tuple[payload.Reader, float]]:

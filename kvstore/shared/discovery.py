@@ -2,14 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from sortedcontainers import SortedDict
 
-from kvstore.engine.tiers import LocalTiers
 from kvstore.format import payload
+from kvstore.format.interfaces import PayloadReader
 from kvstore.format.payload import Bytes
 from kvstore.format.records import PARENT_PREFIX_BYTES, Chain, Kind, Record, cell_of, common_bytes, record_key
 from kvstore.matching.planner import Question, chains_of
@@ -18,7 +18,7 @@ from kvstore.matching.tree import neighbour_in
 from kvstore.shared import names
 from kvstore.shared.bucket import read_header
 from kvstore.shared.evicted import Evicted
-from kvstore.shared.link import Link
+from kvstore.shared.link import Link, Local
 from kvstore.shared.names import Name
 from kvstore.wire.errors import Damage, Unavailable
 from kvstore.wire.limits import BLOCK_TOKENS, KIB, MIB
@@ -32,9 +32,9 @@ _SIBLINGS_EXPLORED = 256
 
 
 class Discovery:
-    """Its searches raise Unavailable; `load` does not."""
+    """Its searches raise Unavailable; its readers do not."""
 
-    def __init__(self, link: Link, evicted: Evicted, tiers: LocalTiers, folder: str) -> None:
+    def __init__(self, link: Link, evicted: Evicted, tiers: Local, folder: str) -> None:
         self._link, self._evicted, self._folder = link, evicted, folder
         self.tree = tiers.tree(self)
         self._local = tiers.tree()
@@ -50,27 +50,30 @@ class Discovery:
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
         return neighbour_in(self._paths, path, reverse)
 
-    def load(self, record: Record, chunks: Sequence[Bytes]) -> bool:
-        if not record.size:
-            return True
+    def open(self, record: Record) -> PayloadReader:
+        return _Download(self, record)
+
+    def download(self, record: Record) -> Generator[bool, Sequence[Bytes], None]:
+        """Fills each batch of chunks that it is sent. It yields True after each, and ends if it fails."""
         path = names.record_path(self._folder, record)
+        chunks, frames = (yield True), 0
         with suppress(FileNotFoundError):
             try:
                 with self._link.bucket.read(path, MIB) as (reader, modified):
                     stored = read_header(record.key, reader)
-                    if stored.describes_same_payload(record) and not self._evicted.hides(path, modified):
-                        payload.decode(record.key, reader, chunks)
-                        self._link.bytes_downloaded += record.size
-                        return True
+                    while stored.describes_same_payload(record) and not self._evicted.hides(path, modified):
+                        payload.decode(record.key, reader, chunks, frames)
+                        self._link.bytes_downloaded += sum(map(len, chunks))
+                        frames += len(chunks)
+                        chunks = yield True
             except Damage as error:
                 self._discard(path, error)
             except Unavailable as error:
                 self._link.failed(str(error))
-                for key in self._records:  # Do not wait for it again in this get.
+                for key in list(self._records):  # Do not wait for it again in this get.
                     self._records[key] = replace(self._records[key], lost=True)
         self._link.forget_all()
         self._records[record.key] = replace(record, lost=True)
-        return False
 
     def too_slow(self) -> None:
         self._link.failed("an object was arriving too slowly")
@@ -204,6 +207,21 @@ class Discovery:
             for cell in range(start // BLOCK_TOKENS, cell_of(end) + 1)
         }
         self._add_cells(prompt, sorted(cells))
+
+
+class _Download:
+    def __init__(self, discovery: Discovery, record: Record) -> None:
+        self._steps = discovery.download(record)
+        next(self._steps)
+
+    def read(self, chunks: Sequence[Bytes]) -> bool:
+        try:
+            return not chunks or self._steps.send(chunks)
+        except StopIteration:
+            return False
+
+    def close(self) -> None:
+        self._steps.close()
 
 
 class Exploration(Discovery):

@@ -2,10 +2,10 @@
 
 import time
 
-from kvstore.format.records import Chain, Kind, Record
+from kvstore.format.interfaces import Notes
+from kvstore.format.records import Kind, Record
 from kvstore.shared import names
 from kvstore.shared.names import Name
-from kvstore.ssd.directory import Directory
 
 _MAX_CELLS = 50_000
 
@@ -16,24 +16,23 @@ class Evicted:
     def __init__(self) -> None:
         self._folders: dict[str, float] = {}
         self._cells: dict[str, dict[str, float]] = {}
-        self._directory: Directory | None = None
 
-    def attach(self, directory: Directory) -> None:
-        folders, cells = directory.read_note("evicted") or ({}, {})
-        self._folders, self._cells, self._directory = folders | self._folders, cells | self._cells, directory
+    def load(self, notes: Notes) -> None:
+        folders, cells = notes.read_note("evicted") or ({}, {})
+        self._folders, self._cells = folders | self._folders, cells | self._cells
 
-    def save(self) -> None:
+    def save(self, notes: Notes | None) -> None:
         while len(self._cells) > _MAX_CELLS:
             del self._cells[next(iter(self._cells))]
-        if self._directory:
-            self._directory.write_note("evicted", [self._folders, self._cells])
+        if notes:
+            notes.write_note("evicted", [self._folders, self._cells])
 
     def add_folder(self, folder: str) -> None:
         self._folders[folder] = time.time()
 
-    def add_record(self, chain: Chain, record: Record) -> None:
+    def add_record(self, folder: str, record: Record) -> None:
         if record.kind in (Kind.BLOCK, Kind.CHECKPOINT):  # Window rows are of no use without their block.
-            cell = f"{names.cell_folder(names.chain_folder(chain), record.parent)}/{record.kind:d}"
+            cell = f"{names.cell_folder(folder, record.parent)}/{record.kind:d}"
             self._cells[cell] = self._cells.get(cell, {}) | {names.hint(record.tokens): time.time()}
 
     def hides(self, path: str, modified: float) -> bool:

@@ -4,8 +4,14 @@ import logging
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Protocol
 
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record
+from kvstore.matching.tree import Tier, Tree
 from kvstore.shared.bucket import Bucket
 from kvstore.wire.text import printable
 
@@ -17,7 +23,17 @@ _REMEMBER_SECONDS = 600.0
 _MAX_REMEMBERED = 20_000
 
 
+class Local(Protocol):
+    """This machine's tiers."""
+
+    def tree(self, *remote: Tier) -> Tree: ...
+
+    def payload(self, record: Record) -> AbstractContextManager[Iterator[Bytes]]: ...
+
+
 class Link:
+    """`_lock` guards the back-off, and the keys that the bucket is known to have."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         self.requests = ThreadPoolExecutor(16, "kvstore-shared")

@@ -2,64 +2,72 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
-from kvstore.engine.tiers import LocalTiers
-from kvstore.engine.transfers import Interrupted, Reading
 from kvstore.format.records import Kind, Record, cell_of
-from kvstore.matching.prompt import Prompt, Use
-from kvstore.ram.arena import chunks
-from kvstore.retention.pruning import prompt_of
+from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.shared import names
 from kvstore.shared.evicted import Evicted
-from kvstore.shared.link import Link
+from kvstore.shared.link import Link, Local
 from kvstore.wire.errors import Damage, Unavailable
 
 log = logging.getLogger(__name__)
 
-_MAX_QUEUED_PUTS = 10_000
+_PUTS_BEFORE_PRUNING = 10_000
 _AT_ONCE = 2  # Each holds two parts of a multipart upload in the heap.
+_ATTEMPTS = 3
 
 
 class Uploads:
-    """The queue holds only the key of each put's checkpoint; payloads are read when their turn comes."""
+    """Each put is known by its checkpoint's key, and is queued, set aside after an error, or gone from both.
 
-    def __init__(self, link: Link, evicted: Evicted, tiers: LocalTiers, loaders: Executor) -> None:
-        self._link, self._evicted, self._tiers, self._loaders = link, evicted, tiers, loaders
+    It leaves only when the bucket has it, or this machine has evicted it. So a flush reads its answer from the
+    two tables. Payloads are read when their turn comes. `_changed` guards the tables, and `_working` one upload.
+    """
+
+    def __init__(self, link: Link, evicted: Evicted, local: Local) -> None:
+        self._link, self._evicted, self._local = link, evicted, local
         self._senders = ThreadPoolExecutor(_AT_ONCE, "kvstore-upload")
-        self._queue: dict[bytes, int] = {}
+        self._queued: OrderedDict[bytes, int] = OrderedDict()
+        self._set_aside: dict[bytes, int] = {}
         self._changed = threading.Condition()
         self._working = threading.Lock()
-        self._tickets = self._failures = self._dropped = 0
-        self._hurry = self._stopping = False
+        self._last_number = self._outages = 0
+        self._prune_at = _PUTS_BEFORE_PRUNING
+        self._is_hurried = self._is_stopping = False
         threading.Thread(target=self._run, name="kvstore-uploads", daemon=True).start()
 
     def pending(self) -> list[bytes]:
         with self._changed:
-            return list(self._queue)
+            return [*self._set_aside, *self._queued]
+
+    def count(self) -> int:
+        return len(self._set_aside) + len(self._queued)
 
     def offer(self, checkpoint: bytes) -> None:
         with self._changed:
-            self._tickets += 1
-            self._queue.setdefault(checkpoint, self._tickets)
-            if len(self._queue) > _MAX_QUEUED_PUTS:
-                del self._queue[next(iter(self._queue))]
-                self._dropped += 1
+            self._last_number += 1
+            self._queued.setdefault(checkpoint, self._last_number)
             self._changed.notify_all()
 
-    def flush(self) -> str:
-        """Tries at once, whatever the back-off. Returns why not all was uploaded; empty if it was."""
+    def flush(self) -> str | None:
+        """Tries at once, whatever the back-off. Returns why not all was uploaded; None if it was."""
         with self._changed:
-            ticket, failures, self._hurry = self._tickets, self._failures, bool(self._queue)
+            mark, outages = self._last_number, self._outages
+            while self._set_aside:
+                key, self._queued[key] = self._set_aside.popitem()
+                self._queued.move_to_end(key, last=False)
+            self._is_hurried = bool(self._queued)
             self._changed.notify_all()
-            while next(iter(self._queue.values()), ticket + 1) <= ticket:
-                if self._failures > failures:
+            while any(number <= mark for number in self._queued.values()):
+                if self._outages > outages or self._is_stopping:
                     return f"the shared tier is away: {self._link.problem}"
                 self._changed.wait()
-            dropped, self._dropped = self._dropped, 0
-        return f"{dropped} puts could not be uploaded" if dropped else ""
+            failed = sum(number <= mark for number in self._set_aside.values())
+        return f"{failed} puts could not be uploaded" if failed else None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -68,57 +76,88 @@ class Uploads:
 
     def stop(self) -> None:
         with self._changed:
-            self._stopping = True
+            self._is_stopping = True
             self._changed.notify_all()
 
     def _run(self) -> None:
-        while not self._stopping:
+        while not self._is_stopping:
+            if self.count() > self._prune_at:
+                self._prune()
             with self._changed:
-                if not self._queue or (self._link.is_resting and not self._hurry):
-                    self._changed.wait(0.25 if self._queue else None)
+                if not self._queued or (self._link.is_resting and not self._is_hurried):
+                    self._changed.wait(0.25 if self._queued else None)
                     continue
-                key, self._hurry = next(iter(self._queue)), False
-            failed = dropped = False
+                key, self._is_hurried = next(iter(self._queued)), False
+            try:
+                is_done = self._try(key)
+            except Unavailable as error:
+                self._link.failed(str(error))
+                with self._changed:
+                    self._outages += 1
+                    self._changed.notify_all()
+                continue
+            with self._changed:
+                number = self._queued.pop(key)
+                if not is_done:
+                    self._set_aside[key] = number
+                self._changed.notify_all()
+
+    def _prune(self) -> None:
+        """In a long outage, most of what waits has been thinned or evicted."""
+        tree = self._local.tree()
+        gone = [key for key in self.pending() if tree.find(key) is None]
+        with self._changed:
+            for key in gone:
+                self._queued.pop(key, None)
+                self._set_aside.pop(key, None)
+            self._prune_at = max(2 * self.count(), _PUTS_BEFORE_PRUNING)
+            self._changed.notify_all()
+
+    def _try(self, key: bytes) -> bool:
+        """Whether nothing is left to do for that put. Raises Unavailable."""
+        for _ in range(_ATTEMPTS):
             try:
                 with self._working:
                     self._upload(key)
-                self._link.worked()
-            except Unavailable as error:
-                self._link.failed(str(error))
-                failed = True
-            except (Interrupted, Damage):
-                dropped = True
+            except Damage:
+                continue  # Most often a block was replaced by a longer one meanwhile.
+            except Unavailable:
+                raise
             except Exception:
                 log.exception("an upload failed")
-                dropped = True
-            with self._changed:
-                self._failures += failed
-                self._dropped += dropped
-                if not failed:
-                    self._queue.pop(key, None)
-                self._changed.notify_all()
+                return False
+            self._link.worked()
+            return True
+        return False
 
     def _upload(self, key: bytes) -> None:
-        tree = self._tiers.tree()
+        tree = self._local.tree()
         checkpoint = tree.find(key)
         prompt = prompt_of(tree, checkpoint) if checkpoint else None
         if prompt is None or not prompt.longest(prompt.length, prompt.length):
             return  # Evicted or thinned since.
         folder = names.chain_folder(prompt.chain)
         records = list({use.record.key: use.record for use in prompt.uses(prompt.length)[0]}.values())
-        lacking = list(self._link.requests.map(lambda record: self._lacks(folder, record), records))
-        rows = [r for r, lacks in zip(records, lacking, strict=True) if lacks and r.kind != Kind.CHECKPOINT]
+        lacking = self._lacking(folder, records)
+        rows = [record for record in lacking if record.kind != Kind.CHECKPOINT]
         for start in range(0, len(rows), 4 * _AT_ONCE):
             sent = [self._senders.submit(self._send, folder, r) for r in rows[start : start + 4 * _AT_ONCE]]
             wait(sent)
             for future in sent:
                 future.result()
-        self._tiers.ram.touch([record.key for record in records] if rows else [])  # Tails first again.
         # Last, so that no reader meets a checkpoint without its rows.
         if records[-1].kind == Kind.CHECKPOINT:
-            if lacking[-1]:
+            if records[-1] in lacking:
                 self._send(folder, records[-1])
             self._mark(folder, prompt, records[-1])
+
+    def _lacking(self, folder: str, records: Sequence[Record]) -> list[Record]:
+        """A trim takes tails first. So if the last of the blocks that were seen lately is there, all of them are."""
+        seen = [record for record in records if record.is_anchor and self._link.remembers(record.key)]
+        trusted = set() if not seen or self._lacks(folder, seen[-1]) else {record.key for record in seen}
+        unsure = [record for record in records if record.key not in trusted]
+        answers = self._link.requests.map(lambda record: self._lacks(folder, record), unsure)
+        return [record for record, lacks in zip(unsure, answers, strict=True) if lacks]
 
     def _mark(self, folder: str, prompt: Prompt, checkpoint: Record) -> None:
         geometry = prompt.chain.geometry
@@ -126,8 +165,6 @@ class Uploads:
             self._link.bucket.write_empty(names.mark_path(folder, prompt.anchor, cell_of(prompt.length), checkpoint))
 
     def _lacks(self, folder: str, record: Record) -> bool:
-        if self._link.remembers(record.key):
-            return False
         path = names.record_path(folder, record)
         modified = self._link.bucket.modified(path)
         if modified is None or self._evicted.hides(path, modified):
@@ -137,7 +174,6 @@ class Uploads:
 
     def _send(self, folder: str, record: Record) -> None:
         path, bucket = names.record_path(folder, record), self._link.bucket
-        with closing(Reading(self._tiers, [Use.whole(record)], self._loaders).windows()) as windows:
-            slot = next(filter(None, windows))[0][1] if record.size else ()
-            self._link.bytes_uploaded += bucket.write(path, record, chunks(slot))
+        with self._local.payload(record) as chunks:
+            self._link.bytes_uploaded += bucket.write(path, record, chunks)
         self._link.remember(record.key)

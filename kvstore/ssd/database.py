@@ -1,5 +1,6 @@
 """One LMDB file, with the guards that LMDB lacks."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import lmdb
 import lmdb.verify
 
-from kvstore.ssd.directory import allocated_bytes
+from kvstore.ssd.directory import allocated_bytes, full_sync
 from kvstore.wire.errors import Damage
 from kvstore.wire.limits import MAX_CALLS
 
@@ -36,8 +37,13 @@ def disk_bytes(path: Path) -> int:
 
 
 class Database:
-    def __init__(self, path: Path, tables: tuple[str, ...], map_bytes: int, create: bool) -> None:
-        self.path = path
+    """Its methods raise OSError for the machine's faults, and Damage for the file's."""
+
+    def __init__(
+        self, path: Path, tables: tuple[str, ...], map_bytes: int, create: bool, syncs_commits: bool = True
+    ) -> None:
+        """Without `syncs_commits`, a power cut before `sync` can damage the whole file."""
+        self.path, self._syncs_commits = path, syncs_commits
         if not create and not (path.exists() and path.stat().st_size):
             raise Damage(f"{path.name} is missing")
         with self._translated():
@@ -47,6 +53,7 @@ class Database:
                 map_size=map_bytes,
                 subdir=False,
                 metasync=False,
+                sync=syncs_commits,
                 mode=0o600,
                 max_readers=4 * MAX_CALLS,
                 max_dbs=len(tables),
@@ -117,20 +124,29 @@ class Database:
         return pages * self.page_bytes
 
     def sync(self) -> None:
-        with self._translated():
-            self._env.sync(True)
+        if self._syncs_commits:
+            with self._translated():
+                self._env.sync(True)
+        else:
+            with self.path.open("rb") as file:
+                full_sync(file.fileno())
 
     def close(self) -> None:
         self._env.close()
 
-    def scan(self, table: Any, batch: int = 1000) -> Iterator[tuple[bytes, bytes]]:
-        """Every item, in short transactions: an open reader stops the reuse of pages."""
-        start = b""
+    def count(self, table: Any) -> int:
+        with self.read() as txn:
+            return int(txn.stat(table)["entries"])
+
+    def scan(self, table: Any, prefix: bytes = b"", batch: int = 1000) -> Iterator[tuple[bytes, bytes]]:
+        """The items whose keys have the prefix, in short transactions: an open reader stops the reuse of pages."""
+        start = prefix
         while True:
             with self.read() as txn:
                 cursor = txn.cursor(table)
                 found = cursor.set_range(start) if start else cursor.first()
-                items = [item for _, item in zip(range(batch), cursor, strict=False)] if found else []
+                within = itertools.takewhile(lambda item: item[0].startswith(prefix), cursor if found else ())
+                items = list(itertools.islice(within, batch))
             yield from items
             if len(items) < batch:
                 return

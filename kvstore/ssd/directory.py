@@ -1,10 +1,12 @@
 """The store's directory: who may use it, what is in it, and how it was left."""
 
+import errno
 import fcntl
 import hashlib
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,51 @@ import xxhash
 
 from kvstore.format.records import FORMAT_VERSION, seal, unseal
 from kvstore.wire.addresses import SOCKET_LOCK
-from kvstore.wire.errors import Damage, InvalidInput
+from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|pins|evicted|uploads)\.kvs(\.new)?")
+_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|pins|evicted|uploads|reserve)\.kvs(\.new)?")
 _HARMLESS = {".DS_Store", "lost+found"}
+
+
+# Drives are mounted in these, or in a folder of the user's name in them.
+_MOUNT_ROOTS = ("/Volumes", "/mnt", "/media", "/run/media")
+
+
+class DriveAbsent(KVStoreError):
+    """The store's directory is on a drive that is not there."""
+
+
+def full_sync(descriptor: int) -> bool:
+    """On macOS, fsync leaves the data in the drive's own cache. False if the file system offers no more than that."""
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # As on SMB.
+                raise
+    os.fsync(descriptor)
+    return sys.platform != "darwin"
+
+
+def _check_drive(path: Path, device: int | None) -> None:
+    """Making the directory while its drive is away would fill the disk that the drive is mounted on."""
+    if holds_store(path):
+        return
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    is_mount_root = str(nearest) in _MOUNT_ROOTS and nearest != path.parent
+    if not nearest.exists():
+        is_absent = True  # A link to nothing.
+    elif device is not None:
+        is_absent = nearest.stat().st_dev != device
+    else:
+        in_mount_root = str(nearest.parent) in _MOUNT_ROOTS and nearest != path
+        is_absent = is_mount_root or (in_mount_root and not nearest.is_mount() and not any(nearest.iterdir()))
+    if is_absent:
+        raise DriveAbsent(f"the drive that holds {path} is not there")
 
 
 def allocated_bytes(path: Path) -> int:
@@ -35,15 +75,19 @@ def holds_store(path: Path) -> bool:
 class Directory:
     """Holds the directory's lock until closed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, device: int | None = None) -> None:
+        """`device` is the one that the store was on, if it has been open before."""
         self.path = path
         try:
+            _check_drive(path, device)
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise InvalidInput(f"cannot use {path} as the store's directory: {error.strerror}") from error
         try:
             self._claim()
+            self.device = os.fstat(self._descriptor).st_dev
+            self.has_full_sync = full_sync(self._descriptor)
         except BaseException:
             self.close()
             raise
@@ -70,7 +114,7 @@ class Directory:
             )
         os.fchmod(self._descriptor, 0o700)
         if not versions:
-            (self.path / f"kvstore-format-{FORMAT_VERSION}").touch(0o600)
+            self._marker.touch(0o600)
         for name in names:
             if _OURS.fullmatch(name) and name.endswith((".new", ".new-lock")):
                 (self.path / name).unlink()
@@ -79,7 +123,18 @@ class Directory:
         os.close(self._descriptor)
 
     def sync(self) -> None:
-        os.fsync(self._descriptor)
+        full_sync(self._descriptor)
+
+    def is_in_place(self) -> bool:
+        """False once the directory has been deleted, emptied, moved, or unmounted."""
+        try:
+            return os.path.samestat(self.path.stat(), os.fstat(self._descriptor)) and self._marker.exists()
+        except OSError:
+            return False
+
+    @property
+    def _marker(self) -> Path:
+        return self.path / f"kvstore-format-{FORMAT_VERSION}"
 
     def database(self, kind: str, number: int) -> Path:
         return self.path / f"{kind}-{number:08}.mdb"
@@ -93,8 +148,11 @@ class Directory:
         usage = shutil.disk_usage(self.path)
         return usage.free, usage.total
 
-    def allocated_bytes(self, pattern: str = "*") -> int:
-        return sum(allocated_bytes(path) for path in self.path.glob(pattern))
+    def allocated_bytes(self) -> int:
+        return sum(allocated_bytes(path) for path in self.path.glob("*"))
+
+    def note_bytes(self) -> int:
+        return sum(allocated_bytes(self.path / f"{name}.kvs") for name in ("pins", "evicted", "uploads"))
 
     def read_note(self, name: str) -> Any:
         """A small file's contents; None if it is missing or damaged."""
@@ -108,8 +166,9 @@ class Directory:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(seal(name.encode(), value))
             file.flush()
-            os.fsync(file.fileno())
+            full_sync(file.fileno())
         draft.replace(self.path / f"{name}.kvs")
+        self.sync()
 
     def _signature(self) -> list[list[Any]]:
         """The index is small enough to checksum whole. For volumes, size and time must do."""

@@ -5,12 +5,13 @@ child that leaves. So tails go first, and a hit needs to stamp only the tip of i
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from pathlib import Path
 
 from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
+from kvstore.format.totals import Totals
 from kvstore.ssd.database import Database, Transaction
 from kvstore.ssd.volume import Placed
 from kvstore.wire.errors import Damage
@@ -18,19 +19,9 @@ from kvstore.wire.limits import GIB
 
 _TABLES = ("records", "paths", "uses", "order", "totals")
 _MAP_BYTES = 256 * GIB
+_START = b"\0"
 _STAMP = struct.Struct(">Q")
 _ORDER = struct.Struct(">QIB32s")
-
-
-@dataclass
-class Totals:
-    """Sums over the records of one volume or of one chain."""
-
-    records: int = 0
-    bytes: int = 0
-    tokens: int = 0
-    hits: int = 0
-    used_at: int = 0
 
 
 def _order_key(record: Record, stamp: int) -> bytes:
@@ -43,8 +34,12 @@ def _volume_key(number: int) -> bytes:
 
 
 class Index:
-    def __init__(self, path: Path, create: bool) -> None:
-        self.db = Database(path, _TABLES, _MAP_BYTES, create)
+    """Any thread may read. docs/format.md lists the tables."""
+
+    def __init__(self, path: Path, create: bool, syncs_commits: bool = True) -> None:
+        self.db = Database(path, _TABLES, _MAP_BYTES, create, syncs_commits)
+        self.first_unpinned = _START
+        """All that comes before this in the eviction order is pinned, so no search need pass over it again."""
         self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
 
     def placed(self, key: bytes) -> Placed | None:
@@ -69,10 +64,17 @@ class Index:
             return item
 
     def _totals(self, kind: bytes) -> Iterator[tuple[bytes, Totals]]:
-        for key, sealed in self.db.scan(self.totals):
-            values = unseal(key, sealed)
-            if key.startswith(kind):
-                yield key[1:], Totals(*values)
+        return ((key[1:], Totals(*unseal(key, sealed))) for key, sealed in self.db.scan(self.totals, kind))
+
+    def chain(self, root: bytes) -> Totals:
+        sealed = self.db.get(self.totals, b"c" + root)
+        return Totals() if sealed is None else Totals(*unseal(b"c" + root, sealed))
+
+    def with_key_prefix(self, prefix: bytes) -> list[Record]:
+        return [Placed.unpack(key, sealed).record for key, sealed in self.db.scan(self.records, prefix)]
+
+    def forget_pinned(self) -> None:
+        self.first_unpinned = _START
 
     def volumes(self) -> dict[int, Totals]:
         return {int.from_bytes(key): totals for key, totals in self._totals(b"v")}
@@ -86,14 +88,19 @@ class Index:
 
     @contextmanager
     def edit(self) -> Iterator["Edit"]:
-        with self.db.write() as txn:
-            edit = Edit(self, txn)
-            yield edit
-            edit.save_totals()
+        try:
+            with self.db.write() as txn:
+                edit = Edit(self, txn)
+                yield edit
+                edit.save_totals()
+        except BaseException:
+            self.forget_pinned()  # What the edit removed is back.
+            raise
 
     def audit(self) -> list[str]:
-        """Compares the tables with each other. Only the writer's thread may call it."""
+        """Compares the tables with each other. Nothing may change the index meanwhile."""
         problems = set()
+        self.chains(), self.day()  # They raise if they are damaged.
         volumes: dict[int, int] = {}
         count = leaves = 0
         for key, sealed in self.db.scan(self.records):
@@ -151,6 +158,10 @@ class Edit:
             else:
                 self._txn.delete(key, db=self._index.totals)
 
+    @property
+    def changed_chains(self) -> list[bytes]:
+        return [key[1:] for key in self._totals if key.startswith(b"c")]
+
     def note_day(self, day: int, num_bytes: int) -> None:
         self._totals[b"d"] = Totals(records=1, bytes=num_bytes, used_at=day)
 
@@ -166,8 +177,7 @@ class Edit:
         volume.bytes += sign * placed.cost_bytes(self._index.db.page_bytes)
         chain.records += sign
         if not record.lost:
-            chain.bytes += sign * record.size
-            chain.tokens += sign * (record.end - record.start) * (record.kind == Kind.BLOCK)
+            chain.count_payload(record, sign)
 
     def add(self, placed: Placed, stamp: int) -> None:
         """Adds a record or replaces it. Parents and children may come in any order."""
@@ -188,7 +198,9 @@ class Edit:
     def _enter(self, record: Record, stamp: int) -> None:
         self._txn.put(record.key, _STAMP.pack(stamp), db=self._index.uses)
         if not self.first_child(record.key):
-            self._txn.put(_order_key(record, stamp), b"", db=self._index.order)
+            order_key = _order_key(record, stamp)
+            self._txn.put(order_key, b"", db=self._index.order)
+            self._index.first_unpinned = min(self._index.first_unpinned, order_key)
 
     def touch(self, record: Record, stamp: int) -> None:
         previous = self._stamp(record.key)
@@ -220,14 +232,20 @@ class Edit:
             self.remove(placed)
             yield placed
 
-    def oldest(self) -> Iterator[tuple[int, Placed]]:
-        """Childless records with their last use, in eviction order. Each may be removed when it comes."""
-        passed = b"\0"
-        while (cursor := self._txn.cursor(self._index.order)).set_range(passed):
-            order_key = cursor.key()
-            placed = self.placed(order_key[-32:])
-            if placed is None or order_key != _order_key(placed.record, stamp := self._stamp(order_key[-32:])):
-                raise Damage("the eviction order names a record that the index does not have")
-            yield stamp, placed
+    def oldest(self, pinned: Container[bytes]) -> Iterator[tuple[int, Placed]]:
+        """Childless records that are not pinned, with their last use, in eviction order. Each may be removed."""
+        index = self._index
+        passed, only_pinned_so_far = index.first_unpinned, True
+        while (cursor := self._txn.cursor(index.order)).set_range(passed):
+            order_key, key = cursor.key(), cursor.key()[-32:]
             # A parent that is left childless sorts after the child, since it inherits its stamp.
             passed = order_key + b"\0"
+            if key in pinned:
+                if only_pinned_so_far:
+                    index.first_unpinned = passed
+                continue
+            placed = self.placed(key)
+            if placed is None or order_key != _order_key(placed.record, stamp := self._stamp(key)):
+                raise Damage("the eviction order names a record that the index does not have")
+            yield stamp, placed
+            only_pinned_so_far = only_pinned_so_far and self._txn.get(key, db=index.uses) is None

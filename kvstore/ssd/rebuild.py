@@ -31,13 +31,16 @@ def as_lost(placed: Placed) -> Placed:
 
 def _readable(volume: Volume) -> Iterator[Placed]:
     try:
-        for placed in volume.records():
-            if placed:
-                yield placed
-            else:
-                volume.suspect = True
+        keys = volume.keys()
     except Damage:
         volume.suspect = True
+        return
+    for key in keys:
+        try:
+            if placed := volume.placed(key):
+                yield placed
+        except Damage:
+            volume.suspect = True
 
 
 def _salvage(old: Index) -> Iterator[Placed]:
@@ -47,67 +50,73 @@ def _salvage(old: Index) -> Iterator[Placed]:
                 yield Placed.unpack(key, sealed)
 
 
-def _last_use(old: Index | None, placed: Placed, now: int) -> int:
-    with suppress(Damage):
-        if old and 0 < (stamp := old.stamp(placed.record.key)) <= now:
-            return stamp
-    return placed.record.created
-
-
-def rebuild(path: Path, volumes: list[Volume], old: Index | None, now: int) -> tuple[Index, int]:
-    """The new index, and the number of payloads that the old one had and no volume has.
+class Rebuild:
+    """`run` makes the new index in slices, during which nothing else may change the store.
 
     Volumes that turn out to be damaged, or to hold what the index has no use for, are marked suspect.
     """
-    draft = Path(f"{path}.new")
-    database.unlink(draft)
-    index = Index(draft, create=True)
-    try:
-        _copy_volumes(index, volumes, old, now)
-        lost = _copy_old(index, old, now) if old else 0
-        _remove_orphans(index, volumes)
-        index.db.sync()
-        index.db.close()
-        draft.replace(path)
-    finally:
-        index.db.close()
+
+    def __init__(self, path: Path, volumes: list[Volume], old: Index | None, now: int) -> None:
+        self._path, self._volumes, self._old, self._now = path, volumes, old, now
+        self.lost = 0
+        """Payloads that the old index had, and no volume has."""
+
+    def run(self) -> Iterator[None]:
+        draft = Path(f"{self._path}.new")
         database.unlink(draft)
-    return Index(path, create=False), lost
+        index = Index(draft, create=True, syncs_commits=False)
+        try:
+            yield from self._copy_volumes(index)
+            if self._old:
+                yield from self._copy_old(index, self._old)
+            yield from self._remove_orphans(index)
+            index.db.sync()
+            index.db.close()
+            draft.replace(self._path)
+        finally:
+            index.db.close()
+            database.unlink(draft)
 
+    def _last_use(self, placed: Placed) -> int:
+        with suppress(Damage):
+            if self._old and 0 < (stamp := self._old.stamp(placed.record.key)) <= self._now:
+                return stamp
+        return placed.record.created
 
-def _copy_volumes(index: Index, volumes: list[Volume], old: Index | None, now: int) -> None:
-    # A record is in two volumes if a move was cut short. The newer volume has the copy to keep.
-    for volume in sorted(volumes, key=lambda volume: -volume.number):
-        for batch in batches(_readable(volume)):
+    def _copy_volumes(self, index: Index) -> Iterator[None]:
+        # A record is in two volumes if a move was cut short. The newer volume has the copy to keep.
+        for volume in sorted(self._volumes, key=lambda volume: -volume.number):
+            for batch in batches(_readable(volume)):
+                with index.edit() as edit:
+                    for placed in batch:
+                        if edit.placed(placed.record.key):
+                            volume.suspect = True
+                        else:
+                            edit.add(placed, self._last_use(placed))
+                yield
+
+    def _copy_old(self, index: Index, old: Index) -> Iterator[None]:
+        for batch in batches(_salvage(old)):
             with index.edit() as edit:
                 for placed in batch:
-                    if edit.placed(placed.record.key):
-                        volume.suspect = True
-                    else:
-                        edit.add(placed, _last_use(old, placed, now))
-
-
-def _copy_old(index: Index, old: Index, now: int) -> int:
-    lost = 0
-    for batch in batches(p for p in _salvage(old) if not index.has(p.record.key)):
-        with index.edit() as edit:
-            for placed in batch:
-                edit.add(as_lost(placed), _last_use(old, placed, now))
-                lost += placed.stored_bytes > 0
-    with suppress(Damage):
-        chains, day = old.chains(), old.day()
-        with index.edit() as edit:
-            edit.note_day(day.used_at, day.bytes)
-            for root, totals in chains.items():
-                edit.note_use(root, totals.hits, totals.used_at)
-    return lost
-
-
-def _remove_orphans(index: Index, volumes: list[Volume]) -> None:
-    by_number = {volume.number: volume for volume in volumes}
-    for record in (placed.record for placed in _salvage(index)):
-        if record.kind != Kind.ROOT and not index.has(record.parent):
+                    if not edit.placed(placed.record.key):
+                        edit.add(as_lost(placed), self._last_use(placed))
+                        if placed.stored_bytes:
+                            self.lost += 1
+            yield
+        with suppress(Damage):
+            chains, day = old.chains(), old.day()
             with index.edit() as edit:
-                for placed in edit.remove_subtree(record.key):
+                edit.note_day(day.used_at, day.bytes)
+                for root, totals in chains.items():
+                    edit.note_use(root, totals.hits, totals.used_at)
+
+    def _remove_orphans(self, index: Index) -> Iterator[None]:
+        by_number = {volume.number: volume for volume in self._volumes}
+        for batch in batches(placed.record for placed in _salvage(index)):
+            with index.edit() as edit:
+                orphans = [each for each in batch if each.kind != Kind.ROOT and not edit.placed(each.parent)]
+                for placed in (placed for record in orphans for placed in edit.remove_subtree(record.key)):
                     if placed.volume:
                         by_number[placed.volume].suspect = True
+            yield

@@ -1,11 +1,14 @@
 """Keeps the directory within its budget: what to evict, where to write, which volume to give back."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 
+from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Record
-from kvstore.ssd import database
-from kvstore.ssd.index import Totals
-from kvstore.ssd.tier import SsdTier
+from kvstore.format.totals import Totals
+from kvstore.ssd import database, repair
+from kvstore.ssd.directory import Directory
+from kvstore.ssd.files import Files
+from kvstore.ssd.reserve import Reserve
 from kvstore.ssd.volume import Placed, Volume
 from kvstore.wire.limits import GIB, KIB, MIB
 from kvstore.wire.text import format_size
@@ -17,53 +20,64 @@ _SLACK_BYTES = 256 * KIB
 _MAX_BATCH_BYTES = 128 * MIB
 _MAX_DEFAULT_BUDGET_BYTES = 100 * GIB
 _RECORDS_PER_EVICTION = 1000
+# The reserve pays for one volume's move, and for the pages that a delete rewrites.
+_RESERVE_SHARE_OF_LIVE = 1 / 8
 
 
-def default_budget_bytes(tier: SsdTier) -> int:
+def default_budget_bytes(directory: Directory) -> int:
     """A tenth of the space that would be free without the store."""
-    free, _ = tier.directory.free_bytes()
-    return min((free + tier.directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES)
+    free, _ = directory.free_bytes()
+    return min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES)
 
 
 class Space:
-    """Only the writer's thread may call the methods that change the tier."""
+    """Only the worker's thread may call the methods that change the files. Those that yield are jobs in slices."""
 
-    def __init__(self, tier: SsdTier, budget_bytes: int, daily_write_bytes: int | None) -> None:
-        self._tier, self._file_system_bytes = tier, tier.directory.free_bytes()[1]
-        self.budget_bytes, self.daily_write_bytes = budget_bytes, daily_write_bytes
-        self.pinned: Container[bytes] = ()
+    def __init__(self, files: Files, pinned: Pinned, budget_bytes: int, daily_write_bytes: int | None) -> None:
+        self._files, self._pinned = files, pinned
+        self._file_system_bytes = files.directory.free_bytes()[1]
+        self.budget_bytes, self._daily_write_bytes = budget_bytes, daily_write_bytes
+        self.promised_bytes = 0
+        """To spills that are being written."""
+        self.reserve = Reserve(files.directory.path)
+        self._pin_releases = pinned.releases
+
+    # ---- Measures ----
+
+    def _free_bytes(self) -> int:
+        return self._files.directory.free_bytes()[0] + self.reserve.held_bytes
 
     def _spare_bytes(self) -> int:
-        """Free space beyond the reserve that is always left to the rest of the machine."""
-        free, total = self._tier.directory.free_bytes()
+        """Free space beyond what is always left to the rest of the machine."""
+        free, total = self._files.directory.free_bytes()
         return free - min(total // 20, 10 * GIB)
 
-    def obstacle(self, next_bytes: int = 0) -> str:
-        """Why nothing can be written now; empty if it can."""
+    def obstacle(self, next_bytes: int) -> str | None:
+        """Why that much cannot be written now."""
         if self._spare_bytes() <= 0:
             return "the file system is nearly full"
-        if self._tier.needs_repair and not self.can_repair():
+        if self._files.needs_repair and not self.can_repair():
             return "the file system has no room for a repair"
-        if self.daily_write_bytes is not None and self._tier.bytes_today + next_bytes > self.daily_write_bytes:
-            return f"today's cap of {format_size(self.daily_write_bytes)} written is reached"
-        return ""
+        if self._daily_write_bytes is not None and self._files.bytes_today + next_bytes > self._daily_write_bytes:
+            return f"today's cap of {format_size(self._daily_write_bytes)} written is reached"
+        return None
 
     def can_repair(self) -> bool:
-        """Housekeeping may dip into the reserve, but not run the file system dry."""
-        return self._tier.directory.free_bytes()[0] > self._index_bytes() + 2 * self._usual_volume_bytes + MIB
+        """Housekeeping may use what is left to the machine, but not run the file system dry."""
+        suspects = [volume for volume in self._files.volumes.values() if volume.suspect]
+        need = self._index_bytes() if self._files.needs_rebuild else max(map(self._live_bytes, suspects), default=0)
+        return self._free_bytes() > need + _SLACK_BYTES
 
     def _index_bytes(self) -> int:
-        return database.disk_bytes(self._tier.index.db.path) if self._tier.index else 0
+        return database.disk_bytes(self._files.index.db.path) if self._files.index else 0
 
     def _volume_bytes(self) -> int:
-        return sum(volume.disk_bytes for volume in self._tier.volumes.values())
+        return sum(volume.disk_bytes for volume in self._files.volumes.values()) + self.promised_bytes
 
-    def _room_bytes(self, to_grow: bool = True) -> int:
-        """What the volumes may take. The index counts twice, since a rebuild holds two."""
-        room = self.budget_bytes - 2 * self._index_bytes() - self._tier.directory.allocated_bytes("*.kvs")
-        if to_grow:
-            room = min(room, self._volume_bytes() + self._spare_bytes())
-        return max(room - _SLACK_BYTES, 0)
+    def _room_bytes(self) -> int:
+        """What the budget leaves for the volumes. The index counts twice, since a rebuild holds two."""
+        others = 2 * self._index_bytes() + self._files.directory.note_bytes() + _SLACK_BYTES
+        return max(self.budget_bytes - others, 0)
 
     @property
     def _usual_volume_bytes(self) -> int:
@@ -75,77 +89,117 @@ class Space:
 
     def cost_bytes(self, records: Iterable[Record]) -> int:
         """The most that the records can take, if none of them compresses."""
-        page_bytes = self._tier.sound_index.db.page_bytes
+        page_bytes = self._files.sound_index.db.page_bytes
         return sum(Placed(r, 0, r.size + r.size // 65536 + 12).cost_bytes(page_bytes) for r in records)
 
     def _live_bytes(self, volume: Volume) -> int:
-        return self._tier.live.get(volume.number, Totals()).bytes
+        return self._files.live.get(volume.number, Totals()).bytes
+
+    def _all_live_bytes(self) -> int:
+        return sum(totals.bytes for totals in self._files.live.values())
 
     def _waste_bytes(self, volume: Volume) -> int:
         return volume.disk_bytes - self._live_bytes(volume) - _SLACK_BYTES // 2
 
+    def keep_reserve(self) -> None:
+        """It lies in the room that `make_room` leaves for a volume's move, and is released for any move."""
+        wanted = min(self._usual_volume_bytes, int(self._all_live_bytes() * _RESERVE_SHARE_OF_LIVE))
+        wanted = min(wanted, self._room_bytes() - self._volume_bytes())
+        held = self.reserve.held_bytes
+        if wanted < _SLACK_BYTES:
+            self.reserve.release()
+        elif wanted + _SLACK_BYTES // 4 < held or (wanted > held * 1.1 and wanted - held < self._spare_bytes()):
+            self.reserve.hold(wanted)
+
+    def make_way_for_deletes(self) -> None:
+        if self._spare_bytes() <= 0:
+            self.reserve.release()
+
+    # ---- Making room ----
+
     def evict(self, num_bytes: int, before: int, spare: Callable[[Record], bool]) -> list[Record]:
-        """Evicts about that much, or one batch, of what was last used before a time."""
-        index, removed = self._tier.sound_index, list[Placed]()
-        with index.edit() as edit:
-            for stamp, placed in edit.oldest():
+        """Evicts about that much, or one slice, of what was last used before a stamp."""
+        files, removed = self._files, list[Placed]()
+        if self._pin_releases != self._pinned.releases:
+            self._pin_releases = self._pinned.releases
+            files.sound_index.forget_pinned()
+        self.make_way_for_deletes()
+        with files.edit() as edit:
+            for stamp, placed in edit.oldest(self._pinned):
                 if num_bytes <= 0 or stamp >= before or len(removed) == _RECORDS_PER_EVICTION:
                     break
-                if placed.record.key not in self.pinned and not spare(placed.record):
+                if not spare(placed.record):
                     edit.remove(placed)
                     removed.append(placed)
-                    num_bytes -= placed.cost_bytes(index.db.page_bytes)
+                    num_bytes -= placed.cost_bytes(files.sound_index.db.page_bytes)
         if removed:
-            self._tier.discard(removed)
+            files.discard(removed)
         return [placed.record for placed in removed]
 
-    def make_room(self, need: int, before: int, own: Container[bytes] = ()) -> bool:
-        """Makes room for `need` more bytes at the cost of records used before a time, other than `own`."""
-        tier, usual = self._tier, self._usual_volume_bytes
-        movable = set(tier.volumes)  # A volume that this call makes is as dense as it can be.
+    def make_room(self, need: int, before: int, own: Container[bytes] = ()) -> Generator[None, None, bool]:
+        """Makes room for `need` more bytes at the cost of records used before a stamp, other than `own`."""
+        files = self._files
+        movable = set(files.volumes)  # A volume that this call makes is as dense as it can be.
         while True:
-            room, taken = self._room_bytes(to_grow=need > 0), self._volume_bytes()
-            if need + usual > room * _FILL and need:
-                return False
-            excess = sum(totals.bytes for totals in tier.live.values()) + need - int(room * _FILL)
+            usual, room = self._usual_volume_bytes, self._room_bytes()
+            moved = sum(volume.moved_bytes or 0 for volume in files.volumes.values())
+            taken = self._volume_bytes() - moved
+            if need:
+                room = min(room, taken + self.reserve.held_bytes + self._spare_bytes())
+                if need + usual > room * _FILL:
+                    return False
+            excess = self._all_live_bytes() + self.promised_bytes + need - int(room * _FILL)
             if excess <= 0 and taken + need + usual <= max(room, usual):
                 return True
-            volumes = [tier.volumes[number] for number in movable if number in tier.volumes]
+            volumes = [files.volumes[number] for number in movable if number in files.volumes]
             emptiest = max(volumes, key=lambda v: self._waste_bytes(v) / max(v.disk_bytes, 1), default=None)
             if self._index_is_bloated():
-                tier.rebuild_index()
+                files.needs_rebuild = True
             elif excess <= 0 and emptiest and self._is_worth_moving(emptiest, _WASTE_WORTH_A_MOVE):
-                tier.evacuate(emptiest)
+                yield from self._move(emptiest)
             elif evicted := self.evict(max(excess, 0) + self.batch_bytes // 2, before, lambda r: r.key in own):
-                tier.counters.evictions += len(evicted)
+                files.wiring.counters.evictions += len(evicted)
             else:
                 return False
+            yield
+
+    def _move(self, volume: Volume) -> Iterator[None]:
+        self.reserve.release()
+        return repair.evacuate(self._files, volume)
 
     def _is_worth_moving(self, volume: Volume, waste: float) -> bool:
-        room, taken, live = self._room_bytes(to_grow=False), self._volume_bytes(), self._live_bytes(volume)
+        room, taken, live = self._room_bytes(), self._volume_bytes(), self._live_bytes(volume)
         fits = taken + live <= room or taken > room  # After the budget was lowered, there is no way but through.
-        return fits and live < self._spare_bytes() and self._waste_bytes(volume) > volume.disk_bytes * waste
+        can_move = fits and volume.moved_bytes is None and live + _SLACK_BYTES < self._free_bytes()
+        return can_move and self._waste_bytes(volume) > volume.disk_bytes * waste
 
     def _index_is_bloated(self) -> bool:
         """An LMDB file never shrinks."""
         size = self._index_bytes()
-        used = self._tier.sound_index.db.used_bytes()
-        return size > 4 * used + min(4 * MIB, max(self.budget_bytes // 8, MIB)) and used < self._spare_bytes()
+        used = self._files.sound_index.db.used_bytes()
+        is_bloated = size > 4 * used + min(4 * MIB, max(self.budget_bytes // 8, MIB))
+        return is_bloated and not self._files.needs_rebuild and size + _SLACK_BYTES < self._spare_bytes()
 
-    def give_back(self, waste: float) -> None:
+    def give_back(self, waste: float) -> Iterator[None]:
         """Returns holes to the file system, where they are more than that share of a volume."""
-        for volume in sorted(self._tier.volumes.values(), key=self._live_bytes):
-            if self._is_worth_moving(volume, max(waste, _WASTE_WORTH_A_MOVE)):
-                self._tier.evacuate(volume)
+        for volume in sorted(self._files.volumes.values(), key=self._live_bytes):
+            if volume.number in self._files.volumes and self._is_worth_moving(volume, max(waste, _WASTE_WORTH_A_MOVE)):
+                yield from self._move(volume)
+                yield
         if self._index_is_bloated():
-            self._tier.rebuild_index()
+            self._files.needs_rebuild = True
+            yield
+        self.keep_reserve()
 
     def volume_for(self, need: int) -> Volume:
         """The volume that will grow least, among those that have room."""
         usual = self._usual_volume_bytes
         fitting = [
             volume
-            for volume in self._tier.volumes.values()
-            if not volume.suspect and self._live_bytes(volume) + need <= usual and volume.disk_bytes <= usual * 1.25
+            for volume in self._files.volumes.values()
+            if not volume.suspect
+            and volume.moved_bytes is None
+            and self._live_bytes(volume) + need <= usual
+            and volume.disk_bytes <= usual * 1.25
         ]
-        return max(fitting, key=self._waste_bytes, default=None) or self._tier.new_volume()
+        return max(fitting, key=self._waste_bytes, default=None) or self._files.new_volume()

@@ -1,323 +1,234 @@
-"""The SSD tier: the index and the volumes, kept in step.
+"""The SSD tier, as the rest of the store sees it."""
 
-Any thread may read. Only the writer's thread calls the methods that change anything. Payloads are
-committed before the index names them and deleted after it forgets them, so the index is right after
-a crash, and at worst a volume holds something that it does not know of.
-"""
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import logging
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import date
-from typing import TypeVar
-
-from kvstore.format import payload
-from kvstore.format.payload import Bytes
-from kvstore.format.records import Record
-from kvstore.ssd import database
+from kvstore.format.interfaces import Notes, PayloadReader, Pinned
+from kvstore.format.records import Kind, Record
+from kvstore.format.totals import Totals
+from kvstore.ssd import repair
 from kvstore.ssd.directory import Directory
-from kvstore.ssd.index import Index, Totals
-from kvstore.ssd.rebuild import as_lost, batches, rebuild
-from kvstore.ssd.volume import OpenVolumes, Placed, Volume
-from kvstore.wire.errors import Damage
+from kvstore.ssd.files import Files, Reader, ToWrite, Wiring
+from kvstore.ssd.space import Space, default_budget_bytes
+from kvstore.ssd.volume import Placed, Spill
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import MIB
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
+_NEVER = 2**63
+_NOTES_BYTES = 4 * MIB
 
 
-@dataclass
-class Counters:
-    bytes_written: int = 0
-    bytes_saved_by_compression: int = 0
-    evictions: int = 0
-    damaged: int = 0
+class Usage(NamedTuple):
+    budget_bytes: int
+    used_bytes: int
+    records: int
+    bytes_today: int
 
 
 class SsdTier:
-    def __init__(self, directory: Directory) -> None:
-        self.directory = directory
-        self.counters = Counters()
-        self.on_gone: Callable[[Sequence[bytes]], None] = lambda keys: None
-        """Told of records that have left the SSD or lost their payload."""
-        self._open_volumes = OpenVolumes()
-        clean = directory.take_clean_mark()
-        self.volumes = {
-            n: Volume(directory.database("volume", n), n, self._open_volumes, clean)
-            for n in directory.numbers("volume")
-        }
-        self.index: Index | None = None
-        self.live: dict[int, Totals] = {}
-        self.needs_rebuild = not clean
-        self._damaged: set[bytes] = set()
-        self._day, self._bytes_today = 0, 0
-        self._index_number = max(directory.numbers("index"), default=0)
-        try:
-            self._open_index(clean)
-        except (Damage, OSError) as error:
-            self.index, self.needs_rebuild = None, True
-            if self.volumes:
-                self.report(f"the index is unusable ({error})")
-        self._last_volume = max([*self.volumes, *self.live], default=0)
+    """Records in LMDB volumes, under one index, within a budget.
 
-    def _open_index(self, clean: bool) -> None:
-        path = self.directory.database("index", self._index_number)
-        if not clean:
-            database.verify_structure(path)
-        self.index = Index(path, create=False)
-        self.live = self.index.volumes()
-        day = self.index.day()
-        self._day, self._bytes_today = day.used_at, day.bytes
+    Any thread may call the methods under "Reading". The rest belong to the worker's thread, and those that yield are
+    jobs in slices. They raise OSError or Damage once they have noted what needs a repair.
+    """
 
-    def close(self) -> None:
-        for volume in self.volumes.values():
-            volume.close()
-        if self.index:
-            self.index.db.close()
-        if not self.needs_repair:
-            with suppress(OSError):
-                self.directory.mark_clean()
-
-    def report(self, problem: str) -> None:
-        self.counters.damaged += 1
-        log.warning("%s; repairing the store", problem)
+    def __init__(
+        self, directory: Directory, wiring: Wiring, pinned: Pinned, budget_bytes: int | None, daily_bytes: int | None
+    ) -> None:
+        self._files = Files(directory, wiring)
+        budget_bytes = budget_bytes or default_budget_bytes(directory)
+        self._space = Space(self._files, pinned, budget_bytes, daily_bytes)
+        self.notes: Notes = directory
 
     # ---- Reading ----
 
-    def ask(self, question: Callable[[Index], T]) -> T | None:
-        """An answer from the index; None if that is damaged, in which case the writer rebuilds it."""
-        index = self.index
-        try:
-            return question(index) if index else None
-        except Damage as error:
-            if index is self.index:
-                self.index_is_damaged(error)
-        except OSError:
-            pass
-        return None
-
-    def index_is_damaged(self, error: Damage) -> None:
-        if not self.needs_rebuild:
-            self.report(f"the index is damaged ({error})")
-        self.needs_rebuild = True
-
     def check_index_size(self) -> None:
         """Call before a round of searches: a truncated index must not be read at all."""
-        if index := self.index:
-            try:
-                index.db.check_size()
-            except Damage as error:
-                if index is self.index:
-                    self.index = None
-                    self.index_is_damaged(error)
-
-    def placed(self, key: bytes) -> Placed | None:
-        placed = self.ask(lambda index: index.placed(key))
-        return as_lost(placed) if placed and key in self._damaged else placed
+        self._files.check_index_size()
 
     def has(self, key: bytes) -> bool:
-        return bool(self.ask(lambda index: index.has(key)))
+        """Also if its payload is lost."""
+        return self._files.has(key)
+
+    def has_whole(self, key: bytes) -> bool:
+        record = self.find(key)
+        return record is not None and not record.lost
 
     def find(self, key: bytes) -> Record | None:
-        placed = self.placed(key)
+        placed = self._files.placed(key)
         return placed.record if placed else None
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
-        return self.ask(lambda index: index.neighbour(path, reverse))
+        return self._files.ask(lambda index: index.neighbour(path, reverse))
 
-    @contextmanager
-    def _payload(self, placed: Placed) -> Iterator[Iterator[Bytes]]:
-        volume = self.volumes.get(placed.volume)
-        if volume is None:
-            raise Damage(f"volume {placed.volume} is missing")
-        with volume.read(placed) as pieces:
-            yield pieces
+    def block_with_id(self, listed_id: bytes) -> Record | None:
+        records = self._files.ask(lambda index: index.with_key_prefix(listed_id)) or []
+        return next((record for record in records if record.kind == Kind.BLOCK), None)
 
-    def load(self, record: Record, chunks: Sequence[Bytes]) -> bool:
-        """Fills the chunks with a payload. False if it was evicted meanwhile, or is damaged."""
-        failed, problem = None, ""
-        while (placed := self.placed(record.key)) and placed.volume:
-            if not placed.record.describes_same_payload(record):
-                break
-            if placed == failed:  # Twice in the same place, so it was not just being moved.
-                self._condemn(placed, problem)
-                break
+    def last_use(self, key: bytes) -> int:
+        return self._files.ask(lambda index: index.stamp(key)) or 0
+
+    def chain_totals(self, root: bytes) -> Totals:
+        return self._files.ask(lambda index: index.chain(root)) or Totals()
+
+    def chain_roots(self) -> list[bytes]:
+        return list(self._files.ask(lambda index: index.chains()) or ())
+
+    def open(self, record: Record) -> PayloadReader:
+        return Reader(self._files, record)
+
+    @property
+    def budget_bytes(self) -> int:
+        return self._space.budget_bytes
+
+    def usage(self) -> Usage:
+        files = self._files
+        records = sum(totals.records for totals in files.live.values())
+        return Usage(self.budget_bytes, files.directory.allocated_bytes(), records, files.bytes_today)
+
+    def is_in_place(self) -> bool:
+        return self._files.directory.is_in_place()
+
+    # ---- Writing ----
+
+    @property
+    def batch_bytes(self) -> int:
+        return self._space.batch_bytes
+
+    def set_commit_bytes(self, num_bytes: int) -> None:
+        self._files.open_volumes.commit_bytes = num_bytes
+
+    def obstacle(self, next_bytes: int) -> str | None:
+        """Why that much cannot be written now."""
+        return self._space.obstacle(next_bytes)
+
+    def _make_room(self, need: int, before: int, own: Container[bytes]) -> bool:
+        slices = self._space.make_room(need, before, own)
+        while True:
             try:
-                with self._payload(placed) as pieces:
-                    payload.decode(record.key, payload.Reader(pieces), chunks)
-                return True
-            except Damage as error:
-                failed, problem = placed, str(error)
-            except OSError:
-                break
-        return False
+                next(slices)
+            except StopIteration as end:
+                return bool(end.value)
+            if self._files.needs_rebuild:
+                self.rebuild_now()
 
-    def _condemn(self, placed: Placed, problem: str) -> None:
-        self._damaged.add(placed.record.key)
-        if volume := self.volumes.get(placed.volume):
-            self._suspect(volume, problem)
-        else:
-            self.index_is_damaged(Damage(problem))
+    def write(self, items: Sequence[ToWrite]) -> bool:
+        """Parents come first, or are here. False if nothing older can be evicted to make room."""
+        need = self._space.cost_bytes(item.record for item in items)
+        own = {key for item in items for key in (item.record.key, item.record.parent)}
+        if not self._make_room(need, max(item.used_at for item in items), own):
+            return False
+        self._files.write(self._space.volume_for(need), items)
+        self._space.keep_reserve()
+        return True
 
-    def _suspect(self, volume: Volume, problem: str) -> None:
-        if not volume.suspect:
-            self.report(f"{volume.path.name} is damaged ({problem})")
-        volume.suspect = True
+    def begin_spill(self, record: Record, used_at: int) -> Spill | None:
+        """None if there is no room. Any thread may then fill it, and must hand it to `end_spill`."""
+        need = self._space.cost_bytes([record])
+        if not (self.has(record.parent) and self._make_room(need, used_at, {record.parent})):
+            return None
+        number = self._files.next_volume_number()
+        spill = Spill(self._files.directory.database("volume", number), number, record, need)
+        self._space.promised_bytes += need
+        return spill
+
+    def end_spill(self, spill: Spill, placed: Placed | None, used_at: int) -> bool:
+        """Takes in a spill that was finished, and discards any other. Whether the SSD now has the record."""
+        self._space.promised_bytes -= spill.reserved_bytes
+        record = spill.record
+        try:
+            if placed and self.has(record.parent) and not self.has_whole(record.key):
+                spill.rename()
+                self._files.add_volume(spill.number, new=False)
+                self._files.commit_new([placed], {record.key: used_at})
+        finally:
+            spill.discard()
+        return self.has_whole(record.key)
+
+    def set_role(self, key: bytes, role: pb.Checkpoint.Role) -> None:
+        placed = self._files.placed(key)
+        if placed and not placed.record.lost and placed.record.checkpoint().role != role:
+            self._files.restate(Placed(placed.record.with_role(role), placed.volume, placed.stored_bytes))
+
+    def has_room_for_notes(self) -> bool:
+        return self._files.directory.free_bytes()[0] > _NOTES_BYTES
+
+    def note_uses(self, stamps: Mapping[bytes, int], hits: Counter[bytes]) -> None:
+        """Takes out of `hits`, which is by root, those that it has recorded."""
+        with self._files.edit() as edit:
+            for key, stamp in stamps.items():
+                if placed := edit.placed(key):
+                    edit.touch(placed.record, stamp)
+                    edit.note_use(placed.record.root, hits.pop(placed.record.root, 0), stamp)
+
+    # ---- Removing ----
+
+    def remove(self, keys: Iterable[bytes]) -> None:
+        """With all that hangs from them."""
+        self._space.make_way_for_deletes()
+        self._files.remove(keys)
+
+    def evict_idle(self, before: int, spare: Callable[[Record], bool]) -> list[Record]:
+        """One slice of what was last used before a stamp."""
+        return self._space.evict(_NEVER, before, spare)
+
+    def wipe(self) -> None:
+        """Removes everything. The listener is not told."""
+        self._space.reserve.release()
+        self._files.wipe()
+
+    def give_back(self, waste: float) -> Iterator[None]:
+        """Returns holes to the file system, where they are more than that share of a volume."""
+        return self._space.give_back(waste)
+
+    def fit(self, budget_bytes: int) -> Generator[None, None, None]:
+        self._space.budget_bytes = budget_bytes
+        self._space.keep_reserve()
+        yield from self._space.make_room(0, _NEVER)
+        self._space.keep_reserve()
+
+    # ---- Checking and repairing ----
+
+    @property
+    def has_index(self) -> bool:
+        return self._files.index is not None
+
+    @property
+    def needs_rebuild(self) -> bool:
+        """Nothing may be written or removed between the slices of a rebuild."""
+        return self._files.needs_rebuild
 
     @property
     def needs_repair(self) -> bool:
-        return self.needs_rebuild or any(volume.suspect for volume in list(self.volumes.values()))
+        return self._files.needs_repair
 
-    @property
-    def bytes_today(self) -> int:
-        return self._bytes_today if self._day == date.today().toordinal() else 0
+    def can_repair(self) -> bool:
+        return self._space.can_repair()
 
-    # ---- Changing ----
+    def repair(self) -> Generator[None, None, None]:
+        if not self._files.needs_rebuild or self._space.obstacle(0):
+            self._space.reserve.release()
+        yield from repair.repair(self._files)
+        self._space.keep_reserve()
 
-    @property
-    def sound_index(self) -> Index:
-        if self.index is None:
-            raise Damage("there is no index")
-        return self.index
+    def rebuild_now(self) -> None:
+        for _ in repair.rebuild_index(self._files):
+            pass
 
-    def new_volume(self) -> Volume:
-        self._last_volume += 1
-        path = self.directory.database("volume", self._last_volume)
-        database.unlink(path)
-        volume = Volume(path, self._last_volume, self._open_volumes, trusted=True, new=True)
-        self.volumes[volume.number] = volume
-        return volume
+    def verify_index(self) -> list[str]:
+        return repair.verify_index(self._files)
 
-    def _commit(self, placed: list[Placed], stamps: dict[bytes, int]) -> None:
-        written = sum(item.stored_bytes for item in placed)
-        self.counters.bytes_written += written
-        self._day, self._bytes_today = date.today().toordinal(), self.bytes_today + written
-        index = self.sound_index
-        self.directory.sync()
-        for batch in batches(placed):
-            with index.edit() as edit:
-                edit.note_day(self._day, self._bytes_today)
-                for item in batch:
-                    edit.add(item, stamps.get(item.record.key, 0))
-        index.db.sync()
-        self._damaged.difference_update(item.record.key for item in placed)
-        self.live = index.volumes()
+    def volume_sizes(self) -> dict[int, int]:
+        return {number: volume.disk_bytes for number, volume in self._files.volumes.items()}
 
-    def write(self, volume: Volume, items: Sequence[tuple[Record, Iterable[Bytes], int]]) -> None:
-        """Stores records with their raw chunks and their last use."""
-        try:
-            placed = volume.write((record, payload.encode(record.key, chunks)) for record, chunks, _ in items)
-        except Damage as error:
-            self._suspect(volume, str(error))
-            raise
-        except OSError:
-            volume.suspect = True  # It may hold pieces that nothing names.
-            raise
-        self._commit(placed, {record.key: stamp for record, _, stamp in items})
-        self.counters.bytes_saved_by_compression += sum(max(p.record.size - p.stored_bytes, 0) for p in placed)
+    def verify_volume(self, number: int) -> Generator[None, None, list[str]]:
+        volume = self._files.volumes.get(number)
+        if volume is None:
+            return []
+        yield from repair.verify_volume(self._files, volume)
+        return [f"{volume.path.name} is damaged"] if volume.suspect else []
 
-    def discard(self, removed: list[Placed]) -> None:
-        """Deletes from the volumes what the index has just forgotten."""
-        self.sound_index.db.sync()
-        self.live = self.sound_index.volumes()
-        keys = [placed.record.key for placed in removed]
-        self._damaged.difference_update(keys)
-        self.on_gone(keys)
-        by_volume = defaultdict(list)
-        for placed in removed:
-            by_volume[placed.volume].append(placed)
-        for number, items in by_volume.items():
-            volume = self.volumes.get(number)
-            if volume and number not in self.live:
-                self._drop(volume)
-            elif volume and not volume.suspect:
-                try:
-                    volume.delete(items)
-                except Damage as error:
-                    self._suspect(volume, str(error))
-                except OSError:
-                    volume.suspect = True
-
-    def remove(self, keys: Iterable[bytes]) -> None:
-        """Removes records, and all that hangs from them."""
-        if present := [key for key in keys if self.has(key)]:
-            with self.sound_index.edit() as edit:
-                removed = [placed for key in present for placed in edit.remove_subtree(key)]
-            self.discard(removed)
-
-    def _drop(self, volume: Volume) -> None:
-        self.volumes.pop(volume.number).drop()
-
-    def _contents(self, volume: Volume) -> Iterator[tuple[Placed, bool]]:
-        """The records that the index has in a volume, and whether each payload is intact."""
-        try:
-            for found in volume.records():
-                if found is None or self.sound_index.placed(found.record.key) != found:
-                    self._suspect(volume, "it disagrees with the index")
-                    continue
-                try:
-                    with volume.read(found) as pieces:
-                        payload.verify(found.record.key, pieces, found.record.size)
-                except Damage as error:
-                    self._condemn(found, str(error))
-                    yield found, False
-                else:
-                    yield found, True
-        except Damage as error:
-            self._suspect(volume, str(error))
-
-    def verify(self, volume: Volume) -> None:
-        """Reads all of a volume, and marks it suspect if anything is wrong."""
-        try:
-            volume.verify_structure()
-        except Damage as error:
-            self._suspect(volume, str(error))
-            return
-        if sum(1 for _ in self._contents(volume)) != self.live.get(volume.number, Totals()).records:
-            self._suspect(volume, "it lacks records that the index names")
-
-    def evacuate(self, volume: Volume) -> None:
-        """Moves what is intact to a new volume, and gives the file back to the system."""
-
-        def stored_form(placed: Placed) -> Iterator[Bytes]:
-            with volume.read(placed) as pieces:
-                yield from pieces
-
-        target = None
-        for batch in batches(self._contents(volume)):
-            if intact := [placed for placed, is_intact in batch if is_intact]:
-                target = target or self.new_volume()
-                self._commit(target.write((placed.record, stored_form(placed)) for placed in intact), {})
-            if lost := [as_lost(placed) for placed, is_intact in batch if not is_intact]:
-                self._commit(lost, {})
-                self.on_gone([placed.record.key for placed in lost])
-        self._drop(volume)
-        if volume.number in self.live:
-            self.needs_rebuild = True  # Only the index knows what else was there.
-
-    def repair(self) -> None:
-        """Call only if `needs_repair`."""
-        while self.needs_repair:
-            if self.needs_rebuild:
-                self.rebuild_index()
-            for volume in [volume for volume in self.volumes.values() if volume.suspect]:
-                self.evacuate(volume)
-
-    def rebuild_index(self) -> None:
-        self.check_index_size()
-        path = self.directory.database("index", self._index_number + 1)
-        volumes = list(self.volumes.values())
-        index, lost = rebuild(path, volumes, self.index, time.time_ns())
-        self.directory.sync()
-        self._index_number += 1
-        self.index, self.live, self.needs_rebuild = index, index.volumes(), False
-        self._damaged = {key for key in self._damaged if (p := index.placed(key)) and p.volume}
-        for number in self.directory.numbers("index")[:-1]:
-            database.unlink(self.directory.database("index", number))
-        if lost:
-            self.report(f"{lost} payloads are lost with their volume")
-        for volume in volumes:
-            if volume.number not in self.live:
-                self._drop(volume)
+    def close(self, is_unused: bool = False) -> None:
+        """Marks the directory as sound for the next start, if it is. Unless `is_unused`, gets may still be reading."""
+        self._files.close(self.is_in_place(), is_unused)

@@ -1,15 +1,18 @@
 """A volume: payloads in pieces of one size, and a copy of their records from which to rebuild the index."""
 
+import ctypes
 import itertools
+import mmap
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from kvstore.format import payload
 from kvstore.format.payload import Bytes
 from kvstore.format.records import Record, seal, unseal
 from kvstore.ssd import database
@@ -18,10 +21,13 @@ from kvstore.wire.errors import Damage
 from kvstore.wire.limits import GIB, MIB
 
 PIECE_BYTES = MIB - 16  # With LMDB's page header, a whole number of pages.
-_PIECES_PER_COMMIT = 16  # LMDB holds a transaction's pages in the heap.
+LEAST_COMMIT_BYTES = 16 * MIB
+_TABLES = ("records", "pieces")
+_READ_AHEAD_BYTES = 8 * MIB
 _MAP_BYTES = 8 * GIB
-_MAX_OPEN = 4
+_MAX_OPEN = 8
 _TICK_KEY = b"tick"
+_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +75,19 @@ def _pieces(fragments: Iterable[Bytes]) -> Iterator[Bytes]:
         yield piece[:filled]
 
 
-class OpenVolumes:
-    """Closes the volumes that were used least recently. LMDB takes 3 MiB of heap for each open file."""
+def _read_ahead(piece: Bytes, num_bytes: int) -> None:
+    """The next pieces usually follow this one in the file. Unasked, macOS reads a mapping 128 KiB at a time."""
+    start = (piece.ctypes.data + len(piece)) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(min(num_bytes, _READ_AHEAD_BYTES)), mmap.MADV_WILLNEED)
 
-    def __init__(self) -> None:
+
+class OpenVolumes:
+    """What the volumes of one store share. It closes those used least recently: each takes 3 MiB of LMDB's heap."""
+
+    def __init__(self, syncs_commits: bool) -> None:
+        self.syncs_commits = syncs_commits
+        self.commit_bytes = LEAST_COMMIT_BYTES
+        """LMDB holds a transaction's pages in the heap. But on macOS each commit flushes the whole drive."""
         self._recent: dict[Volume, None] = {}
         self._lock = threading.Lock()
 
@@ -86,28 +101,36 @@ class OpenVolumes:
 
 
 class Volume:
-    """Any thread may read. Only the writer's changes it."""
+    """Any thread may read. Only the worker's changes it.
+
+    `_lock` guards opening and closing, and `_verifying` lets one thread walk the file while the others wait.
+    """
 
     def __init__(self, path: Path, number: int, others: OpenVolumes, trusted: bool, new: bool = False) -> None:
         self.path, self.number, self._others = path, number, others
         self.disk_bytes = database.disk_bytes(path)
         self.suspect = False
         """Damage was seen in it. It takes no more writes, and its records will be moved out."""
+        self.moved_bytes: int | None = None
+        """While its records are being moved out: how much of it is in another volume already."""
         self._trusted, self._verified, self._new = trusted, new, new
         self._database: Database | None = None
         self._users = 0
         self._dropped = False
-        self._lock = threading.Lock()
+        self._lock, self._verifying = threading.Lock(), threading.Lock()
 
     @contextmanager
     def _open(self, writing: bool = False) -> Iterator[Database]:
+        # Reads after an orderly stop skip the walk, which would delay the first hit.
+        if not self._verified and (writing or not self._trusted):
+            with self._verifying:
+                if not self._verified:
+                    self.verify_structure()
         with self._lock:
-            # Reads after an orderly stop skip the walk, which would delay the first hit.
-            if not self._verified and (writing or not self._trusted):
-                database.verify_structure(self.path)
-                self._verified = True
             if self._database is None:
-                self._database = Database(self.path, ("records", "pieces"), _MAP_BYTES, self._new)
+                if self._dropped:
+                    raise Damage(f"{self.path.name} is no longer part of the store")
+                self._database = Database(self.path, _TABLES, _MAP_BYTES, self._new, self._others.syncs_commits)
             db, self._new = self._database, False
             self._users += 1
         try:
@@ -134,33 +157,47 @@ class Volume:
 
     def drop(self) -> None:
         """The file system gets the space back when the last reader is done."""
-        self._dropped = True
         database.unlink(self.path)
+        self.retire()
+
+    def retire(self) -> None:
+        """Closes it for good, when the last reader is done."""
+        self._dropped = True
         self.close()
 
     @contextmanager
-    def read(self, placed: Placed) -> Iterator[Iterator[Bytes]]:
-        """The stored form of a payload, as views that are valid only inside the `with`."""
+    def read(self, placed: Placed, offset: int = 0) -> Iterator[Iterator[Bytes]]:
+        """The stored form of a payload from an offset on, as views that are valid only inside the `with`."""
         with self._open() as db, db.read(buffers=True) as txn:
 
             def pieces() -> Iterator[Bytes]:
-                for index in range(-(-placed.stored_bytes // PIECE_BYTES)):
-                    piece = txn.get(_piece_key(placed.record.key, index), db=db.tables[1])
-                    if piece is None:
+                for index in range(offset // PIECE_BYTES, -(-placed.stored_bytes // PIECE_BYTES)):
+                    found = txn.get(_piece_key(placed.record.key, index), db=db.tables[1])
+                    if found is None:
                         raise Damage(f"{self.path.name} lacks part of a payload")
-                    yield np.frombuffer(piece, np.uint8)
+                    piece, left = np.frombuffer(found, np.uint8), placed.stored_bytes - (index + 1) * PIECE_BYTES
+                    if left > 0 and index % (_READ_AHEAD_BYTES // MIB // 2) == 0:
+                        _read_ahead(piece, left)
+                    yield piece[max(offset - index * PIECE_BYTES, 0) :]
 
             yield pieces()
 
-    def records(self) -> Iterator[Placed | None]:
-        """None stands for a record that is damaged."""
+    def keys(self) -> list[bytes]:
         with self._open() as db:
-            for key, sealed in db.scan(db.tables[0]):
-                try:
-                    placed = Placed.unpack(key, sealed)
-                    yield placed if placed.volume == self.number else None
-                except Damage:
-                    yield None
+            return [key for key, _ in db.scan(db.tables[0])]
+
+    def count(self) -> int:
+        with self._open() as db:
+            return db.count(db.tables[0])
+
+    def placed(self, key: bytes) -> Placed | None:
+        """None if it has no such record. Raises Damage if it has a damaged one."""
+        with self._open() as db:
+            sealed = db.get(db.tables[0], key)
+        placed = None if sealed is None else Placed.unpack(key, sealed)
+        if placed and placed.volume != self.number:
+            raise Damage("a record belongs to another volume")
+        return placed
 
     def write(self, items: Iterable[tuple[Record, Iterable[Bytes]]]) -> list[Placed]:
         """Stores records with the stored form of their payloads. They are durable when this returns."""
@@ -189,12 +226,19 @@ class Volume:
                     for key, value, table in itertools.chain([first], pending):
                         txn.put(key, value, db=table)
                         held += len(value)
-                        if held >= _PIECES_PER_COMMIT * PIECE_BYTES:
+                        if held + PIECE_BYTES > self._others.commit_bytes:
                             break
             db.sync()
         finally:
             self.disk_bytes = database.disk_bytes(self.path)
         return written
+
+    def restate(self, placed: Placed) -> None:
+        """Replaces a record, and keeps its payload."""
+        with self._open(writing=True) as db:
+            with db.write() as txn:
+                txn.put(placed.record.key, placed.pack(), db=db.tables[0])
+            db.sync()
 
     def delete(self, items: Iterable[Placed]) -> None:
         with self._open(writing=True) as db:
@@ -209,3 +253,49 @@ class Volume:
                 txn.put(_TICK_KEY, b"", db=pieces)
             db.sync()
             self.disk_bytes = database.disk_bytes(self.path)
+
+
+class Spill:
+    """A new volume for one record, which a put's own thread writes as the chunks come.
+
+    Until `finish` it is a draft, which the store does not know of and the next start would delete.
+    """
+
+    def __init__(self, path: Path, number: int, record: Record, reserved_bytes: int) -> None:
+        self.path, self.number, self.record, self.reserved_bytes = path, number, record, reserved_bytes
+        self._draft = Path(f"{path}.new")
+        self._db = Database(self._draft, _TABLES, _MAP_BYTES, create=True, syncs_commits=False)
+        self._rest = bytearray()
+        self._frames = self._pieces = self._stored_bytes = 0
+
+    def add(self, chunks: Sequence[Bytes]) -> None:
+        for fragment in payload.encode(self.record.key, chunks, self._frames):
+            self._rest += fragment.data
+        self._frames += len(chunks)
+        self._write(len(self._rest) // PIECE_BYTES * PIECE_BYTES)
+
+    def _write(self, num_bytes: int) -> None:
+        with self._db.write() as txn:
+            for start in range(0, num_bytes, PIECE_BYTES):
+                piece = self._rest[start : min(start + PIECE_BYTES, num_bytes)]
+                txn.put(_piece_key(self.record.key, self._pieces), piece, db=self._db.tables[1])
+                self._pieces += 1
+        del self._rest[:num_bytes]
+        self._stored_bytes += num_bytes
+
+    def finish(self) -> Placed:
+        """Makes the draft durable."""
+        self._write(len(self._rest))
+        placed = Placed(self.record, self.number, self._stored_bytes)
+        with self._db.write() as txn:
+            txn.put(self.record.key, placed.pack(), db=self._db.tables[0])
+        self._db.sync()
+        self._db.close()
+        return placed
+
+    def rename(self) -> None:
+        self._draft.replace(self.path)
+
+    def discard(self) -> None:
+        self._db.close()
+        database.unlink(self._draft)

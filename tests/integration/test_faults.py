@@ -225,7 +225,7 @@ def test_a_client_that_stops_midway_harms_nobody(in_process, monkeypatch, verb, 
     with python(STOPS_MIDWAY, site.address, verb) as worker:
         try:
             assert worker.stdout.readline() == "leased\n"
-            until(lambda: not site.core.writer._transfers)  # Its lease has run out.
+            until(lambda: not site.core.parts.behind.transfers)  # Its lease has run out.
             others = [prompt(512, seed) for seed in range(1, 9)]
             for other in others:
                 assert store.put(other, heavy(other))
@@ -234,7 +234,7 @@ def test_a_client_that_stops_midway_harms_nobody(in_process, monkeypatch, verb, 
             if fate == signal.SIGCONT:
                 assert worker.stdout.readline() == "0\n"
             assert sum(reach(store, other, heavy) for other in others) >= 1024
-            until(lambda: ram.arena.used_bytes == sum(entry.record.size for entry in ram.entries()))
+            until(lambda: ram.usage().used_bytes == sum(entry.record.size for entry in ram.entries()))
         finally:
             worker.kill()
 

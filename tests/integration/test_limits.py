@@ -8,26 +8,16 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm.models import cache as lm
 
-from caches import assert_hit, heavy, plain, prompt, reach
+from caches import assert_hit, heavy, noise, plain, prompt, reach
 from harness import EVERYTHING, MIB, python, until
 from kvstore.ram import memory
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.volume import Volume
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def noise(length, row_bytes=4096):
-    """It does not compress, and is quick to make."""
-    layer = lm.KVCache()
-    data = np.random.default_rng(length).integers(0, 2**63, (2, 1, 2, length, row_bytes // 32))
-    layer.keys, layer.values, layer.offset = mx.array(data[0]), mx.array(data[1]), length
-    return [layer]
 
 
 class Peak:
@@ -88,7 +78,7 @@ def test_a_prompt_larger_than_the_disk_keeps_its_head(start_daemon):
     store.put(tokens, heavy(tokens))
     assert not daemon.flush()
     assert reach(store, tokens, heavy) == len(tokens)
-    daemon.restart()
+    daemon.restart(status=1)
     assert 8 * 256 <= reach(store, tokens, heavy) < len(tokens)
 
 
@@ -147,7 +137,7 @@ def test_the_daily_cap_holds_across_a_restart(start_daemon):
         assert daemon.flush() == (seed < 4)
         assert_hit(store, prompt(256, seed), noise(256))
         if seed == 5:
-            daemon.restart()
+            daemon.restart(status=1)
     stats = daemon.stats()
     assert 4 * MIB <= stats["bytes_written_today"] <= 5 * MIB
     assert "cap" in stats["ssd"]["problem"]
@@ -214,7 +204,7 @@ def test_pressure_shrinks_the_tier_even_under_an_idle_client(in_process):
     mapped = client.connection._mappings._segments
     assert sum(map(len, mapped.values())) >= 96 * MIB
     pressure.set()
-    until(lambda: sum(map(len, list(mapped.values()))) <= 32 * MIB >= site.core.ram.arena.mapped_bytes)
+    until(lambda: sum(map(len, list(mapped.values()))) <= 32 * MIB >= site.core.ram.usage().mapped_bytes)
     assert "pressure" in site.stats()["ram"]["problem"]
     assert_hit(store, tokens, cache, "ssd")
     pressure.clear()
@@ -263,7 +253,7 @@ def test_the_store_works_on_the_shared_memory_of_macos(in_process, monkeypatch):
     site, tokens = in_process(), prompt(600)
     site.store().put(tokens, heavy(tokens))
     assert_hit(site.store(), tokens, heavy(tokens), "ram")
-    (segment,) = site.core.ram.arena.segments.values()
+    (segment,) = site.core.ram._room.arena.segments.values()
     assert isinstance(segment.mapping, mmap.mmap)
     assert os.fstat(segment.descriptor).st_nlink == 0
 

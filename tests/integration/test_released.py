@@ -21,10 +21,10 @@ def unpacked():
 
 def assert_whole(daemon, tier):
     for name, make in released.MAKERS.items():
-        for length in reversed(released.LENGTHS):
+        for length in released.LENGTHS:
             tokens = released.TOKENS[:length]
             store = daemon.client().for_id(name, salt="salt")
-            assert_hit(store, tokens, make(tokens), tier if length == len(released.TOKENS) else None)
+            assert_hit(store, tokens, make(tokens), tier)
 
 
 @pytest.mark.parametrize("has_index", [True, False])

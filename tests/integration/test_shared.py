@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import mlx_lm
 import pytest
@@ -17,8 +16,10 @@ from caches import assert_hit, assert_same, feed, heavy, hybrid, plain, prompt, 
 from harness import MIB, InProcess, until
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Kind
+from kvstore.format.totals import ChangedChains
 from kvstore.matching.planner import Question, Search
 from kvstore.ram.tier import RamTier
+from kvstore.retention.pins import Pins
 from kvstore.shared import names
 from kvstore.shared.bucket import Bucket
 from kvstore.shared.tier import SharedTier
@@ -117,11 +118,10 @@ def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed,
         monkeypatch.setattr(Bucket, verb, lambda *args, method=method: requests.append(1) or method(*args))
     counts = []
     for blocks in (11, 1090):
-        with ThreadPoolExecutor(1) as loaders:
-            tier = SharedTier(team.url, LocalTiers(RamTier(MIB)), loaders)
-            asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
-            found = tier.discover(Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
-            tier.close()
+        tier = SharedTier(team.url, LocalTiers(RamTier(MIB, Pins(), ChangedChains())))
+        asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
+        found = tier.discover(Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
+        tier.close()
         assert Search(found.tree, Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes()))).length == 777
         counts.append(len(requests))
         requests.clear()
@@ -220,7 +220,7 @@ def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_ste
         return step(bucket, path, *rest)
 
     monkeypatch.setattr(Bucket, slow_step, slowly)
-    monkeypatch.setattr("kvstore.engine.transfers._PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr("kvstore.shared.link._FIRST_PAUSE_SECONDS", 30)
     site = InProcess(shared=team.url)
     try:

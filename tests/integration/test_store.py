@@ -249,13 +249,13 @@ def test_another_process_sees_a_put_at_once_while_the_disk_is_stalled(in_process
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_put_that_outruns_the_disk_keeps_a_prefix_and_says_so(in_process, stalled_disk, monkeypatch, shared_memory):
-    monkeypatch.setattr("kvstore.engine.transfers._PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.6)
     site = in_process(budget=8 * MIB)
     store, tokens = site.store(shared_memory=shared_memory), prompt(20 * 256)
     saved = store.put(tokens, heavy(tokens))
     assert 0 < saved.length < len(tokens)
     assert saved.problem == "the SSD is too far behind"
-    assert site.core.ram.arena.mapped_bytes <= 8 * MIB
+    assert site.core.ram.usage().mapped_bytes <= 8 * MIB
     assert reach(store, tokens, heavy) == saved.length
     stalled_disk.set()
     assert store.put(tokens, heavy(tokens)).sent_bytes == (len(tokens) - saved.length) * 4096

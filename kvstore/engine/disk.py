@@ -1,0 +1,122 @@
+"""Opens and closes the SSD tier: at the start, on a resize, and as its folder or drive goes and returns."""
+
+import logging
+import time
+from pathlib import Path
+
+from kvstore.engine.tiers import LocalTiers
+from kvstore.retention.pins import Pins
+from kvstore.shared.tier import SharedTier
+from kvstore.ssd.directory import Directory, DriveAbsent
+from kvstore.ssd.files import Wiring
+from kvstore.ssd.tier import SsdTier
+from kvstore.wire.errors import Damage, KVStoreError
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+class Disk:
+    """The tier is off, open, or away. After the start, only the worker's thread calls these methods."""
+
+    def __init__(
+        self,
+        path: Path,
+        daily_write_bytes: int | None,
+        tiers: LocalTiers,
+        wiring: Wiring,
+        pins: Pins,
+        shared: SharedTier | None,
+    ) -> None:
+        self._path, self._daily_write_bytes = path, daily_write_bytes
+        self._tiers, self._wiring, self._pins, self._shared = tiers, wiring, pins, shared
+        self.budget_bytes: int | None = 0
+        """0 while the tier is off. None stands for the default, until the tier has been open."""
+        self.problem: str | None = None
+        """Why the tier is away."""
+        self._commit_bytes = 0
+        self._device: int | None = None
+        self._retry_at = 0.0
+
+    @property
+    def is_off(self) -> bool:
+        return self.budget_bytes == 0
+
+    def set_commit_bytes(self, num_bytes: int) -> None:
+        self._commit_bytes = num_bytes
+        if ssd := self._tiers.ssd:
+            ssd.set_commit_bytes(num_bytes)
+
+    def turn_on(self, budget_bytes: int | None) -> None:
+        """Raises InvalidInput for a directory that cannot be ours. An absent drive is waited for."""
+        earlier, self.budget_bytes = self.budget_bytes, budget_bytes
+        try:
+            if self._tiers.ssd is None:
+                self._open()
+        except DriveAbsent as error:
+            self._set_away(str(error))
+        except BaseException:
+            self.budget_bytes = earlier
+            raise
+
+    def _open(self) -> None:
+        directory = Directory(self._path, self._device)
+        try:
+            ssd = SsdTier(directory, self._wiring, self._pins, self.budget_bytes, self._daily_write_bytes)
+        except BaseException:
+            directory.close()
+            raise
+        self._device, self.budget_bytes = directory.device, ssd.budget_bytes
+        if self._commit_bytes:
+            ssd.set_commit_bytes(self._commit_bytes)
+        if not ssd.has_index:
+            try:
+                ssd.rebuild_now()  # Before the first request, which would otherwise miss.
+            except (Damage, OSError) as error:
+                log.warning("cannot write an index yet: %s", error)
+        self._attach(ssd)
+        if self.problem:
+            log.info("the SSD tier is back in %s", self._path)
+        self.problem = None
+
+    def _attach(self, ssd: SsdTier | None) -> None:
+        notes = ssd.notes if ssd else None
+        self._pins.attach(notes)
+        if self._shared:
+            self._shared.attach(notes)
+        self._tiers.ssd = ssd
+        self._tiers.rebuilt()
+
+    def _set_away(self, problem: str) -> None:
+        if not self.problem:
+            log.warning("%s; new caches stay in RAM alone until it is back", problem)
+        self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
+
+    def look_after(self, now: bool = False) -> bool:
+        """Whether the tier has been closed or opened."""
+        ssd = self._tiers.ssd
+        if ssd and not ssd.is_in_place():
+            self._set_away(f"the store's directory {self._path} has gone")
+            self._attach(None)
+            ssd.close()
+            return True
+        if ssd or self.is_off or not (now or time.monotonic() >= self._retry_at):
+            return False
+        try:
+            self._open()
+        except (KVStoreError, OSError) as error:
+            self._set_away(str(error))
+        return self._tiers.ssd is not None
+
+    def turn_off(self) -> None:
+        """Empties the tier. What is in RAM stays there."""
+        ssd, ram = self._tiers.ssd, self._tiers.ram
+        if ssd:
+            ssd.wipe()
+            self._tiers.rebuilt()
+            self._pins.keep_only(lambda key: ram.entry(key) is not None)
+            self._pins.save()
+            self._attach(None)
+            ssd.close()
+        self.budget_bytes, self.problem = 0, None

@@ -1,0 +1,77 @@
+"""Get and Lookup."""
+
+import time
+from collections.abc import Generator
+
+from kvstore.engine.parts import Parts
+from kvstore.engine.reading import Interrupted, Reading
+from kvstore.engine.steps import Done, Transfer, Waiting
+from kvstore.format.records import Kind
+from kvstore.matching.planner import Plan, Question, Search
+from kvstore.shared.discovery import Discovery
+from kvstore.v1 import kvstore_pb2 as pb
+
+_MAX_PLANS = 16
+# A round trip to the bucket takes longer than computing this few tokens.
+_TOKENS_NOT_WORTH_FETCHING = 16
+
+GetStep = Plan | Transfer | Waiting | Done
+
+
+def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]:
+    search = Search(parts.tiers.tree(), question)
+    lacking = question.max_length - search.length
+    is_worth_asking = lacking > (_TOKENS_NOT_WORTH_FETCHING if search.length else 0)
+    if parts.shared and is_worth_asking and (remote := parts.shared.discover(question)):
+        wider = Search(parts.tiers.tree(remote), question)
+        if wider.length > search.length or not search.length:
+            return wider, remote
+    return search, None
+
+
+def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
+    with parts.serving():
+        return _search(parts, Question(query))[0].lookup()
+
+
+def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.Reason:
+    """Shortens the question so that no plan needs the record."""
+    record = stop.record
+    length = record.end - 1 if record.kind == Kind.CHECKPOINT else record.start
+    question.max_length = 0 if is_last_try else length
+    if stop.is_late:
+        return pb.Reason(kind=pb.Reason.BUSY, text=f"what is stored past token {length} could not be read in time")
+    return pb.Reason(kind=pb.Reason.DAMAGED, text=f"reading what is stored past token {length} failed")
+
+
+def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
+    """Yields a plan and its transfers; a shorter plan if part of it fails; and last, Done."""
+    started, question, tiers = time.monotonic(), Question(query), parts.tiers
+    with parts.serving():
+        search, remote = _search(parts, question)
+        failed: list[bytes] = []
+        reason = None
+        while True:
+            plan = search.plan()
+            plan.reason = reason or plan.reason
+            # What comes from the bucket is kept only below its blocks, so those are fetched in any case.
+            plan.without_rows = plan.length in question.held and remote is None
+            records = [use.record for use in plan.to_send]
+            plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
+            stamps = parts.touch(plan.uses)
+            yield plan
+            reading = Reading(tiers, records, stamps, parts.loaders, remote, parts.worker.wake)
+            try:
+                yield from reading.steps()
+                break
+            except Interrupted as stop:
+                # Damage and evictions show in the next search. Anything else would only happen again.
+                if stop.is_late or stop.record.key in failed or len(failed) >= _MAX_PLANS:
+                    reason = _give_up_on(stop, question, is_last_try=len(failed) >= _MAX_PLANS)
+                failed.append(stop.record.key)
+                search = Search(tiers.tree(remote) if remote else tiers.tree(), question)
+    tier = reading.tier if plan.length else pb.TIER_NONE
+    if plan.chain:
+        parts.note_use(plan.uses, hit_on=plan.chain.root.key)
+    parts.activity.note_get(question, plan, tier, time.monotonic() - started)
+    yield Done(tier)

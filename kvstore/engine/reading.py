@@ -1,0 +1,202 @@
+"""Brings the records of a plan to the client."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import closing
+from dataclasses import dataclass
+
+from kvstore.engine import steps
+from kvstore.engine.steps import Loan, Transfer, Waiting
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.interfaces import PayloadReader
+from kvstore.format.records import Record
+from kvstore.ram.arena import Slot, chunks
+from kvstore.ram.entries import Entry
+from kvstore.ram.room import Claim
+from kvstore.shared.discovery import Discovery
+from kvstore.ssd.tier import SsdTier
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import MIB
+
+_SLOWEST_READ_BYTES_PER_SECOND = MIB
+
+Source = SsdTier | Discovery
+
+
+class Interrupted(Exception):
+    """A record of the plan could not be had: not in time, or because it is gone or damaged."""
+
+    def __init__(self, record: Record, is_late: bool) -> None:
+        self.record, self.is_late = record, is_late
+
+
+@dataclass
+class _Item:
+    """A record in a slot: a leased entry's, or one of the reader's own that is being loaded."""
+
+    record: Record
+    slot: Slot
+    entry: Entry | None = None
+    load: "Future[bool] | None" = None
+    source: Source | None = None
+
+
+def _load(reader: PayloadReader, slot: Slot) -> bool:
+    with closing(reader):
+        return reader.read(list(chunks(slot)))
+
+
+class Reading:
+    """Records that are in RAM are lent from there. Others are loaded ahead, into slots that RAM then keeps.
+
+    A record for which RAM has no room at once goes through a lane of the staging area, and is not kept.
+    """
+
+    def __init__(
+        self,
+        tiers: LocalTiers,
+        records: Sequence[Record],
+        stamps: dict[bytes, int],
+        loaders: Executor,
+        remote: Discovery | None,
+        hurry: Callable[[], None],
+    ) -> None:
+        self._tiers, self._ram, self._loaders, self._remote, self._hurry = tiers, tiers.ram, loaders, remote, hurry
+        self._stamps, self._since = stamps, min(stamps.values(), default=0)
+        self._todo = deque(records)
+        self._ahead: deque[_Item] = deque()
+        self._lent: list[_Item] = []
+        self._loading_bytes = self._next_part = 0
+        self._most_loading_bytes = steps.transfer_bytes(self._ram)
+        self.tier = pb.RAM
+
+    def steps(self) -> Generator[Transfer | Waiting, None, None]:
+        """Raises Interrupted."""
+        try:
+            while self._todo or self._ahead:
+                self._look_ahead()
+                if self._ahead:
+                    yield from self._lend_what_is_ready()
+                elif self._todo:
+                    yield from self._without_room()
+        finally:
+            self._let_go([*self._lent, *self._ahead])
+
+    def _let_go(self, items: Sequence[_Item]) -> None:
+        self._ram.release([item.entry for item in items if item.entry])
+        for item in items:
+            if item.load and not item.entry:
+                item.load.cancel()
+                item.load.add_done_callback(lambda _, slot=item.slot: self._ram.free(slot))  # type: ignore[misc]
+
+    def _source_of(self, record: Record) -> Source:
+        ssd, remote = self._tiers.ssd, self._remote
+        if remote and remote.find(record.key) and not (ssd and ssd.has_whole(record.key)):
+            return remote
+        if ssd is None:
+            raise Interrupted(record, is_late=False)
+        return ssd
+
+    def _claim(self, record: Record, source: Source) -> Claim:
+        return Claim(record.size, self._since, will_be_queued=source is self._remote)
+
+    def _look_ahead(self) -> None:
+        """Leases or starts to load the next records, up to one for which there is no room."""
+        while self._todo:
+            record = self._todo[0]
+            if entry := self._ram.lease(record.key):
+                self._ahead.append(_Item(self._todo.popleft(), entry.slot, entry))
+                if record.size and not entry.record.describes_same_payload(record):
+                    raise Interrupted(record, is_late=False)
+                continue
+            source = self._source_of(record)
+            if not record.size and source is not self._remote:
+                self._todo.popleft()
+                continue
+            if self._ahead and self._loading_bytes + record.size > self._most_loading_bytes:
+                return
+            slot = self._ram.reserve(self._claim(record, source))
+            if slot is None:
+                return
+            self._start_load(source, slot)
+
+    def _start_load(self, source: Source, slot: Slot) -> None:
+        record = self._todo.popleft()
+        load = self._loaders.submit(_load, self._open(source, record), slot)
+        self._ahead.append(_Item(record, slot, load=load, source=source))
+        self._loading_bytes += record.size
+
+    def _open(self, source: Source, record: Record) -> PayloadReader:
+        self.tier = max(self.tier, pb.SHARED if source is self._remote else pb.SSD)
+        return source.open(record)
+
+    def _await(self, load: "Future[bool]", record: Record, source: Source | None) -> Generator[Waiting, None, None]:
+        seconds = steps.PATIENCE_SECONDS + record.size / _SLOWEST_READ_BYTES_PER_SECOND
+        if not (yield from steps.await_future(load, seconds)):
+            if isinstance(source, Discovery):
+                source.too_slow()
+            raise Interrupted(record, is_late=True)
+
+    def _lend_what_is_ready(self) -> Generator[Transfer | Waiting, None, None]:
+        first = self._ahead[0]
+        if first.load:
+            yield from self._await(first.load, first.record, first.source)
+        while self._ahead and (self._ahead[0].load is None or self._ahead[0].load.done()):
+            self._lent.append(self._ahead.popleft())
+            self._keep(self._lent[-1])
+        if self._ahead:
+            self._look_ahead()  # Keep the disk busy while the client copies.
+        slots = [item.slot for item in self._lent if item.record.size]
+        if slots:
+            yield Transfer([Loan(part, 0, slot) for part, slot in enumerate(slots, self._next_part)])
+        self._next_part += len(slots)
+        lent, self._lent = self._lent, []
+        self._let_go(lent)
+
+    def _keep(self, item: _Item) -> None:
+        """Hands a slot that has been loaded to the RAM tier. If that cannot take it, the client still gets it."""
+        if item.load is None:
+            return
+        record = item.record
+        self._loading_bytes -= record.size
+        if not item.load.result():
+            raise Interrupted(record, is_late=False)
+        admit = self._tiers.admit_new if item.source is self._remote else self._tiers.admit_loaded
+        item.entry = admit(record, item.slot, self._stamps[record.key])
+        if item.entry:
+            item.slot = item.entry.slot
+            if not item.entry.record.describes_same_payload(record):
+                raise Interrupted(record, is_late=False)
+
+    def _without_room(self) -> Generator[Transfer | Waiting, None, None]:
+        record = self._todo[0]
+        source = self._source_of(record)
+        if source is self._remote:  # It is worth a wait, since only what passes through RAM is kept on the SSD.
+            claim = self._claim(record, source)
+            slot = yield from steps.await_slot(self._ram, claim, steps.PATIENCE_SECONDS, self._hurry)
+            if slot is not None:
+                self._start_load(source, slot)
+                return
+        self._todo.popleft()
+        if record.size:
+            yield from self._stage(record, source)
+
+    def _stage(self, record: Record, source: Source) -> Generator[Transfer | Waiting, None, None]:
+        lane = yield from steps.await_lane(self._ram)
+        if lane is None:
+            raise Interrupted(record, is_late=True)
+        reader = self._open(source, record)
+        load: Future[bool] = Future()
+        load.set_result(True)
+        try:
+            for loan in steps.lane_loans(lane, self._next_part, record.size):
+                load = self._loaders.submit(reader.read, loan.chunks())
+                yield from self._await(load, record, source)
+                if not load.result():
+                    raise Interrupted(record, is_late=False)
+                yield Transfer([loan])
+            self._next_part += 1
+        finally:
+            load.add_done_callback(lambda _: reader.close())
+            load.add_done_callback(lambda _: self._ram.staging.give_back(lane))

@@ -1,0 +1,94 @@
+"""A get or a put is a sequence of steps, so that a cache of any size passes any budget."""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kvstore.format.payload import Bytes
+from kvstore.ram.arena import Slot, Span, chunks
+from kvstore.ram.room import Claim
+from kvstore.ram.staging import LANE_BYTES
+from kvstore.ram.tier import RamTier
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import MIB
+
+PATIENCE_SECONDS = 5.0
+BEAT_SECONDS = 0.5
+_MAX_WINDOW_BYTES = 256 * MIB
+
+
+class Loan(NamedTuple):
+    """Where some bytes of one part lie."""
+
+    part: int
+    offset: int
+    slot: Slot
+
+    def chunks(self) -> list[Bytes]:
+        return list(chunks(self.slot))
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Memory for the client to read or to fill. It is the client's until the next step is asked for."""
+
+    loans: Sequence[Loan]
+
+
+class Waiting:
+    """The daemon is still at work."""
+
+
+@dataclass(frozen=True)
+class Done:
+    tier: "pb.Tier"
+    """The slowest that was read."""
+
+
+def transfer_bytes(ram: RamTier) -> int:
+    """How much of the RAM tier one transfer takes at a time."""
+    return min(ram.usage().allowed_bytes // 4, _MAX_WINDOW_BYTES)
+
+
+def lane_loans(lane: Span, part: int, size: int) -> list[Loan]:
+    """The turns in which a record of that size passes through a lane."""
+    return [Loan(part, at, (lane._replace(size=min(LANE_BYTES, size - at)),)) for at in range(0, size, LANE_BYTES)]
+
+
+def await_slot(
+    ram: RamTier, claim: Claim, seconds: float, hurry: Callable[[], None]
+) -> Generator[Waiting, None, Slot | None]:
+    """Waits in line for as long as that can help. `hurry` asks the writer not to delay."""
+    if (slot := ram.reserve(claim)) is not None:
+        return slot
+    deadline = beat = time.monotonic()
+    deadline += seconds
+    with ram.in_line(claim):
+        hurry()
+        while (slot := ram.reserve(claim, BEAT_SECONDS / 2)) is None:
+            if time.monotonic() > deadline or not ram.room_may_come(claim):
+                return ram.reserve(claim)
+            if time.monotonic() > beat + BEAT_SECONDS:
+                beat = time.monotonic()
+                yield Waiting()
+        return slot
+
+
+def await_lane(ram: RamTier) -> Generator[Waiting, None, Span | None]:
+    for _ in range(int(2 * PATIENCE_SECONDS / BEAT_SECONDS) + 1):
+        if lane := ram.staging.take(BEAT_SECONDS):
+            return lane
+        yield Waiting()
+    return None
+
+
+def await_future(future: "futures.Future[Any]", seconds: float) -> Generator[Waiting, None, bool]:
+    """Whether it was done in time."""
+    deadline = time.monotonic() + seconds
+    while futures.wait([future], BEAT_SECONDS).not_done:
+        if time.monotonic() > deadline:
+            return False
+        yield Waiting()
+    return True

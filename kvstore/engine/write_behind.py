@@ -1,0 +1,131 @@
+"""Writes queued records to the SSD. Only the worker's thread calls the methods that write."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kvstore.engine.tidying import Tidying
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Kind, Record
+from kvstore.ram.arena import chunks
+from kvstore.ram.entries import Entry, State
+from kvstore.ssd.files import ToWrite
+from kvstore.ssd.tier import SsdTier
+from kvstore.ssd.volume import Placed, Spill
+from kvstore.wire.errors import Damage, KVStoreError
+from kvstore.wire.limits import GIB
+
+log = logging.getLogger(__name__)
+
+_MAX_BATCH_RECORDS = 256
+_MAX_DELAY_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
+
+
+class WriteBehind:
+    """Each queued entry ends up WRITTEN or REFUSED. A refused one can be evicted, so RAM works on without the SSD."""
+
+    def __init__(self, tiers: LocalTiers, tidying: Tidying) -> None:
+        self._tiers, self._ram, self._tidying = tiers, tiers.ram, tidying
+        self.problem: str | None = None
+        """Why the SSD takes no writes."""
+        self._retry_at = 0.0
+        self._empty_at = time.monotonic()
+        self.transfers = 0
+        self._counting = threading.Lock()
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Delays the writes that are not urgent while a request is running, so that it has the cores."""
+        with self._counting:
+            self.transfers += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self.transfers -= 1
+
+    def is_due(self, is_awaited: bool) -> bool:
+        usage, now = self._ram.usage(), time.monotonic()
+        if not usage.queued_records:
+            self._empty_at = now
+            return False
+        is_short_of_room = usage.waiting_claims > 0 or usage.queued_bytes > usage.limit_bytes // 2
+        return is_awaited or is_short_of_room or not self.transfers or now > self._empty_at + _MAX_DELAY_SECONDS
+
+    def retry(self, now: bool = False) -> None:
+        """Queues again what was refused: `now`, or if a problem has lasted a while and may be over."""
+        ssd = self._tiers.ssd
+        if ssd and (now or (self.problem and time.monotonic() >= self._retry_at)):
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._ram.requeue()
+            if not self._ram.usage().queued_records:
+                self._set_problem(self.problem and ssd.obstacle(1))
+
+    def _set_problem(self, problem: str | None) -> None:
+        if problem and not self.problem:
+            log.warning("%s; new caches stay in RAM alone until that changes", problem)
+        elif self.problem and not problem:
+            log.info("writing to the SSD again")
+        self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
+
+    def write_batch(self) -> None:
+        ssd = self._tiers.ssd
+        batch = self._ram.lease_queued(ssd.batch_bytes if ssd else GIB, _MAX_BATCH_RECORDS)
+        stored = [] if ssd else batch  # Without an SSD, RAM is where records stay, and they are tidied there.
+        stays_queued = False
+        try:
+            if ssd:
+                stored = self._write(ssd, batch)
+        except (Damage, OSError) as error:
+            stays_queued = isinstance(error, Damage) and ssd is not None and ssd.needs_repair
+            if not stays_queued:
+                self._set_problem(f"writing failed: {error}")
+        finally:
+            if not stays_queued:
+                self._ram.set_state([entry for entry in batch if entry.state == State.QUEUED], State.REFUSED)
+            self._ram.release(batch)
+        self._tidying.after([entry.record for entry in stored if entry.state != State.REMOVED])
+
+    def _write(self, ssd: SsdTier, batch: Sequence[Entry]) -> list[Entry]:
+        """Returns the entries that the SSD took."""
+        obstacle = ssd.obstacle(sum(entry.record.size for entry in batch))
+        if obstacle or ssd.needs_rebuild:
+            self._set_problem(obstacle or "the index needs a repair")
+            return []
+        fresh: dict[bytes, Entry] = {}
+        for entry in batch:
+            record = entry.record
+            if ssd.has_whole(record.key):  # From an earlier writer, whose bits are the ones to keep.
+                self._ram.set_state([entry], State.WRITTEN)
+                self._ram.demote([record.key])
+            elif record.kind == Kind.ROOT or record.parent in fresh or ssd.has(record.parent):
+                fresh[record.key] = entry
+        entries = list(fresh.values())
+        if entries and not ssd.write([ToWrite(each.record, chunks(each.slot), each.used_at) for each in entries]):
+            entries = []
+        self._ram.set_state(entries, State.WRITTEN)
+        self._set_problem(None)
+        return entries
+
+    def begin_spill(self, ssd: SsdTier, record: Record, stamp: int) -> Spill:
+        """Raises KVStoreError with the end of a sentence that says why not."""
+        if ssd is not self._tiers.ssd or ssd.needs_rebuild:
+            raise KVStoreError("the SSD tier is not ready")
+        if obstacle := ssd.obstacle(record.size):
+            raise KVStoreError(obstacle)
+        spill = ssd.begin_spill(record, stamp)
+        if spill is None:
+            raise KVStoreError("the SSD has no room for it")
+        return spill
+
+    def end_spill(self, ssd: SsdTier, spill: Spill, placed: Placed | None) -> bool:
+        if ssd is not self._tiers.ssd:
+            spill.discard()
+            return False
+        is_stored = ssd.end_spill(spill, placed, spill.record.created)
+        if is_stored:
+            self._tidying.after([spill.record])
+        return is_stored

@@ -1,0 +1,118 @@
+"""The records that are in RAM, and where each stands with the SSD. The RAM tier's lock guards all of it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from sortedcontainers import SortedDict
+
+from kvstore.format.records import ID_BYTES, PARENT_PREFIX_BYTES, Kind, Record
+from kvstore.format.totals import ChangedChains, Totals
+from kvstore.ram.arena import Slot
+
+ENTRY_OVERHEAD_BYTES = 1800
+"""Python's own memory for one entry, beyond its tokens and info."""
+
+
+class State(Enum):
+    QUEUED = "waiting to be written"
+    REFUSED = "the SSD has not taken it"
+    WRITTEN = "also on the SSD"
+    SPARE = "the SSD had it, and has evicted it"
+    REMOVED = "gone, but for its leases"
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a flush that covers the record must fail while it is in this state."""
+        return self in (State.QUEUED, State.REFUSED)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """Other threads may read `record`, `state` and `used_at`; and `slot` while they hold a lease."""
+
+    record: Record
+    path: bytes
+    slot: Slot
+    used_at: int
+    state: State = State.SPARE
+    leases: int = 0
+    place_in_order: int = 0
+    """Names its item in the eviction order; 0 while it has none."""
+
+    @property
+    def overhead_bytes(self) -> int:
+        return ENTRY_OVERHEAD_BYTES + len(self.record.tokens) + len(self.record.info)
+
+
+class Entries:
+    """Entries by key, by path and by listed id, with the sums that follow from their states.
+
+    `owed` and `queued` give each entry a number as it enters, so the first of each is also the oldest.
+    """
+
+    def __init__(self, changed: ChangedChains) -> None:
+        self._changed = changed
+        self.by_key: dict[bytes, Entry] = {}
+        self.paths: SortedDict[bytes, bytes] = SortedDict()
+        self.blocks_by_id: dict[bytes, bytes] = {}
+        self.chains: dict[bytes, Totals] = {}
+        """`records` counts every entry; `bytes` and `tokens` only those that the SSD lacks."""
+        self.owed: OrderedDict[Entry, int] = OrderedDict()
+        self.queued: OrderedDict[Entry, int] = OrderedDict()
+        self.last_number = 0
+        self.queued_bytes = self.overhead_bytes = 0
+
+    def add(self, entry: Entry, state: State) -> None:
+        record = entry.record
+        self.by_key[record.key], self.paths[entry.path] = entry, record.key
+        if record.kind == Kind.BLOCK:
+            self.blocks_by_id[record.key[:ID_BYTES]] = record.key
+        self.overhead_bytes += entry.overhead_bytes
+        chain = self.chains.setdefault(record.root, Totals())
+        chain.records += 1
+        chain.count_payload(record, +1)
+        self.note_use(entry)
+        self.set_state(entry, state)
+
+    def remove(self, entry: Entry) -> None:
+        record = entry.record
+        self.set_state(entry, State.REMOVED)
+        del self.by_key[record.key], self.paths[entry.path]
+        self.blocks_by_id.pop(record.key[:ID_BYTES], None)
+        self.overhead_bytes -= entry.overhead_bytes
+        self.chains[record.root].records -= 1
+        if not self.chains[record.root].records:
+            del self.chains[record.root]
+
+    def note_use(self, entry: Entry) -> None:
+        chain = self.chains[entry.record.root]
+        chain.used_at = max(chain.used_at, entry.used_at)
+        self._changed.add([entry.record.root])
+
+    def set_state(self, entry: Entry, state: State) -> None:
+        before, record = entry.state, entry.record
+        if before in (state, State.REMOVED):
+            return
+        entry.state = state
+        self.last_number += 1
+        if state.is_owed:
+            self.owed.setdefault(entry, self.last_number)
+        else:
+            self.owed.pop(entry, None)
+        if before == State.QUEUED:
+            del self.queued[entry]
+            self.queued_bytes -= record.size
+        if state == State.QUEUED:
+            self.queued[entry] = self.last_number
+            self.queued_bytes += record.size
+        if before != State.WRITTEN:
+            self.chains[record.root].count_payload(record, -1)
+        if state not in (State.WRITTEN, State.REMOVED):
+            self.chains[record.root].count_payload(record, +1)
+        self._changed.add([record.root])
+
+    def children(self, key: bytes) -> Iterator[bytes]:
+        prefix = key[:PARENT_PREFIX_BYTES]
+        return (self.paths[path] for path in self.paths.irange(prefix, prefix + b"\xff"))

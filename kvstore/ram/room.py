@@ -1,0 +1,139 @@
+"""The RAM tier's budget: who gets a slot, and what is evicted for it. The tier's lock guards it."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvstore.format.interfaces import Pinned
+from kvstore.format.records import Record
+from kvstore.ram.arena import Arena, Slot
+from kvstore.ram.entries import ENTRY_OVERHEAD_BYTES, Entries, Entry, State
+from kvstore.ram.lru import EvictionOrder
+from kvstore.wire.limits import CHUNK_BYTES, MIB
+
+# Bookkeeping up to this much comes out of the daemon's fixed allowance; the rest, out of the budget.
+_FREE_OVERHEAD_BYTES = 16 * MIB
+_FREE_QUEUED_RECORDS = 1000
+
+
+@dataclass(eq=False)
+class Claim:
+    """A request for one slot."""
+
+    size: int
+    since: int
+    """The earliest stamp of its own request. It evicts nothing newer that the SSD lacks."""
+    will_be_queued: bool
+
+
+class Room:
+    def __init__(self, entries: Entries, pinned: Pinned, budget_bytes: int) -> None:
+        self._entries, self._pinned = entries, pinned
+        self.arena = Arena()
+        self.budget_bytes = budget_bytes
+        self.held_back_bytes = 0
+        """Of the budget, for memory that is used outside the tier."""
+        self.pressure_cap_bytes: int | None = None
+        self.evictions = 0
+        self.busy_bytes = 0
+        """In slots that are reserved or leased."""
+        self.waiting: deque[Claim] = deque()
+        self.order = EvictionOrder(entries.by_key, self._is_evictable)
+        self._passed_over: set[bytes] = set()
+        """Pinned keys that have left the eviction order."""
+        self._pin_state = (pinned.releases, False)
+
+    @property
+    def allowed_bytes(self) -> int:
+        return min(self.budget_bytes, self.pressure_cap_bytes or self.budget_bytes)
+
+    @property
+    def limit_bytes(self) -> int:
+        """What is left for payloads. It moves in steps, since memory goes back a segment at a time."""
+        step = max(self.allowed_bytes // 16, 1)
+        charged = max(self._entries.overhead_bytes - _FREE_OVERHEAD_BYTES, 0)
+        return max(self.allowed_bytes - self.held_back_bytes - -(-charged // step) * step, 0)
+
+    # ---- Slots ----
+
+    def _write_limit_bytes(self) -> int:
+        """A quarter stays open to reads, however far the SSD is behind."""
+        return self.limit_bytes * 3 // 4
+
+    def reserve(self, claim: Claim) -> Slot | None:
+        """Claims that wait are served in order, and before any other."""
+        entries = self._entries
+        if claim.size > self.limit_bytes or (claim.size and self.waiting and self.waiting[0] is not claim):
+            return None
+        if claim.will_be_queued and entries.queued:
+            bookkeeping = max(len(entries.queued) - _FREE_QUEUED_RECORDS, 0) * ENTRY_OVERHEAD_BYTES
+            if entries.queued_bytes + bookkeeping + claim.size > self._write_limit_bytes():
+                return None
+        while (slot := self.allocate(claim.size)) is None:
+            victim = self.victim()
+            if victim is None or not self._may_evict(victim, claim):
+                return None
+            self.evict(victim)
+        self.busy_bytes += claim.size
+        return slot
+
+    def allocate(self, size: int) -> Slot | None:
+        fits = self.arena.used_bytes + size <= self.limit_bytes
+        return self.arena.allocate(size, self.limit_bytes) if fits else None
+
+    def may_come(self, claim: Claim) -> bool:
+        """Whether waiting can help: only other transfers and the writer free anything."""
+        could_fit = claim.size <= self.limit_bytes // CHUNK_BYTES * CHUNK_BYTES
+        is_behind_another = bool(self.waiting) and self.waiting[0] is not claim
+        return could_fit and bool(self._entries.queued or self.busy_bytes or is_behind_another)
+
+    def _may_evict(self, victim: Entry, claim: Claim) -> bool:
+        if victim.used_at >= claim.since and victim.state != State.WRITTEN:
+            return False  # It may be the claim's own prompt, whose later records would go with it.
+        # A put waits for an older queued record to be written, sooner than evict what was used since.
+        # Otherwise a flood of puts would push out every prompt that is in use.
+        first_queued = next(iter(self._entries.queued), None)
+        return not (claim.will_be_queued and first_queued and first_queued.used_at < min(victim.used_at, claim.since))
+
+    # ---- Eviction ----
+
+    def _is_evictable(self, entry: Entry) -> bool:
+        if entry.leases or entry.state == State.QUEUED:
+            return False
+        if entry.record.key not in self._pinned:
+            return True
+        self._passed_over.add(entry.record.key)
+        return entry.state == State.WRITTEN and self.pressure_cap_bytes is not None
+
+    def victim(self) -> Entry | None:
+        pin_state = (self._pinned.releases, self.pressure_cap_bytes is not None)
+        if pin_state != self._pin_state:
+            self._pin_state, passed_over, self._passed_over = pin_state, self._passed_over, set()
+            for key in passed_over & self._entries.by_key.keys():
+                self.order.offer(self._entries.by_key[key])
+        return self.order.oldest()
+
+    def evict(self, entry: Entry) -> None:
+        if entry.state == State.WRITTEN:
+            self.remove(entry)
+            self.evictions += 1
+        else:
+            self.evictions += len(self.drop([entry.record.key]))
+
+    def remove(self, entry: Entry) -> None:
+        self._entries.remove(entry)
+        self._passed_over.discard(entry.record.key)
+        if not entry.leases:
+            self.arena.free(entry.slot)
+
+    def drop(self, keys: Iterable[bytes]) -> list[Record]:
+        """Removes records that no tier keeps, with all that hangs from them. Returns those that were here."""
+        dropped = []
+        pending = list(keys)
+        while pending:
+            key = pending.pop()
+            pending += self._entries.children(key)
+            if entry := self._entries.by_key.get(key):
+                self.remove(entry)
+                dropped.append(entry.record)
+        return dropped

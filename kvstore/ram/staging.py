@@ -1,0 +1,40 @@
+"""Shared memory through which a record passes when the RAM tier has no room for it."""
+
+import threading
+from collections.abc import Callable
+
+from kvstore.ram.arena import Segment, Span
+from kvstore.wire.limits import CHUNK_BYTES
+
+LANE_BYTES = 4 * CHUNK_BYTES
+_LANES = 4
+
+
+class Staging:
+    """A few small lanes, made when first needed and then reused. A transfer has one for one record."""
+
+    def __init__(self, new_segment: Callable[[int], Segment], retire: Callable[[Segment], None]) -> None:
+        self._new_segment, self._retire = new_segment, retire
+        self._available = threading.Semaphore(_LANES)
+        self._idle: list[Segment] = []
+
+    def take(self, timeout: float) -> Span | None:
+        if not self._available.acquire(timeout=timeout):
+            return None
+        try:
+            return Span(self._idle.pop(), 0, LANE_BYTES)
+        except IndexError:
+            pass
+        try:
+            return Span(self._new_segment(LANE_BYTES), 0, LANE_BYTES)
+        except OSError:
+            self._available.release()
+            return None
+
+    def give_back(self, lane: Span, is_reusable: bool = True) -> None:
+        """A lane that a client may still be writing to is not reusable. A new one takes its place."""
+        if is_reusable:
+            self._idle.append(lane.segment)
+        else:
+            self._retire(lane.segment)
+        self._available.release()

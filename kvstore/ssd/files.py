@@ -1,0 +1,366 @@
+"""The index and the volumes, kept in step.
+
+Payloads are committed before the index names them and deleted after it forgets them. So the index is right after
+a crash, and at worst a volume holds something that it does not know of.
+"""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import date
+from typing import NamedTuple, Protocol, TypeVar
+
+from kvstore.format import payload
+from kvstore.format.clock import Clock
+from kvstore.format.payload import Bytes
+from kvstore.format.records import Record
+from kvstore.format.totals import ChangedChains, Totals
+from kvstore.ssd import database
+from kvstore.ssd.directory import Directory
+from kvstore.ssd.index import Edit, Index
+from kvstore.ssd.rebuild import as_lost, batches
+from kvstore.ssd.volume import OpenVolumes, Placed, Volume
+from kvstore.wire.errors import Damage
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass
+class Counters:
+    """Since the daemon started. They outlast a tier that is closed and opened again."""
+
+    bytes_written: int = 0
+    bytes_saved_by_compression: int = 0
+    evictions: int = 0
+    damaged: int = 0
+
+
+class Listener(Protocol):
+    """Told, on the worker's thread, what the SSD no longer has."""
+
+    def removed(self, keys: Sequence[bytes]) -> None: ...
+
+    def lost(self, keys: Sequence[bytes]) -> None:
+        """The payloads are gone. The records stay, so that what hangs from them does."""
+
+    def rebuilt(self) -> None:
+        """Anything may have changed."""
+
+
+@dataclass(frozen=True)
+class Wiring:
+    clock: Clock
+    counters: Counters
+    changed_chains: ChangedChains
+    listener: Listener
+
+
+class ToWrite(NamedTuple):
+    record: Record
+    chunks: Iterable[Bytes]
+    used_at: int
+
+
+class Files:
+    """Any thread may read. Only the worker's changes the files.
+
+    Readers that meet damage only note it, for the worker to repair. `_noting` guards those notes: the damaged
+    keys, `needs_rebuild`, each volume's `suspect`, and the count of damage.
+    """
+
+    def __init__(self, directory: Directory, wiring: Wiring) -> None:
+        self.directory, self.wiring = directory, wiring
+        self.open_volumes = OpenVolumes(directory.has_full_sync)
+        is_clean = directory.take_clean_mark()
+        self.volumes = {
+            number: Volume(directory.database("volume", number), number, self.open_volumes, is_clean)
+            for number in directory.numbers("volume")
+        }
+        self.index: Index | None = None
+        self.live: dict[int, Totals] = {}
+        """By volume. Volume 0 stands for the records whose payloads are lost."""
+        self.needs_rebuild = not is_clean
+        self._damaged: set[bytes] = set()
+        self._noting = threading.Lock()
+        self._day = self._bytes_today = 0
+        self._last_volume = max(self.volumes, default=0)
+        self.index_number = max(directory.numbers("index"), default=0)
+        try:
+            if not is_clean:
+                database.verify_structure(directory.database("index", self.index_number))
+            self.open_index(self.index_number)
+            day = self.sound_index.day()
+            self._day, self._bytes_today = day.used_at, day.bytes
+        except (Damage, OSError) as error:
+            self.index, self.needs_rebuild = None, True
+            if self.volumes:
+                self.report(f"the index is unusable ({error})")
+
+    def open_index(self, number: int, create: bool = False) -> None:
+        """Readers may still have the last one, which closes when they are done."""
+        index = Index(self.directory.database("index", number), create, self.directory.has_full_sync)
+        chains, live = index.chains(), index.volumes()
+        self.wiring.clock.resume_after(max((totals.used_at for totals in chains.values()), default=0))
+        with self._noting:
+            self.index, self.index_number, self.live = index, number, live
+            self._damaged = {key for key in self._damaged if (placed := index.placed(key)) and placed.volume}
+        self._last_volume = max([self._last_volume, *live])
+        self.wiring.changed_chains.add(chains)
+
+    def close(self, is_in_place: bool, is_unused: bool) -> None:
+        """Unless it `is_unused`, each file closes only when its last reader is done."""
+        if self.index and is_unused:
+            self.index.db.close()
+        for volume in self.volumes.values():
+            volume.retire()
+        self.index = None
+        if is_in_place and not self.needs_repair:
+            with suppress(OSError):
+                self.directory.mark_clean()
+        self.directory.close()
+
+    # ---- Damage ----
+
+    @property
+    def needs_repair(self) -> bool:
+        return self.needs_rebuild or any(volume.suspect for volume in list(self.volumes.values()))
+
+    def report(self, problem: str) -> None:
+        if self.directory.is_in_place():  # A folder that has gone is reported as that.
+            with self._noting:
+                self.wiring.counters.damaged += 1
+            log.warning("%s; repairing the store", problem)
+
+    def index_is_damaged(self, problem: object) -> None:
+        with self._noting:
+            is_news, self.needs_rebuild = not self.needs_rebuild, True
+        if is_news:
+            self.report(f"the index is damaged ({problem})")
+
+    def suspect(self, volume: Volume, problem: object) -> None:
+        with self._noting:
+            is_news, volume.suspect = not volume.suspect, True
+        if is_news:
+            self.report(f"{volume.path.name} is damaged ({problem})")
+
+    def condemn(self, placed: Placed, problem: object) -> None:
+        """Its payload cannot be read."""
+        with self._noting:
+            self._damaged.add(placed.record.key)
+        if volume := self.volumes.get(placed.volume):
+            self.suspect(volume, problem)
+        else:
+            self.index_is_damaged(problem)
+
+    def _forget_damage(self, keys: Iterable[bytes]) -> None:
+        with self._noting:
+            self._damaged.difference_update(keys)
+
+    # ---- Reading ----
+
+    def ask(self, question: Callable[[Index], T]) -> T | None:
+        """An answer from the index; None if that is damaged, in which case the worker rebuilds it."""
+        index = self.index
+        try:
+            return question(index) if index else None
+        except Damage as error:
+            if index is self.index:
+                self.index_is_damaged(error)
+        except OSError:
+            pass
+        return None
+
+    def check_index_size(self) -> None:
+        """Call before a round of searches: a truncated index must not be read at all."""
+        if index := self.index:
+            try:
+                index.db.check_size()
+            except Damage as error:
+                if index is self.index:
+                    self.index = None
+                    self.index_is_damaged(error)
+
+    def placed(self, key: bytes) -> Placed | None:
+        placed = self.ask(lambda index: index.placed(key))
+        return as_lost(placed) if placed and key in self._damaged else placed
+
+    def has(self, key: bytes) -> bool:
+        return bool(self.ask(lambda index: index.has(key)))
+
+    @property
+    def bytes_today(self) -> int:
+        return self._bytes_today if self._day == date.today().toordinal() else 0
+
+    # ---- Changing ----
+
+    @property
+    def sound_index(self) -> Index:
+        if self.index is None:
+            raise Damage("there is no index")
+        return self.index
+
+    @contextmanager
+    def edit(self) -> Iterator[Edit]:
+        """A failure may leave a volume ahead of the index, so it calls for a rebuild."""
+        try:
+            with self.sound_index.edit() as edit:
+                yield edit
+            self.live = self.sound_index.volumes()
+        except Damage as error:
+            self.index_is_damaged(error)
+            raise
+        except OSError:
+            self.needs_rebuild = True
+            raise
+        self.wiring.changed_chains.add(edit.changed_chains)
+
+    @contextmanager
+    def writing_to(self, volume: Volume) -> Iterator[None]:
+        try:
+            yield
+        except Damage as error:
+            self.suspect(volume, error)
+            raise
+        except OSError:
+            volume.suspect = True  # It may hold pieces that nothing names.
+            raise
+
+    def next_volume_number(self) -> int:
+        self._last_volume += 1
+        database.unlink(self.directory.database("volume", self._last_volume))
+        return self._last_volume
+
+    def add_volume(self, number: int, new: bool) -> Volume:
+        path = self.directory.database("volume", number)
+        self.volumes[number] = Volume(path, number, self.open_volumes, trusted=True, new=new)
+        return self.volumes[number]
+
+    def new_volume(self) -> Volume:
+        return self.add_volume(self.next_volume_number(), new=True)
+
+    def drop_volume(self, volume: Volume) -> None:
+        self.volumes.pop(volume.number, None)
+        volume.drop()
+
+    def commit(self, placed: Sequence[Placed], stamps: dict[bytes, int]) -> None:
+        """Names in the index what has just been written to volumes."""
+        written = sum(item.stored_bytes for item in placed)
+        self.wiring.counters.bytes_written += written
+        self._day, self._bytes_today = date.today().toordinal(), self.bytes_today + written
+        self.directory.sync()
+        for batch in batches(placed):
+            with self.edit() as edit:
+                edit.note_day(self._day, self._bytes_today)
+                for item in batch:
+                    edit.add(item, stamps.get(item.record.key, 0))
+        self.sound_index.db.sync()
+        self._forget_damage(item.record.key for item in placed)
+
+    def commit_new(self, placed: Sequence[Placed], stamps: dict[bytes, int]) -> None:
+        self.commit(placed, stamps)
+        saved = sum(max(item.record.size - item.stored_bytes, 0) for item in placed)
+        self.wiring.counters.bytes_saved_by_compression += saved
+
+    def write(self, volume: Volume, items: Sequence[ToWrite]) -> None:
+        with self.writing_to(volume):
+            placed = volume.write((item.record, payload.encode(item.record.key, item.chunks)) for item in items)
+        self.commit_new(placed, {item.record.key: item.used_at for item in items})
+
+    def restate(self, placed: Placed) -> None:
+        if volume := self.volumes.get(placed.volume):
+            with self.writing_to(volume):
+                volume.restate(placed)
+        with self.edit() as edit:
+            edit.add(placed, 0)
+        self.sound_index.db.sync()
+
+    def remove(self, keys: Iterable[bytes]) -> None:
+        """Removes records, and all that hangs from them."""
+        if present := [key for key in keys if self.has(key)]:
+            with self.edit() as edit:
+                removed = [placed for key in present for placed in edit.remove_subtree(key)]
+            self.discard(removed)
+
+    def discard(self, removed: Sequence[Placed]) -> None:
+        """Deletes from the volumes what the index has just forgotten."""
+        keys = [placed.record.key for placed in removed]
+        self._forget_damage(keys)
+        self.wiring.listener.removed(keys)
+        self.sound_index.db.sync()
+        by_volume = defaultdict(list)
+        for placed in removed:
+            by_volume[placed.volume].append(placed)
+        # Whole volumes go first: on a full file system, that makes room for the deletes in the others.
+        for number in sorted(by_volume.keys() & self.volumes.keys(), key=self.live.__contains__):
+            volume = self.volumes[number]
+            if number not in self.live:
+                self.drop_volume(volume)
+            elif not volume.suspect:
+                with suppress(Damage, OSError), self.writing_to(volume):
+                    volume.delete(by_volume[number])
+
+    def wipe(self) -> None:
+        """Deletes every file before it writes any, so it needs no free space."""
+        self.index, self.live, self.needs_rebuild = None, {}, True
+        self.remove_old_indexes(keep=0)
+        for volume in list(self.volumes.values()):
+            self.drop_volume(volume)
+        self.directory.sync()
+        self.open_index(self.index_number + 1, create=True)
+        self.needs_rebuild = False
+        with self.edit() as edit:
+            edit.note_day(self._day, self._bytes_today)
+
+    def remove_old_indexes(self, keep: int) -> None:
+        for number in self.directory.numbers("index"):
+            if number != keep:
+                database.unlink(self.directory.database("index", number))
+
+
+class Reader:
+    """One payload, which may be moved to another volume between two reads."""
+
+    def __init__(self, files: Files, record: Record) -> None:
+        self._files, self._record = files, record
+        self._created: int | None = None
+        self._frames = self._offset = 0
+
+    def _locate(self) -> Placed | None:
+        placed = self._files.placed(self._record.key)
+        if not (placed and placed.volume and placed.record.describes_same_payload(self._record)):
+            return None
+        if self._frames and placed.record.created != self._created:
+            return None  # It was evicted and put again, perhaps with other bits.
+        self._created = placed.record.created
+        return placed
+
+    def read(self, chunks: Sequence[Bytes]) -> bool:
+        failed = None
+        while placed := self._locate():
+            try:
+                self._read(placed, chunks)
+                return True
+            except Damage as error:
+                if placed == failed:  # Twice in the same place, so it was not just being moved.
+                    self._files.condemn(placed, error)
+                    break
+                failed = placed
+            except OSError:
+                break
+        return False
+
+    def _read(self, placed: Placed, chunks: Sequence[Bytes]) -> None:
+        volume = self._files.volumes.get(placed.volume)
+        if volume is None:
+            raise Damage(f"volume {placed.volume} is missing")
+        with volume.read(placed, self._offset) as pieces:
+            reader = payload.Reader(pieces)
+            payload.decode(self._record.key, reader, chunks, self._frames)
+        self._frames, self._offset = self._frames + len(chunks), self._offset + reader.bytes_read
+
+    def close(self) -> None:
+        """It holds nothing open between reads."""
