@@ -11,6 +11,7 @@ import restores
 import saves
 import scale
 import serving
+import verbs
 import workload
 from common import OUTPUT, WARM_POOL_BYTES, table
 
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "memory": saves.memory,
     "streaming": scale.streaming,
     "lookup": scale.lookup,
+    "verbs": verbs.verbs,
     "contention": scale.contention,
     "start": scale.start,
     "agent": workload.agent,

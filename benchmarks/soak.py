@@ -15,10 +15,10 @@ from collections import Counter
 import psutil
 from mlx_lm.models import cache as lm
 
-from caches import essence, feed, heavy, prompt
+from caches import bits, essence, feed, heavy, hybrid, prompt, windowed
 from harness import MIB, Daemon, python
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client import Client, Unavailable
+from kvstore_client import Client, StorePromptCache, Unavailable
 
 logging.getLogger("kvstore_client").setLevel(logging.ERROR)  # The daemon is away on purpose.
 
@@ -30,9 +30,21 @@ def mixed(tokens):
     return feed([lm.KVCache(), lm.RotatingKVCache(4096), lm.ArraysCache(2)], tokens)
 
 
+MAKERS = (heavy, mixed, hybrid, windowed)
+
+
 def tokens_of(seed):
     """Prompts share heads, and part in the middle of blocks."""
     return prompt(300, seed % 5) + prompt(1 + seed * 37 % 500, seed)
+
+
+def is_exact(hit, make, tokens):
+    expected = make(tokens[: hit.length])
+    if make is not windowed or hit.length == len(tokens):
+        return essence(hit.cache) == essence(expected)
+    # Short of the length that was put, a ring comes back with just the rows that the next token attends to.
+    ours, theirs = ([bits(rows[:, :, -63:]) for rows in (ring.keys, ring.values)] for ring, _ in (hit.cache, expected))
+    return ours == theirs and essence(hit.cache[1]) == essence(expected[1])
 
 
 class Checker:
@@ -45,17 +57,32 @@ class Checker:
         self.counts["hangs"] += time.monotonic() - started > HANG_SECONDS
         return result
 
+    def store(self, name, seed):
+        return self.client.for_id(f"{name}{seed % len(MAKERS)}")
+
     def get(self, name, seed):
         """Whether all came back; None if the daemon was away."""
-        tokens, make = tokens_of(seed), (heavy, mixed)[seed % 2]
-        hit = self.call(self.client.for_id(f"{name}{seed % 2}").get, tokens, allow_full=True)
+        tokens, make = tokens_of(seed), MAKERS[seed % len(MAKERS)]
+        hit = self.call(self.store(name, seed).get, tokens, allow_full=True)
         self.counts["hits"] += bool(hit)
-        self.counts["wrong hits"] += bool(hit) and essence(hit.cache) != essence(make(tokens[: hit.length]))
+        self.counts["wrong hits"] += bool(hit) and not is_exact(hit, make, tokens)
         return None if hit.reason.kind == "daemon_away" else hit.length == len(tokens)
 
     def put(self, name, seed):
         tokens = tokens_of(seed)
-        return self.call(self.client.for_id(f"{name}{seed % 2}").put, tokens, (heavy, mixed)[seed % 2](tokens))
+        return self.call(self.store(name, seed).put, tokens, MAKERS[seed % len(MAKERS)](tokens))
+
+    def fork(self, name, seed, position):
+        """Another conversation leaves that prompt, and takes enough turns for its automatic saves to be thinned."""
+        store, make, history = self.store(name, seed), MAKERS[seed % len(MAKERS)], tokens_of(seed)[:position]
+        cache = StorePromptCache(lambda _: store, max_size=0)
+        for turn in range(5):
+            history = [*history, 121, *prompt(9, turn)]
+            for tokens, kind in ((history, "user"), ([*history, 122], "assistant")):
+                cache.insert_cache(name, tokens, make(tokens), cache_type=kind)
+        self.call(self.client.flush)
+        self.call(store.evict, history)
+        self.counts["forks"] += 1
 
 
 def one_daemon_since(client, moment):
@@ -67,7 +94,7 @@ def one_daemon_since(client, moment):
 
 
 def worker(address, number):
-    """Puts, flushes, reads back and evicts, until its standard input closes."""
+    """Puts, flushes, forks, resizes, reads back and evicts, until its standard input closes."""
     done = threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
     client, chance = Client(address, shared_memory=number != 3), random.Random(number)
@@ -79,14 +106,23 @@ def worker(address, number):
         if checker.put(name, seed) and checker.call(client.flush) and one_daemon_since(client, started):
             flushed.append(seed)
             checker.counts["flushed"] += 1
+        if flushed and chance.random() < 0.1:
+            checker.fork(name, chance.choice(flushed), chance.randint(1, 400))
+        if chance.random() < 0.05:
+            budgets = pb.ResizeRequest(
+                budget_bytes=chance.choice([4, 16, 32]) * MIB, disk_budget_bytes=chance.choice([512, 2048]) * MIB
+            )
+            with contextlib.suppress(Unavailable):
+                checker.call(client.link.resize, budgets)
+                checker.counts["resizes"] += 1
         for old in chance.sample(flushed, min(len(flushed), 2)):
             checker.counts["flushed and lost"] += checker.get(name, old) is False
         if len(flushed) > 12:
             old = flushed.pop(0)
-            checker.call(client.for_id(f"{name}{old % 2}").evict, tokens_of(old))
+            checker.call(checker.store(name, old).evict, tokens_of(old))
         if chance.random() < 0.1:
             checker.put("scratch", seed)
-            checker.call(client.for_id(f"scratch{seed % 2}").evict)
+            checker.call(checker.store("scratch", seed).evict)
     print(dict(checker.counts))
 
 

@@ -40,6 +40,14 @@ def check_credentials(environment: Mapping[str, str]) -> None:
         raise InvalidInput(f"the shared tier needs credentials: set {' and '.join((begun or lacking)[0])}")
 
 
+def service_config(endpoint: str) -> Any:
+    if not endpoint:
+        return {}
+    # Google Cloud Storage rejects S3's request that deletes many objects at once.
+    is_google = f".{urlsplit(endpoint).hostname}".endswith(".googleapis.com")
+    return {"endpoint": endpoint, "disable_bulk_delete": is_google}
+
+
 class Listed(NamedTuple):
     name: Name
     size: int
@@ -80,11 +88,10 @@ class Bucket:
         def connect(**timeouts: timedelta) -> Any:
             options: Any = {"allow_http": endpoint.startswith("http://"), **timeouts}
             options["connect_timeout"] = timedelta(seconds=_SILENCE_SECONDS)
-            config: Any = {"endpoint": endpoint} if endpoint else {}
             return S3Store(
                 parts.netloc,
                 prefix=parts.path.strip("/") or None,
-                config=config,
+                config=service_config(endpoint),
                 client_options=options,
                 retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=1)},
             )

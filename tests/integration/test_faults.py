@@ -35,7 +35,8 @@ def test_all_that_was_flushed_survives_kills_among_puts_and_evictions(start_daem
         killer.join()
         daemon.start()
         assert [reach(store, tokens, heavy) for tokens in flushed] == list(map(len, flushed))
-        assert all(reach(store, tokens, heavy) <= len(tokens) for tokens in offered)
+        for tokens in offered:  # A put is published a block at a time, and `reach` checks the rows.
+            assert reach(store, tokens, heavy) in (0, 1, 2, 256, 512, len(tokens))  # Seeds may share a first token.
     assert len(flushed) > 5
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import ExitStack
 
 import mlx_lm
 import pytest
@@ -21,7 +22,7 @@ from kvstore.matching.planner import Question, Search
 from kvstore.ram.tier import RamTier
 from kvstore.retention.pins import Pins
 from kvstore.shared import names
-from kvstore.shared.bucket import Bucket
+from kvstore.shared.bucket import Bucket, service_config
 from kvstore.shared.tier import SharedTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.tensors import transfer
@@ -157,26 +158,73 @@ def test_a_bad_object_shortens_the_hit_and_a_put_replaces_it(team, damage):
     assert_hit(team.join().store(), tokens, hybrid(tokens), "shared")
 
 
-def test_two_daemons_upload_the_same_keys_at_once(team):
-    tokens, daemons = prompt(2000), [team.join(), team.join()]
-    for daemon in daemons:
-        daemon.store().put(tokens, heavy(tokens))
-    assert all(daemon.flush() for daemon in daemons)
+@pytest.fixture
+def member(team, weed, monkeypatch):
+    """Starts a daemon of the team in this process."""
+    for name, value in weed.env.items():
+        monkeypatch.setenv(name, value)
+    with ExitStack() as stack:
+
+        def start():
+            site = InProcess(shared=team.url)
+            stack.callback(site.remove)
+            return site
+
+        yield start
+
+
+def test_two_daemons_upload_the_same_keys_at_once(team, member, monkeypatch):
+    tokens, sites, write = prompt(2000), [member(), member()], Bucket.write
+    meetings = {}
+
+    def in_step(bucket, path, *rest):
+        meetings.setdefault(path, threading.Barrier(2)).wait(20)
+        return write(bucket, path, *rest)
+
+    monkeypatch.setattr(Bucket, "write", in_step)
+    for site in sites:
+        site.store().put(tokens, heavy(tokens))
+    assert all(site.flush() for site in sites)
+    assert len(meetings) == 10 and not any(meeting.broken for meeting in meetings.values())
     assert_hit(team.join().store(), tokens, heavy(tokens), "shared")
 
 
-def test_a_checkpoint_is_uploaded_after_its_rows(team, weed, monkeypatch):
-    for name, value in weed.env.items():
-        monkeypatch.setenv(name, value)
+def test_every_flush_is_false_until_the_bucket_has_the_put(team, member, monkeypatch):
+    tokens, site = prompt(700), member()
+    with monkeypatch.context() as patch:
+        patch.setattr(Bucket, "write", lambda *args: 1 / 0)
+        site.store().put(tokens, plain(tokens))
+        assert [site.flush() for _ in range(3)] == [False] * 3
+    assert site.flush()
+    assert_hit(team.join().store(), tokens, plain(tokens), "shared")
+
+
+def test_a_put_after_a_trim_is_uploaded_whole(team, weed):
+    tokens = prompt(1100)
+    first = team.upload(tokens[:900])
+    assert first.cli("trim", team.url, "--max-size", "0", env=os.environ | weed.env).returncode == 0
+    first.store().put(tokens, plain(tokens))
+    assert first.flush()
+    assert_hit(team.join().store(), tokens, plain(tokens), "shared")
+
+
+def test_objects_can_be_deleted_one_by_one(team, member, monkeypatch):
+    """As on Google Cloud Storage."""
+    google = service_config("https://storage.googleapis.com")
+    assert google["disable_bulk_delete"] and not service_config("https://notgoogleapis.com")["disable_bulk_delete"]
+    monkeypatch.setattr("kvstore.shared.bucket.service_config", lambda endpoint: google | {"endpoint": endpoint})
+    team.upload(prompt(700))
+    assert member().store().evict(shared=True).shared_objects == 5
+    assert team.objects() == []
+
+
+def test_a_checkpoint_is_uploaded_after_its_rows(member, monkeypatch):
     order, write, mark = [], Bucket.write, Bucket.write_empty
     monkeypatch.setattr(Bucket, "write", lambda *args: (write(*args), order.append(args[2].kind))[0])
     monkeypatch.setattr(Bucket, "write_empty", lambda *args: (mark(*args), order.append("mark"))[0])
-    site = InProcess(shared=team.url)
-    try:
-        site.store().put(prompt(3000), windowed(prompt(3000), size=3000))
-        assert site.flush()
-    finally:
-        site.remove()
+    site = member()
+    site.store().put(prompt(3000), windowed(prompt(3000), size=3000))
+    assert site.flush()
     assert order[-2:] == [Kind.CHECKPOINT, "mark"]
     assert (order.count(Kind.BLOCK), order.count(Kind.WINDOW)) == (12, 12)
 

@@ -1,0 +1,128 @@
+"""The LRU, the line of waiting claims, and what a flush is owed."""
+
+import itertools
+import threading
+
+import pytest
+
+from harness import MIB
+from kvstore.format.totals import ChangedChains
+from kvstore.ram.entries import State
+from kvstore.ram.room import Claim
+from kvstore.ram.tier import RamTier
+from records import ROOT, Pinned, blocks
+
+
+class Ram(RamTier):
+    def __init__(self):
+        self.pinned, self.stamps = Pinned(), itertools.count(1)
+        super().__init__(4 * MIB, self.pinned, ChangedChains())
+        self.add(ROOT, stamp=10**9)
+
+    def add(self, record, state=State.WRITTEN, stamp=None):
+        stamp = stamp or next(self.stamps)
+        slot = self.reserve(Claim(record.size, stamp, will_be_queued=False))
+        if slot is not None:
+            self.release([self.insert(record, slot, state, stamp, self.ssd_removals)])
+        return self.entry(record.key)
+
+    def holds(self, records):
+        return [self.find(record.key) is not None for record in records]
+
+
+@pytest.fixture
+def ram():
+    tier = Ram()
+    yield tier
+    assert tier.audit() == []
+
+
+def singles(count, size=MIB):
+    return [blocks(1, seed, size)[0] for seed in range(count)]
+
+
+def test_the_least_recently_used_goes_first(ram):
+    records = singles(6)
+    for record in records[:4]:
+        ram.add(record)
+    ram.touch({records[0].key: next(ram.stamps)})
+    for record in records[4:]:
+        ram.add(record)
+    assert ram.holds(records) == [True, False, False, True, True, True]
+
+
+def test_leased_queued_and_pinned_entries_stay_until_that_ends(ram):
+    records = singles(8)
+    entries = [
+        ram.add(record, State.QUEUED if index == 1 else State.WRITTEN) for index, record in enumerate(records[:4])
+    ]
+    ram.lease(records[0].key)
+    ram.pinned.add(records[2].key)
+    ram.add(records[4])
+    assert ram.holds(records[:5]) == [True, True, True, False, True]
+    ram.release(entries[:1])
+    ram.set_state(entries[1:2], State.WRITTEN)
+    ram.pinned.release()
+    for record in records[5:]:
+        ram.add(record)
+    assert ram.holds(records) == [False] * 4 + [True] * 4
+
+
+def test_no_search_for_a_victim_passes_the_pinned_twice(ram):
+    records = singles(1200, 4096)
+    ram.pinned.update(record.key for record in records[:1000])
+    for record in records[:1100]:
+        ram.add(record)
+    asked = ram.pinned.asked
+    for record in records[1100:]:
+        ram.add(record)
+    assert all(ram.holds(records[:1000])) and ram.pinned.asked - asked <= 300
+
+
+def test_what_hangs_from_a_record_that_no_tier_keeps_goes_with_it(ram):
+    line = blocks(3, 0)
+    for record in line:
+        ram.add(record, State.REFUSED)
+    ram.drop([line[1].key])
+    assert ram.holds(line) == [True, False, False]
+
+
+def test_claims_that_wait_are_served_in_order(ram):
+    slots = [ram.reserve(Claim(MIB, 0, False)) for _ in range(4)]
+    large, small = Claim(2 * MIB, 0, False), Claim(MIB, 0, False)
+    with ram.in_line(large):
+        ram.free(slots.pop())
+        assert (ram.reserve(large), ram.reserve(small)) == (None, None)
+        ram.free(slots.pop())
+        assert ram.reserve(large)
+
+
+def test_a_mark_is_owed_until_its_records_are_written_however_often_they_are_retried(ram):
+    early, late = singles(2)
+    entry = ram.add(early, State.QUEUED)
+    mark = ram.mark()
+    ram.add(late, State.QUEUED)
+    for _ in range(2):
+        ram.set_state([entry], State.REFUSED)
+        assert ram.count_owed(mark) == 1
+        ram.requeue()
+        assert ram.count_owed(mark) == 1
+    ram.set_state([entry], State.WRITTEN)
+    assert (ram.count_owed(mark), ram.count_owed(ram.mark())) == (0, 1)
+
+
+def test_usage_can_be_read_while_segments_come_and_go(ram):
+    ram.set_budget(64 * MIB, 0)
+
+    def churn():
+        for _ in range(200):
+            ram.free(ram.reserve(Claim(32 * MIB, 0, False)))
+            ram.fit(idle_seconds=0)
+
+    thread, seen = threading.Thread(target=churn), set()
+    thread.start()
+    while thread.is_alive():
+        usage = ram.usage()
+        assert usage.used_bytes <= usage.mapped_bytes
+        seen.add(usage.mapped_bytes)
+    assert seen == {0, 32 * MIB}
