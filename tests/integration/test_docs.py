@@ -67,3 +67,12 @@ def test_links():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_each_guarantee_names_a_test_that_exists_or_says_that_it_has_none():
+    promises = (ROOT / "docs/guarantees.md").read_text().split("## Stated limits")[0]
+    code = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
+    for cell in re.findall(r"([^|]*) \|$", promises, re.MULTILINE):
+        names = re.findall(r"`(\w+)`", cell)
+        assert names or cell.strip().startswith(("None", "The same", "Test", "---")), cell
+        assert all(re.search(rf"^(def {name}\(|{name} =)", code, re.MULTILINE) for name in names), cell
