@@ -6,7 +6,7 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python $(BIN)/python --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
-.PHONY: demo test lint bench soak stubs lock
+.PHONY: demo test lint bench traces soak stubs lock
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -26,6 +26,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev .tools/bench
 	PYTHONPATH=.tools/bench:tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+traces: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py $(ARGS)
 
 soak: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)

@@ -12,7 +12,6 @@ import saves
 import scale
 import serving
 import verbs
-import workload
 from common import OUTPUT, WARM_POOL_BYTES, table
 
 BENCHMARKS = {
@@ -27,7 +26,6 @@ BENCHMARKS = {
     "verbs": verbs.verbs,
     "contention": scale.contention,
     "start": scale.start,
-    "agent": workload.agent,
     "serve": serving.serve,
     "concurrent": serving.concurrent,
     "chat": chats.serve,

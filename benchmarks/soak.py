@@ -40,9 +40,9 @@ def tokens_of(seed):
 
 def is_exact(hit, make, tokens):
     expected = make(tokens[: hit.length])
-    if make is not windowed or hit.length == len(tokens):
+    if make is not windowed or hit.cache[0].keys.shape == expected[0].keys.shape:
         return essence(hit.cache) == essence(expected)
-    # Short of the length that was put, a ring comes back with just the rows that the next token attends to.
+    # Without its checkpoint, a ring comes back as its window, and not with the front that no model reads.
     ours, theirs = ([bits(rows[:, :, -63:]) for rows in (ring.keys, ring.values)] for ring, _ in (hit.cache, expected))
     return ours == theirs and essence(hit.cache[1]) == essence(expected[1])
 

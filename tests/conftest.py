@@ -1,5 +1,6 @@
 import os
 import resource
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -22,6 +23,7 @@ def _private_settings(tmp_path_factory):
         del os.environ[name]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS starts at 256.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` ignores it, for child processes too.
     empty = tmp_path_factory.mktemp("config") / "empty.toml"
     empty.touch()
     os.environ["KVSTORE_CONFIG"] = str(empty)

@@ -30,3 +30,12 @@ class Pinned(set):
     def release(self):
         self.clear()
         self.releases += 1
+
+
+def run(job):
+    """What a job in slices returns."""
+    while True:
+        try:
+            next(job)
+        except StopIteration as end:
+            return end.value

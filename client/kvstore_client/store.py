@@ -171,6 +171,12 @@ class ModelStore:
 
     # ---- Built on those ----
 
+    def _model_to_run(self, given: Any) -> Any:
+        model = self.identity.model if given is None else given
+        if model is None or not (self.identity.model is None or model is self.identity.model):
+            raise InvalidInput("a store runs the model of for_model; with for_id, pass it as model=")
+        return model
+
     def _runner(self, model: Any, scope: Scope, step_size: int) -> Runner:
         def check(cache: Cache, length: int) -> None:
             self.check(scope, cache, length)
@@ -181,19 +187,26 @@ class ModelStore:
         self, tokenizer: Any, prompt: Any, max_tokens: int = 256, **options: Any
     ) -> Generator[stream.Response, None, None]:
         """mlx-lm's `stream_generate`, less the model: resumes, prefills the rest, generates and saves."""
-        model = options.pop("model", self.identity.model)
-        if model is None or not (self.identity.model is None or model is self.identity.model):
-            raise InvalidInput("stream_generate runs the model of for_model; with for_id, pass it as model=")
+        model = self._model_to_run(options.pop("model", None))
         store = self.with_settings(**{name: options.pop(name) for name in SETTING_NAMES if name in options})
         rest, scope = stream.Options(**options), store.current_scope()
         runner = store._runner(model, scope, rest.prefill_step_size)
         yield from stream.stream_generate(runner, scope, self._live, tokenizer, prompt, max_tokens, rest)
 
-    def warm(self, tokens: Any, report: stream.Progress) -> tuple[int, Saved]:
-        """Computes and stores all of a prompt. Returns how many of its tokens were there already."""
-        scope = self.current_scope()
-        runner = self._runner(self.identity.model, scope, stream.Options.prefill_step_size)
-        return stream.prefill(runner, scope, self._live, as_tokens(tokens), report)
+    def prefill(
+        self,
+        tokens: Any,
+        *,
+        prefill_step_size: int = stream.Options.prefill_step_size,
+        prompt_progress_callback: stream.Progress | None = None,
+        model: Any = None,
+    ) -> Saved:
+        """Computes what the store lacks of these tokens, and stores it as a put does."""
+        options = stream.Options(prefill_step_size=prefill_step_size, prompt_progress_callback=prompt_progress_callback)
+        model, scope = self._model_to_run(model), self.current_scope()
+        return stream.prefill(
+            self._runner(model, scope, prefill_step_size), scope, self._live, as_tokens(tokens), options
+        )
 
     def import_file(self, path: str | os.PathLike[str], tokens: Any, tokenizer: Any = None) -> Saved:
         """Stores one of mlx-lm's prompt-cache files. `tokens` may be the prompt's text, with a tokenizer."""

@@ -8,14 +8,14 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from kvstore.admin import catalog, checking, pinning, stats
+from kvstore.admin import catalog, checking, pinning, quotas, stats
 from kvstore.admin.eviction import Eviction
 from kvstore.engine.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.errors import Exhausted, InvalidInput, KVStoreError, Unavailable
 from kvstore.wire.pieces import serialize
 from kvstored.sessions import Sessions
-from kvstored.streams import Exhausted, Streams
+from kvstored.streams import Streams
 
 SERVICE_NAME = "kvstore.v1.KVStore"
 
@@ -72,11 +72,13 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Get": _streaming(pb.GetRequest, streams.get),
         "Put": _streaming(pb.PutRequest, streams.put),
         "Lookup": _unary(pb.Query, store.lookup),
+        "Claim": _streaming(pb.ClaimRequest, streams.claim),
         "Evict": _unary(pb.EvictRequest, lambda request: Eviction(store, request).run()),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
         "Stats": _unary(pb.StatsRequest, lambda _: stats.stats(store.parts)),
         "List": _unary(pb.ListRequest, lambda request: catalog.prompts(store.parts, request.name)),
         "Pin": _unary(pb.PinRequest, lambda request: pinning.pin(store, request)),
+        "Quota": _unary(pb.QuotaRequest, lambda request: quotas.quota(store.parts, request)),
         "Resize": _unary(pb.ResizeRequest, resize),
         "Check": _streaming(pb.CheckRequest, lambda requests, context: checking.check(store.parts)),
     }

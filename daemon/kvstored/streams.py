@@ -13,7 +13,7 @@ from kvstore.engine.store import Store
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
+from kvstore.wire.errors import Exhausted, InvalidInput, Unavailable
 from kvstore.wire.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
 from kvstore.wire.pieces import serialize_piece
 from kvstore.wire.watchdog import Watchdog
@@ -26,10 +26,7 @@ Response = TypeVar("Response", pb.GetResponse, pb.PutResponse)
 LEASE_SECONDS = 10.0
 _SLOWEST_COPY_BYTES_PER_SECOND = 50 * MIB
 _STREAM_WAIT_SECONDS = 10
-
-
-class Exhausted(KVStoreError):
-    """Too many at once."""
+_CLAIM_SECONDS = 900  # Between two reports. The slowest prefill step takes less.
 
 
 class _Call(Generic[Request]):
@@ -110,7 +107,7 @@ class _Filler:
 
 
 class Streams:
-    """The handlers of Get and Put."""
+    """The handlers of Get, Put and Claim."""
 
     def __init__(self, store: Store, sessions: Sessions) -> None:
         self._store, self._sessions = store, sessions
@@ -172,3 +169,14 @@ class Streams:
                     for loan in step.loans:
                         filler.fill(loan)
                     yield pb.PutResponse()
+
+    def claim(self, requests: Iterator[pb.ClaimRequest], context: Any) -> Generator[pb.ClaimResponse, None, None]:
+        with self._watchdog.limit(LEASE_SECONDS, context.cancel):
+            request = next(requests, None)
+        if request is None:
+            return
+        with self._store.claim(request) as claim:
+            while request is not None:
+                with self._watchdog.limit(_CLAIM_SECONDS, context.cancel):
+                    yield claim.answer(request)
+                    request = next(requests, None)

@@ -54,7 +54,7 @@ def prompts(parts: Parts, name: str) -> pb.ListResponse:
             for tip in _tips(tree, chain):
                 response.total += 1
                 entry, ssd = tiers.ram.entry(tip.key), tiers.ssd
-                stamp = max(entry.used_at if entry else 0, ssd.last_use(tip.key) if ssd else 0)
+                stamp = max(entry.used_at if entry else 0, ssd.last_use(tip.key).stamp if ssd else 0)
                 yield pb.ListResponse.Prompt(
                     id=tip.key[:ID_BYTES].hex(),
                     tokens=tip.end,

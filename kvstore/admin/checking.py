@@ -24,7 +24,7 @@ def check(parts: Parts) -> Iterator[pb.CheckProgress]:
         return (yield from job(tiers.ssd)) if tiers.ssd else []
 
     progress = pb.CheckProgress()
-    problems = run(on_ssd(lambda ssd: as_job(ssd.verify_index)))
+    problems = run(on_ssd(SsdTier.verify_index))
     sizes = dict(run(on_ssd(lambda ssd: as_job(ssd.volume_sizes))))
     progress.total_bytes = sum(sizes.values())
     for number, size in sizes.items():

@@ -35,6 +35,8 @@ class Eviction:
             raise InvalidInput("this daemon has no shared tier")
         if request.shared and (request.ram_only or request.idle_seconds):
             raise InvalidInput("the shared tier is not evicted by age or from RAM only; use `kvstore-cli trim`")
+        if not request.ram_only:
+            store.parts.disk.check_present()
         self._selection = None if request.everything else Selection(store.parts, request.target)
         self._tokens = self._selection.tokens if self._selection else b""
         if self._tokens and request.idle_seconds:
@@ -96,6 +98,8 @@ class Eviction:
         if ssd := tiers.ssd:
             yield from ssd.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
         parts.pins.save()
+        if not (self._tokens or self._request.idle_seconds):
+            parts.disk.forget_ghosts()
         if parts.shared:
             parts.shared.save_evictions()
 
@@ -116,14 +120,27 @@ class Eviction:
         # Looked up first, since a chain's root may go with its last record.
         chains = chains_at(self._tiers.tree(), self._roots if parts.shared and is_partial else ())
         folders = {chain.root.key: names.chain_folder(chain) for chain in chains}
-        for batch in self._idle() if self._request.idle_seconds else batches(self._selected(), _RECORDS_PER_SLICE):
-            self._tiers.remove(batch)
+        for batch in self._remove_idle() if self._request.idle_seconds else self._remove_selected():
             parts.pins.forget(record.key for record in batch)
             self._count(batch)
             for record in batch:
                 if parts.shared and record.root in folders:
                     parts.shared.hide_record(folders[record.root], record)
             yield
+
+    def _remove_selected(self) -> Iterator[list[Record]]:
+        """A prompt that is put meanwhile keeps the rows that it shares with the one that goes."""
+        holds = self._parts.holds
+        with holds.watching() as puts:
+            for batch in batches(self._selected(), _RECORDS_PER_SLICE):
+                with holds.removing(batch, puts if self._tokens else ()) as unheld:
+                    self._tiers.remove(unheld)
+                yield unheld
+
+    def _remove_idle(self) -> Iterator[list[Record]]:
+        for batch in self._idle():
+            self._tiers.remove(batch)
+            yield batch
 
     def _idle(self) -> Iterator[list[Record]]:
         """Records unused since the time, tails first."""
@@ -133,7 +150,7 @@ class Eviction:
             entry = tiers.ram.entry(record.key)
             return record.root not in self._roots or (entry is not None and entry.used_at > self._before)
 
-        while tiers.ssd and (batch := tiers.ssd.evict_idle(self._before, is_in_use)):
+        while tiers.ssd and (batch := tiers.ssd.evict(lambda record: not is_in_use(record), self._before)):
             yield batch
         for record in sorted(self._idle_in_ram(), key=lambda record: (-record.end, record.kind == Kind.BLOCK)):
             is_on_ssd = tiers.ssd is not None and tiers.ssd.has(record.key)

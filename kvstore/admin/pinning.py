@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from kvstore.admin.catalog import Selection
 from kvstore.engine.store import Store
 from kvstore.format.records import Record
+from kvstore.format.worth import LastUse
 from kvstore.matching.prompt import Prompt
+from kvstore.ram.entries import State
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -24,7 +26,16 @@ def pin(store: Store, request: pb.PinRequest) -> pb.PinResponse:
                 yield from (use.record for use in prompt.uses(length)[0])
 
     if not request.seconds:
+        store.parts.disk.check_present()
         return pb.PinResponse(bytes=pins.release([selection.pin_name, *([] if selection.tokens else selection.roots)]))
     if next(records(), None) is None:
         return pb.PinResponse()
-    return pb.PinResponse(bytes=pins.pin(selection.pin_name, records(), request.seconds, store.pin_limit_bytes))
+    num_bytes = pins.pin(selection.pin_name, records(), request.seconds, store.pin_limit_bytes)
+    if store.parts.tiers.ssd:
+        # A pin outlasts a restart, so what only RAM has is written. With an old stamp it could make no room.
+        lacking = [
+            each.key for each in records() if (entry := store.ram.entry(each.key)) and entry.state != State.WRITTEN
+        ]
+        store.ram.touch(dict.fromkeys(lacking, LastUse(store.parts.clock.now())))
+        store.ram.requeue(lacking)
+    return pb.PinResponse(bytes=num_bytes)

@@ -2,19 +2,22 @@
 
 import logging
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from kvstore.engine.tiers import LocalTiers
 from kvstore.retention.pins import Pins
+from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.ssd.files import Wiring
 from kvstore.ssd.tier import SsdTier
-from kvstore.wire.errors import Damage, KVStoreError
+from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_BUDGET_BYTES_PER_GHOST = 8192
 
 
 class Disk:
@@ -27,10 +30,12 @@ class Disk:
         tiers: LocalTiers,
         wiring: Wiring,
         pins: Pins,
+        quotas: Quotas,
         shared: SharedTier | None,
     ) -> None:
         self._path, self._daily_write_bytes = path, daily_write_bytes
         self._tiers, self._wiring, self._pins, self._shared = tiers, wiring, pins, shared
+        self._quotas = quotas
         self.budget_bytes: int | None = 0
         """0 while the tier is off. None stands for the default, until the tier has been open."""
         self.problem: str | None = None
@@ -42,6 +47,13 @@ class Disk:
     @property
     def is_off(self) -> bool:
         return self.budget_bytes == 0
+
+    def check_present(self) -> None:
+        """Before anything is removed on purpose. From a drive that is away it would come back."""
+        ssd = self._tiers.ssd
+        if self.problem or (ssd and not ssd.is_in_place()):
+            problem = self.problem or f"the store's directory {self._path} has gone"
+            raise Unavailable(f"{problem}, so nothing has changed; try again when it is back")
 
     def set_commit_bytes(self, num_bytes: int) -> None:
         self._commit_bytes = num_bytes
@@ -83,6 +95,8 @@ class Disk:
     def _attach(self, ssd: SsdTier | None) -> None:
         notes = ssd.notes if ssd else None
         self._pins.attach(notes)
+        self._quotas.attach(notes)
+        self._wiring.ghosts.load((notes and notes.read_note("ghosts")) or ())
         if self._shared:
             self._shared.attach(notes)
         self._tiers.ssd = ssd
@@ -109,13 +123,30 @@ class Disk:
             self._set_away(str(error))
         return self._tiers.ssd is not None
 
+    def _save_ghosts(self, ssd: SsdTier) -> None:
+        ghosts = self._wiring.ghosts.dump(ssd.budget_bytes // _BUDGET_BYTES_PER_GHOST)
+        if ghosts != (ssd.notes.read_note("ghosts") or []):
+            with suppress(OSError):  # They only explain misses.
+                ssd.notes.write_note("ghosts", ghosts)
+
+    def forget_ghosts(self) -> None:
+        self._wiring.ghosts.clear()
+        if ssd := self._tiers.ssd:
+            self._save_ghosts(ssd)
+
+    def close(self) -> None:
+        """At a stop, once nothing reads or writes."""
+        if ssd := self._tiers.ssd:
+            self._save_ghosts(ssd)
+            ssd.close(is_unused=True)
+
     def turn_off(self) -> None:
         """Empties the tier. What is in RAM stays there."""
         ssd, ram = self._tiers.ssd, self._tiers.ram
         if ssd:
             ssd.wipe()
             self._tiers.rebuilt()
-            self._pins.keep_only(lambda key: ram.entry(key) is not None)
+            self._pins.keep_only({entry.record.key for entry in ram.entries()}.__contains__)
             self._pins.save()
             self._attach(None)
             ssd.close()

@@ -7,6 +7,7 @@ from kvstore.engine.parts import Parts
 from kvstore.engine.reading import Interrupted, Reading
 from kvstore.engine.steps import Done, Transfer, Waiting
 from kvstore.format.records import Kind
+from kvstore.format.worth import Worth
 from kvstore.matching.planner import Plan, Question, Search
 from kvstore.shared.discovery import Discovery
 from kvstore.v1 import kvstore_pb2 as pb
@@ -19,11 +20,11 @@ GetStep = Plan | Transfer | Waiting | Done
 
 
 def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]:
-    search = Search(parts.tiers.tree(), question)
+    search = Search(parts.tiers.tree(), question, parts.ghosts)
     lacking = question.max_length - search.length
     is_worth_asking = lacking > (_TOKENS_NOT_WORTH_FETCHING if search.length else 0)
     if parts.shared and is_worth_asking and (remote := parts.shared.discover(question)):
-        wider = Search(parts.tiers.tree(remote), question)
+        wider = Search(parts.tiers.tree(remote), question, parts.ghosts)
         if wider.length > search.length or not search.length:
             return wider, remote
     return search, None
@@ -58,9 +59,9 @@ def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
             plan.without_rows = plan.length in question.held and remote is None
             records = [use.record for use in plan.to_send]
             plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
-            stamps = parts.touch(plan.uses)
+            uses = parts.recency.touch(plan.uses, Worth.REUSED)
             yield plan
-            reading = Reading(tiers, records, stamps, parts.loaders, remote, parts.worker.wake)
+            reading = Reading(tiers, records, uses, parts.loaders, remote, parts.worker.wake)
             try:
                 yield from reading.steps()
                 break
@@ -69,9 +70,10 @@ def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
                 if stop.is_late or stop.record.key in failed or len(failed) >= _MAX_PLANS:
                     reason = _give_up_on(stop, question, is_last_try=len(failed) >= _MAX_PLANS)
                 failed.append(stop.record.key)
-                search = Search(tiers.tree(remote) if remote else tiers.tree(), question)
+                search = Search(tiers.tree(remote) if remote else tiers.tree(), question, parts.ghosts)
     tier = reading.tier if plan.length else pb.TIER_NONE
     if plan.chain:
-        parts.note_use(plan.uses, hit_on=plan.chain.root.key)
+        parts.recency.note_use(plan.uses, Worth.REUSED)
+        parts.recency.note_hit(plan.chain.root.key)
     parts.activity.note_get(question, plan, tier, time.monotonic() - started)
     yield Done(tier)

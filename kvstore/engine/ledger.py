@@ -41,6 +41,11 @@ class Ledger:
             models = [replace(model, totals=replace(model.totals)) for model in self._models.values()]
         return sorted(models, key=lambda model: -model.totals.used_at)
 
+    def bytes_of(self, model_id: str) -> int:
+        self.refresh()
+        model = self._models.get(model_id)
+        return model.totals.bytes if model else 0
+
     def ids_named(self, name: str) -> list[str]:
         self.refresh()
         with self._lock:

@@ -1,16 +1,18 @@
 """Put."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
 from kvstore.engine.parts import Parts
 from kvstore.engine.steps import Transfer, Waiting
 from kvstore.engine.writing import Incomplete, Writing
 from kvstore.format.layout import check_model, check_tokens
-from kvstore.format.records import Chain
+from kvstore.format.records import Chain, Kind
+from kvstore.format.worth import Worth
 from kvstore.matching.prompt import Prompt, Use
 from kvstore.ram.arena import Slot
 from kvstore.retention import rules
+from kvstore.retention.holds import Hold
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
 
@@ -18,31 +20,46 @@ PutStep = pb.Wanted | Transfer | Waiting | pb.PutResult
 
 
 @contextmanager
-def _made_permanent(parts: Parts, key: bytes, role: pb.Checkpoint.Role) -> Iterator[None]:
-    """An automatic checkpoint may stand where the put ends. It takes the put's role, and is safe meanwhile."""
-    tiers = parts.tiers
-
-    def set_role() -> None:
-        if (stored := tiers.tree().find(key)) and not stored.lost:
-            tiers.ram.restate(stored.with_role(role))
-            if tiers.ssd:
-                tiers.ssd.set_role(key, role)
-
-    parts.holds.take(key)
-    stored = None
-    try:
+def _holding(parts: Parts, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
+    hold = Hold(prompt)
+    parts.holds.take(hold)
+    with ExitStack() as on_error:
+        on_error.callback(parts.holds.release, hold)
         yield
-        stored = tiers.tree().find(key)
-    finally:
-        if stored and rules.role_after_put(stored.checkpoint().role, role) != stored.checkpoint().role:
-            parts.worker.errand(set_role).add_done_callback(lambda _: parts.holds.release(key))
-        else:
-            parts.holds.release(key)
+        if not start.rows_only:
+            parts.roles.end_put(hold, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
+            on_error.pop_all()
+
+
+def _what_is_stored(parts: Parts, prompt: Prompt, rows_only: bool) -> int:
+    """After a put that may have been cut short. The bucket gets what there is."""
+    stored = Prompt(parts.tiers.tree(), prompt.chain, prompt.tokens)
+    if rows_only:
+        return stored.matched
+    length = stored.longest(1, stored.length)
+    if 0 < length < stored.length:
+        records = (use.record for use in stored.uses(length)[0] if use.record.kind != Kind.WINDOW)
+        parts.upload([*records][-1].key)
+    return length
 
 
 def _used_bytes(use: Use) -> int:
     rows = use.record.end - use.record.start
     return use.record.size * (use.end - use.start) // rows if rows else 0
+
+
+@contextmanager
+def _written_back(parts: Parts, uses: Sequence[Use], key: bytes) -> Iterator[None]:
+    """Holds an automatic checkpoint's windows and state: before the put, for those that are stored, and after it."""
+    keys = [*(use.record.key for use in uses if use.record.kind == Kind.WINDOW), key]
+    parts.back.hold(keys)
+    try:
+        yield
+    finally:
+        if parts.tiers.tree().find(key):
+            parts.back.hold(keys)
+        else:
+            parts.back.release(key)
 
 
 def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]) -> Generator[PutStep, None, None]:
@@ -54,31 +71,48 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
     chain, tiers, role = Chain.new(start.model, start.layout), parts.tiers, start.checkpoint.role
     prompt = Prompt(tiers.tree(), chain, start.tokens)
     key = prompt.checkpoint_key(length)
-    is_asked_for = not (start.rows_only or rules.is_automatic(role))
-    problem = None
-    with parts.serving(), _made_permanent(parts, key, role) if is_asked_for else nullcontext():
+    defers_state = not start.rows_only and rules.is_automatic(role) and chain.geometry.has_state
+    problem, removals = None, tiers.ram.removals
+    with parts.serving(), _holding(parts, prompt, start), ExitStack() as stack:
         items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
         uses = [item.use for item in items]
         known = [item.use for item in items if item.is_stored]
-        new = [item.use for item in items if not item.is_stored]
-        stamps = parts.touch(uses)
+        new = [item.use.record for item in items if not item.is_stored]
+        # What is computed again after an eviction has shown that it is reused.
+        is_back = any(record.kind == Kind.BLOCK and record.key in parts.ghosts for record in new)
+        worth = Worth.REUSED if is_back else Worth.ONCE
+        last_uses = parts.recency.touch(uses, worth)
+        if defers_state:
+            stack.enter_context(_written_back(parts, uses, key))
         if known:
-            parts.note_use(known)
-            tiers.ram.requeue(stamps if tiers.ssd else ())  # The SSD may have evicted or refused some of them.
-        writing = Writing(tiers, parts.worker, parts.behind, [use.record for use in new], stamps)
+            parts.recency.note_use(known, worth)
+        # The SSD may have evicted or refused some of them, or an automatic save may have deferred them.
+        owed = [use.record for use in known if (tiers.ssd if use.record.kind <= Kind.BLOCK else not defers_state)]
+        tiers.ram.requeue(record.key for record in owed)
+        yield pb.Wanted(
+            parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
+        )
+        if not leased:  # A stream may have waited long for its turn, and must not count as old.
+            last_uses = parts.recency.touch(uses, worth)
+        writing = Writing(tiers, parts.worker, parts.behind, new, last_uses, defers_state)
         try:
-            yield pb.Wanted(parts=[use.part() for use in new if use.record.size], leased=leased)
             with closing(writing.steps(one_by_one=not leased)) as steps:
                 yield from steps
         except Incomplete as error:
             problem, free = str(error), tiers.ram.free
         finally:
             writing.close(free)
-    parts.note_use(uses)
+    parts.recency.note_use(uses, worth)
     parts.activity.note_put(writing.received_bytes, sum(map(_used_bytes, known)))
-    if problem:
-        stored = Prompt(tiers.tree(), chain, start.tokens)
-        length = stored.matched if start.rows_only else stored.longest(1, length)
-    elif parts.shared and not start.rows_only:
-        parts.shared.offer(key)
+    if problem or tiers.ram.removals != removals:
+        length = _what_is_stored(parts, prompt, start.rows_only)
+        if length < prompt.length and prompt.length >= start.layout.min_length:
+            problem = problem or "part of it was evicted while it was being stored"
+        elif not problem:
+            length = prompt.length
+    if not (problem or start.rows_only):
+        parts.tidying.note_checkpoint(key)
+        parts.worker.wake()
+        if not defers_state:
+            parts.upload(key)
     yield pb.PutResult(length=length, sent_bytes=writing.received_bytes, problem=problem)

@@ -11,6 +11,7 @@ from kvstore.engine.steps import Loan, Transfer, Waiting
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.interfaces import PayloadReader
 from kvstore.format.records import Record
+from kvstore.format.worth import LastUse
 from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.entries import Entry
 from kvstore.ram.room import Claim
@@ -57,13 +58,13 @@ class Reading:
         self,
         tiers: LocalTiers,
         records: Sequence[Record],
-        stamps: dict[bytes, int],
+        uses: dict[bytes, LastUse],
         loaders: Executor,
         remote: Discovery | None,
         hurry: Callable[[], None],
     ) -> None:
         self._tiers, self._ram, self._loaders, self._remote, self._hurry = tiers, tiers.ram, loaders, remote, hurry
-        self._stamps, self._since = stamps, min(stamps.values(), default=0)
+        self._uses, self._since = uses, min((use.stamp for use in uses.values()), default=0)
         self._todo = deque(records)
         self._ahead: deque[_Item] = deque()
         self._lent: list[_Item] = []
@@ -163,7 +164,7 @@ class Reading:
         if not item.load.result():
             raise Interrupted(record, is_late=False)
         admit = self._tiers.admit_new if item.source is self._remote else self._tiers.admit_loaded
-        item.entry = admit(record, item.slot, self._stamps[record.key])
+        item.entry = admit(record, item.slot, self._uses[record.key])
         if item.entry:
             item.slot = item.entry.slot
             if not item.entry.record.describes_same_payload(record):

@@ -3,34 +3,73 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.clock import Clock
+from kvstore.format.records import Kind
 from kvstore.format.totals import ChangedChains
+from kvstore.format.worth import NEVER_USED, LastUse, Worth
+from kvstore.matching.prompt import Use
 
 _SAVE_SECONDS = 5.0
 _MAX_PENDING = 20_000
 
 
 class Recency:
-    """`_lock` guards the two tables. Only the worker's thread saves them."""
+    """`_lock` guards the three tables. Only the worker's thread saves them."""
 
     def __init__(self, tiers: LocalTiers, clock: Clock, changed_chains: ChangedChains) -> None:
         self._tiers, self._clock, self._changed_chains = tiers, clock, changed_chains
         self._lock = threading.Lock()
-        self._stamps: dict[bytes, int] = {}
+        self._uses: dict[bytes, LastUse] = {}
+        self._spent: set[bytes] = set()
         self._hits: Counter[bytes] = Counter()
         self._saved_at = time.monotonic()
 
-    def note_use(self, keys: Sequence[bytes], hit_on: bytes | None = None) -> None:
-        now = self._clock.now()
+    def touch(self, uses: Sequence[Use], worth: Worth) -> dict[bytes, LastUse]:
+        """Gives a prompt's records new stamps in RAM. The head gets the latest, so it outlives what depends on it."""
+        stamps = zip(reversed(uses), self._clock.stamps(len(uses)), strict=True)
+        last_uses = {use.record.key: LastUse(stamp, worth) for use, stamp in stamps}
+        self._tiers.ram.touch(last_uses)
+        return last_uses
+
+    def note_use(self, uses: Sequence[Use], worth: Worth) -> None:
+        """For the index, which infers the last use of a block from its children's."""
+        rows = [use.record.key for use in uses if use.record.kind <= Kind.BLOCK]
+        keys = [*rows[-1:], *(use.record.key for use in uses if use.record.kind > Kind.BLOCK)]
+        self._note(keys, LastUse(self._clock.now(), worth))
+
+    def _note(self, keys: Collection[bytes], use: LastUse) -> None:
         with self._lock:
-            if self._tiers.ssd and len(self._stamps) < _MAX_PENDING:
-                self._stamps.update(dict.fromkeys(keys, now))
-            if hit_on and (hit_on in self._hits or len(self._hits) < _MAX_PENDING):
-                self._hits[hit_on] += 1
-        self._changed_chains.add([hit_on] if hit_on else [])
+            self._spent.difference_update(keys)
+            if self._tiers.ssd and len(self._uses) < _MAX_PENDING:
+                self._uses |= {key: use.joined(self._uses.get(key, NEVER_USED)) for key in keys}
+
+    def note_reuse(self, uses: Sequence[Use], state_keys: Collection[bytes]) -> None:
+        """Raises the worth of a prompt, and of more state along it. Their stamps stay."""
+        use = LastUse(0, Worth.REUSED)
+        self._tiers.ram.touch(dict.fromkeys([*(each.record.key for each in uses), *state_keys], use))
+        last_block = [each.record.key for each in uses if each.record.kind == Kind.BLOCK][-1:]
+        self._note([*last_block, *state_keys], use)
+
+    def note_spent(self, keys: Collection[bytes]) -> None:
+        self._tiers.ram.mark_spent(keys)
+        with self._lock:
+            if self._tiers.ssd and len(self._spent) < _MAX_PENDING:
+                self._spent.update(keys)
+
+    def is_spent(self, key: bytes) -> bool:
+        entry, ssd = self._tiers.ram.entry(key), self._tiers.ssd
+        if entry:
+            return entry.worth == Worth.SPENT
+        return key in self._spent or (ssd is not None and ssd.last_use(key).worth == Worth.SPENT)
+
+    def note_hit(self, root: bytes) -> None:
+        with self._lock:
+            if root in self._hits or len(self._hits) < _MAX_PENDING:
+                self._hits[root] += 1
+        self._changed_chains.add([root])
 
     def unsaved_hits(self, root: bytes) -> int:
         return self._hits[root]
@@ -41,20 +80,21 @@ class Recency:
 
     def save(self, now: bool = False) -> None:
         ssd, ram = self._tiers.ssd, self._tiers.ram
-        if not (self._stamps and ssd and (now or time.monotonic() > self._saved_at + _SAVE_SECONDS)):
+        if not ((self._uses or self._spent) and ssd and (now or time.monotonic() > self._saved_at + _SAVE_SECONDS)):
             return
         if ssd.needs_rebuild or not ssd.has_room_for_notes():
             return
         with self._lock:
-            stamps, self._stamps = self._stamps, {}
+            uses, self._uses = self._uses, {}
+            spent, self._spent = self._spent, set()
             hits, self._hits = self._hits, Counter()
-        self._saved_at, on_ssd = time.monotonic(), dict[bytes, int]()
-        for key, stamp in stamps.items():
+        self._saved_at, on_ssd = time.monotonic(), dict[bytes, LastUse]()
+        for key, use in uses.items():
             # The use of something that is in RAM alone counts for its nearest ancestor on the SSD.
             while (resident := ram.find(key)) and not ssd.has(key):
                 key = resident.parent
-            on_ssd[key] = max(stamp, on_ssd.get(key, 0))
-        ssd.note_uses(on_ssd, hits)
+            on_ssd[key] = use.joined(on_ssd.get(key, NEVER_USED))
+        ssd.note_uses(on_ssd, spent, hits)
         with self._lock:
             self._hits.update(hits)
         self._changed_chains.add(hits)

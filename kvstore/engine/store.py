@@ -4,10 +4,12 @@ import logging
 import threading
 from collections.abc import Callable, Generator
 from concurrent import futures
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvstore.engine import getting, putting
+from kvstore.engine.claims import Claim
 from kvstore.engine.parts import Parts
 from kvstore.engine.worker import Job
 from kvstore.ram import memory
@@ -81,6 +83,9 @@ class Store:
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         return getting.lookup(self.parts, query)
 
+    def claim(self, request: pb.ClaimRequest) -> AbstractContextManager[Claim]:
+        return self.parts.claims.open(request, self.parts.tiers.tree)
+
     def put(
         self, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]
     ) -> Generator[putting.PutStep, None, None]:
@@ -98,23 +103,36 @@ class Store:
 
     def flush_to_ssd(self, stall_seconds: float = _STALL_SECONDS) -> str | None:
         """The answer comes from the state of the records, so it is the same however often it is asked."""
-        parts, mark = self.parts, self.ram.mark()
+        parts, worker = self.parts, self.parts.worker
 
         def retry() -> None:
-            parts.worker.look_after_disk(now=True)
+            worker.look_after_disk(now=True)
             parts.behind.retry(now=True)
 
-        if not (
-            self._await(parts.worker.errand(retry), stall_seconds)
-            and self._await(parts.worker.errand(lambda: parts.recency.save(now=True), after_writes=True), stall_seconds)
-        ):
-            return f"the disk has made no progress in {stall_seconds:.0f} seconds"
+        def write_back() -> None:
+            try:
+                for _ in range(parts.tidying.backlog):  # So that nothing is written that has been superseded.
+                    worker.do_chores()
+            finally:
+                parts.back.write_all()
+
+        def finish() -> None:
+            while worker.do_chores() and parts.quotas.by_id:
+                pass
+            parts.recency.save(now=True)
+
+        for stage in (retry, write_back, finish):
+            mark = self.ram.mark()
+            if not self._await(worker.errand(stage, after_writes=stage is not retry), stall_seconds):
+                return f"the disk has made no progress in {stall_seconds:.0f} seconds"
         if parts.disk.is_off:
             return "there is no SSD tier"
         if parts.disk.problem:
             return parts.disk.problem
         if owed := self.ram.count_owed(mark):
             return parts.behind.problem or f"{owed} records are in RAM alone, since the SSD has no room for them"
+        if parts.roles.owed:
+            return "the SSD has not taken the note that makes a checkpoint permanent"
         return None
 
     def _await(self, errand: "futures.Future[None]", stall_seconds: float) -> bool:
@@ -130,10 +148,9 @@ class Store:
         """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
         parts = self.parts
         parts.worker.end_jobs()
-        lost = None
-        if not parts.disk.is_off:
-            problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
-            lost = problem if self.ram.count_owed(self.ram.mark()) else None
+        problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
+        parts.back.write_all()  # The flush may not have got so far.
+        lost = problem if not parts.disk.is_off and (self.ram.has_unwritten() or parts.roles.owed) else None
         if parts.shared:
             not_uploaded = parts.shared.flush()
             parts.shared.close()
@@ -144,8 +161,8 @@ class Store:
         self._stopping.set()
         self._ticker.join()
         parts.loaders.shutdown(cancel_futures=True)
-        if parts.worker.stop(_STALL_SECONDS) and (ssd := parts.tiers.ssd):
-            ssd.close(is_unused=True)
+        if parts.worker.stop(_STALL_SECONDS):
+            parts.disk.close()
         return lost
 
     # ---- Budgets ----
@@ -173,6 +190,8 @@ class Store:
 
     def resize(self, budget_bytes: int | None, disk_budget_bytes: int | None) -> pb.ResizeResponse:
         _check_disk_budget(disk_budget_bytes)
+        if disk_budget_bytes == 0:
+            self.parts.disk.check_present()
         if budget_bytes is not None:
             self._set_budget(_affordable(budget_bytes))
         self.parts.worker.submit(self._fit_disk(disk_budget_bytes)).result()
@@ -194,4 +213,5 @@ class Store:
         self.ram.fit()
         if parts.pins.expire(self.pin_limit_bytes):
             parts.worker.errand(parts.pins.save)
+        parts.back.write_idle()
         parts.ledger.refresh()

@@ -1,15 +1,23 @@
-"""What a new record makes redundant. It is removed only once that record is safe."""
+"""What a new record makes redundant. What is durable is removed only once its successor is."""
 
+import itertools
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
+from kvstore.engine.recency import Recency
 from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.write_back import WriteBack
 from kvstore.format.records import Chain, Kind, Record
+from kvstore.matching.prompt import prompt_of
+from kvstore.matching.tree import RememberedTier, Tree
 from kvstore.ram.arena import Slot, byte_range
-from kvstore.retention.holds import Holds
+from kvstore.ram.entries import State
+from kvstore.retention import rules
+from kvstore.retention.holds import Hold, Holds
 from kvstore.retention.pins import Pins
-from kvstore.retention.pruning import outgrown_records
+from kvstore.retention.pruning import Line
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -49,21 +57,99 @@ def _superseded(tiers: LocalTiers, block: Record) -> list[Record]:
 
 
 class Tidying:
-    """For the worker's thread."""
+    """For the worker's thread, but for `note_checkpoint`."""
 
-    def __init__(self, tiers: LocalTiers, pins: Pins, holds: Holds) -> None:
-        self._tiers, self._pins, self._holds = tiers, pins, holds
+    def __init__(self, tiers: LocalTiers, pins: Pins, holds: Holds, back: WriteBack, recency: Recency) -> None:
+        self._tiers, self._pins, self._holds, self._back, self._recency = tiers, pins, holds, back, recency
+        self._new_checkpoints: deque[tuple[bytes, int]] = deque()
+        self._ready: dict[bytes, None] = {}
 
-    def _made_redundant(self, record: Record) -> list[Record]:
-        if record.kind == Kind.BLOCK:
-            return _superseded(self._tiers, record)
-        if record.kind == Kind.CHECKPOINT and record.checkpoint().role == pb.Checkpoint.REPLY:
-            return outgrown_records(self._tiers.tree(), record)
-        return []
+    def _remove(self, records: Sequence[Record], puts: Sequence[Hold]) -> None:
+        with self._holds.removing([record for record in records if record.key not in self._pins], puts) as unheld:
+            for record in unheld:
+                self._back.release(record.key)
+            if unheld:
+                self._tiers.remove(unheld)
 
-    def after(self, stored: Sequence[Record]) -> None:
+    def after_writing(self, stored: Sequence[Record]) -> None:
         for record in stored:
-            redundant = [each for each in self._made_redundant(record) if each.key not in self._pins]
-            with self._holds.removing({each.key for each in redundant}) as may_go:
-                if redundant and may_go:
-                    self._tiers.remove(redundant)
+            if record.kind == Kind.BLOCK:
+                with self._holds.watching() as puts:
+                    self._remove(_superseded(self._tiers, record), puts)
+            elif record.kind == Kind.CHECKPOINT and rules.is_automatic(record.checkpoint().role):
+                self.note_checkpoint(record.key)  # A crash would no longer fall back on the one before it.
+
+    def note_checkpoint(self, key: bytes) -> None:
+        """At the end of a put."""
+        self._new_checkpoints.append((key, self._tiers.ram.mark()))
+
+    @property
+    def backlog(self) -> int:
+        return len(self._new_checkpoints) + len(self._ready)
+
+    def tidy(self) -> bool:
+        """Looks at one conversation whose new rows have been written. Whether there was one."""
+        new, ram = self._new_checkpoints, self._tiers.ram
+        while new and not ram.has_queued(new[0][1]):
+            self._ready[new.popleft()[0]] = None
+        if not self._ready:
+            return False
+        with self._holds.watching() as puts:
+            tree = Tree(*map(RememberedTier, self._tiers.tree().tiers))
+            # The newest first, since it stands for the earlier ones on its line.
+            if line := self._line_to(tree, self._ready.popitem()[0]):
+                self._tidy(line, puts)
+        return True
+
+    def _tidy(self, line: Line, puts: Sequence[Hold]) -> None:
+        for key in line.records:
+            self._ready.pop(key, None)
+        if rules.has_taken_another_turn(line.points, line.branches):
+            self._recency.note_reuse(line.prompt.uses(line.prompt.length)[0], line.state_keys(rules.tips(line.points)))
+        if line.prompt.chain.geometry.has_state:
+            self._supersede(line)
+            self._mark_spent(line)
+        if line.points[0].role == pb.Checkpoint.REPLY:
+            self._remove(line.outgrown_records(), puts)
+
+    def _is_durable(self, key: bytes) -> bool:
+        entry = self._tiers.ram.entry(key)
+        return entry is None or entry.state in (State.QUEUED, State.WRITTEN)
+
+    def _line_to(self, tree: Tree, key: bytes) -> Line | None:
+        checkpoint = tree.find(key)
+        prompt = prompt_of(tree, checkpoint) if checkpoint else None
+        line = Line(prompt, self._is_durable, self._recency.is_spent) if prompt else None
+        return line if line and key in line.records else None
+
+    def _supersede(self, line: Line) -> None:
+        back, points = self._back, line.points
+        for reply in rules.recently_dropped(points, line.branches):
+            if reply.key in back:
+                back.release(reply.key)
+                self._recency.note_spent([reply.key])
+        recent = rules.recent(points)
+        for index in range(len(rules.tips(points)), len(points)):
+            point = points[index]
+            if back.is_needed(point.key) and rules.is_shared(points, index, line.branches):
+                continue
+            if point in recent and not point.is_durable:
+                back.hold(line.prompt.state_keys(line.records[point.key]), is_needed=False)
+            else:
+                back.release(point.key)
+        if self._tiers.ssd and (due := rules.due(points)):
+            back.write(line.prompt.state_keys(line.records[due.key]))
+
+    def _mark_spent(self, line: Line) -> None:
+        spent = rules.spent(line.points, line.branches)
+        keys = line.state_keys(spent)
+        for later, point in itertools.pairwise(line.points):
+            if point in spent:  # The windows after it may be those of checkpoints that RAM has let go.
+                keys.update(line.prompt.window_keys(point.length, later.length))
+        keys = set(self._back.unheld(keys))
+        for point in rules.replaced_turns(line.points, line.branches):
+            if not self._recency.is_spent(point.key) and (branch := self._line_to(line.prompt.tree, point.key)):
+                keys |= branch.state_keys(branch.points[:1])
+        if keys:
+            others = [point for point in line.points if not (point.is_spent or point in spent)]
+            self._recency.note_spent(keys - line.state_keys(others))

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvstore.format.payload import Bytes, chunk_sizes
 from kvstore.format.records import Kind, Record
+from kvstore.format.worth import LastUse
 from kvstore.matching.tree import Tier, Tree
 from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.entries import Entry, State
@@ -35,28 +36,28 @@ class LocalTiers:
         ssd = self.ssd
         return ssd is not None and ssd.has(key)
 
-    def admit_new(self, record: Record, slot: Slot, stamp: int) -> Entry | None:
-        """Makes a filled slot visible, queues it for the SSD, and leases it.
+    def admit_new(self, record: Record, slot: Slot, use: LastUse, state: State = State.QUEUED) -> Entry | None:
+        """Makes a filled slot visible, and leases it.
 
         None if its parent has been evicted. The slot is then still the caller's.
         """
-        record = dataclasses.replace(record, created=stamp)
-        entry = self.ram.insert(record, slot, State.QUEUED, stamp, None)
+        record = dataclasses.replace(record, created=use.stamp)
+        entry = self.ram.insert(record, slot, state, use, None)
         while entry is None:
             removals = self.ram.ssd_removals
             if not self._ssd_has(record.parent):
                 return None
-            entry = self.ram.insert(record, slot, State.QUEUED, stamp, removals)
+            entry = self.ram.insert(record, slot, state, use, removals)
         return entry
 
-    def admit_loaded(self, record: Record, slot: Slot, stamp: int) -> Entry | None:
+    def admit_loaded(self, record: Record, slot: Slot, use: LastUse) -> Entry | None:
         """Likewise for a payload that came from the SSD. None if that has evicted it since."""
         while True:
             removals, ssd = self.ram.ssd_removals, self.ssd
             stored = ssd.find(record.key) if ssd else None
             if stored is None or stored.lost or not stored.describes_same_payload(record):
                 return None
-            if entry := self.ram.insert(stored, slot, State.WRITTEN, stamp, removals):
+            if entry := self.ram.insert(stored, slot, State.WRITTEN, use, removals):
                 return entry
 
     @contextmanager
@@ -103,7 +104,9 @@ class LocalTiers:
         ssd = self.ssd
         self.ram.left_the_ssd([], State.REFUSED)  # A record that is being admitted must ask again.
         lacking = [e.record for e in self.ram.entries() if not (ssd and ssd.has_whole(e.record.key))]
-        self.ram.left_the_ssd([record.key for record in lacking if self.ram.entry(record.key)], State.REFUSED)
+        self.ram.left_the_ssd(
+            [record.key for record in lacking if self.ram.entry(record.key)], State.REFUSED, may_return=ssd is None
+        )
         parents = {record.parent for record in lacking if record.kind != Kind.ROOT}
         self.ram.drop([key for key in parents if not (self.ram.entry(key) or self._ssd_has(key))])
         if ssd:

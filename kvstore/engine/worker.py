@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 Job = Generator[None, None, T]
 """Long work. It yields between slices, and must expect the store to have changed when it goes on."""
+
+Chore = Callable[[], bool]
+"""Does one slice of some standing work, and says whether there was any."""
 
 _TICK_SECONDS = 0.25
 _REPAIR_PAUSE_SECONDS = 2.0
@@ -39,13 +42,16 @@ def as_job(errand: Callable[[], T]) -> Job[T]:
 
 
 class Worker:
-    """Each round runs the errands, writes one batch, and runs one slice of a repair or else of the first job.
+    """Each round runs the errands, writes one batch, and runs one slice of each chore and of a repair or a job.
 
     An *errand* is short, and a *job* long, so no job holds up a write or a flush. Only a rebuild of the index has
     the thread to itself. `_changed` guards the two queues; no other lock is taken under it.
     """
 
-    def __init__(self, tiers: LocalTiers, disk: Disk, behind: WriteBehind, recency: Recency) -> None:
+    def __init__(
+        self, tiers: LocalTiers, disk: Disk, behind: WriteBehind, recency: Recency, chores: Sequence[Chore]
+    ) -> None:
+        self._chores = chores
         self._tiers, self._disk, self._behind, self._recency = tiers, disk, behind, recency
         self._changed = threading.Condition()
         self._errands: deque[_Task] = deque()
@@ -133,9 +139,10 @@ class Worker:
         did_errands = self._run_errands()
         self._behind.retry()
         will_write = self._behind.is_due(is_awaited=bool(self._errands))
-        self._recency.save(now=will_write)  # What a write evicts depends on it.
+        self._recency.save()
         if will_write:
             self._behind.write_batch()
+        did_chores = self.do_chores()
         if self._repair and not self._takes_no_jobs:
             self._repair_slice()
             return True
@@ -143,7 +150,15 @@ class Worker:
         if has_job and not self._start_repair():
             self._recency.save(now=True)
             self._slice(self._jobs, self._jobs[0])
-        return did_errands or will_write or has_job
+        return did_errands or will_write or did_chores or has_job
+
+    def do_chores(self) -> bool:
+        """For the worker's thread. One slice of each; whether there may be more."""
+        ssd = self._tiers.ssd
+        if ssd and ssd.needs_rebuild:
+            return False
+        done = [chore() for chore in self._chores]
+        return any(done)
 
     def look_after_disk(self, now: bool = False) -> None:
         """For the worker's thread."""
@@ -183,7 +198,8 @@ class Worker:
     def _run_errands(self) -> bool:
         with self._changed:
             waiting = list(self._errands)
-        ready = [task for task in waiting if not self._tiers.ram.has_queued(task.after_mark)]
+        settled = self._tiers.ram.settled_mark()  # Read once, so that errands keep their order.
+        ready = [task for task in waiting if task.after_mark <= settled]
         for task in ready:
             self._slice(self._errands, task)
         return bool(ready)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from kvstore.engine.tidying import Tidying
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Kind, Record
+from kvstore.format.worth import LastUse
 from kvstore.ram.arena import chunks
 from kvstore.ram.entries import Entry, State
 from kvstore.ssd.files import ToWrite
@@ -31,6 +32,8 @@ class WriteBehind:
         self._tiers, self._ram, self._tidying = tiers, tiers.ram, tidying
         self.problem: str | None = None
         """Why the SSD takes no writes."""
+        self._blocked_bytes = 1
+        """The last write that met an obstacle. The problem lasts until one of that size could be made."""
         self._retry_at = 0.0
         self._empty_at = time.monotonic()
         self.transfers = 0
@@ -58,8 +61,12 @@ class WriteBehind:
     def retry(self, now: bool = False) -> None:
         """Queues again what was refused: `now`, or if a problem has lasted a while and may be over."""
         ssd = self._tiers.ssd
-        if ssd and (now or (self.problem and time.monotonic() >= self._retry_at)):
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
+        if not (ssd and (now or (self.problem and time.monotonic() >= self._retry_at))):
+            return
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        if not self._ram.has_unwritten():
+            self._blocked_bytes = 1
+        if now or not ssd.obstacle(self._blocked_bytes):
             self._ram.requeue()
             if not self._ram.usage().queued_records:
                 self._set_problem(self.problem and ssd.obstacle(1))
@@ -87,12 +94,13 @@ class WriteBehind:
             if not stays_queued:
                 self._ram.set_state([entry for entry in batch if entry.state == State.QUEUED], State.REFUSED)
             self._ram.release(batch)
-        self._tidying.after([entry.record for entry in stored if entry.state != State.REMOVED])
+        self._tidying.after_writing([entry.record for entry in stored if entry.state != State.REMOVED])
 
     def _write(self, ssd: SsdTier, batch: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that the SSD took."""
-        obstacle = ssd.obstacle(sum(entry.record.size for entry in batch))
-        if obstacle or ssd.needs_rebuild:
+        num_bytes = sum(entry.record.size for entry in batch)
+        if (obstacle := ssd.obstacle(num_bytes)) or ssd.needs_rebuild:
+            self._blocked_bytes = max(num_bytes, 1)
             self._set_problem(obstacle or "the index needs a repair")
             return []
         fresh: dict[bytes, Entry] = {}
@@ -104,10 +112,12 @@ class WriteBehind:
             elif record.kind == Kind.ROOT or record.parent in fresh or ssd.has(record.parent):
                 fresh[record.key] = entry
         entries = list(fresh.values())
-        if entries and not ssd.write([ToWrite(each.record, chunks(each.slot), each.used_at) for each in entries]):
+        if entries and not ssd.write(
+            [ToWrite(each.record, chunks(each.slot), LastUse(each.used_at, each.worth)) for each in entries]
+        ):
             entries = []
         self._ram.set_state(entries, State.WRITTEN)
-        self._set_problem(None)
+        self._set_problem(self.problem and ssd.obstacle(self._blocked_bytes))
         return entries
 
     def begin_spill(self, ssd: SsdTier, record: Record, stamp: int) -> Spill:
@@ -121,11 +131,11 @@ class WriteBehind:
             raise KVStoreError("the SSD has no room for it")
         return spill
 
-    def end_spill(self, ssd: SsdTier, spill: Spill, placed: Placed | None) -> bool:
+    def end_spill(self, ssd: SsdTier, spill: Spill, placed: Placed | None, use: LastUse) -> bool:
         if ssd is not self._tiers.ssd:
             spill.discard()
             return False
-        is_stored = ssd.end_spill(spill, placed, spill.record.created)
+        is_stored = ssd.end_spill(spill, placed, use)
         if is_stored:
-            self._tidying.after([spill.record])
+            self._tidying.after_writing([spill.record])
         return is_stored

@@ -12,8 +12,10 @@ from kvstore.engine.steps import Loan, Transfer, Waiting
 from kvstore.engine.tiers import LocalTiers
 from kvstore.engine.worker import Worker
 from kvstore.engine.write_behind import WriteBehind
-from kvstore.format.records import Record
+from kvstore.format.records import Kind, Record
+from kvstore.format.worth import LastUse
 from kvstore.ram.arena import Slot
+from kvstore.ram.entries import State
 from kvstore.ram.room import Claim
 from kvstore.ssd.tier import SsdTier
 from kvstore.ssd.volume import Placed, Spill
@@ -41,10 +43,12 @@ class Writing:
         worker: Worker,
         behind: WriteBehind,
         records: Sequence[Record],
-        stamps: dict[bytes, int],
+        uses: dict[bytes, LastUse],
+        defers_state: bool,
     ) -> None:
         self._tiers, self._ram, self._worker, self._behind = tiers, tiers.ram, worker, behind
-        self._stamps, self._since = stamps, min(stamps.values())
+        self._uses, self._since = uses, min(use.stamp for use in uses.values())
+        self._defers_state = defers_state
         self._todo = deque(records)
         self._reserved: deque[tuple[Record, Slot]] = deque()
         self._next_part = 0
@@ -67,6 +71,9 @@ class Writing:
                 yield Transfer([Loan(part, 0, slot) for part, slot in enumerate(slots, self._next_part)])
             self._next_part += len(slots)
             self._publish()
+
+    def _state_of(self, record: Record) -> State:
+        return State.DEFERRED if self._defers_state and record.kind > Kind.BLOCK else State.QUEUED
 
     def _claim(self, record: Record) -> Claim:
         return Claim(record.size, self._since, will_be_queued=True)
@@ -91,7 +98,7 @@ class Writing:
     def _publish(self) -> None:
         while self._reserved:
             record, slot = self._reserved[0]
-            entry = self._tiers.admit_new(record, slot, self._stamps[record.key])
+            entry = self._tiers.admit_new(record, slot, self._uses[record.key], self._state_of(record))
             if entry is None:
                 raise Incomplete("its beginning was evicted while it was being stored")
             self._reserved.popleft()
@@ -111,7 +118,7 @@ class Writing:
             raise Incomplete(_BEHIND)
 
     def _spill(self, record: Record) -> Generator[Transfer | Waiting, None, None]:
-        ssd, stamp = self._tiers.ssd, self._stamps[record.key]
+        ssd, stamp = self._tiers.ssd, self._uses[record.key].stamp
         if ssd is None or not record.size:
             raise Incomplete("it does not fit the RAM budget")
         record = dataclasses.replace(record, created=stamp)
@@ -132,7 +139,10 @@ class Writing:
 
     def _end_spill(self, ssd: SsdTier, begun: "Future[Spill]", placed: Placed | None) -> bool:
         """Errands run in order, so `begun` is done."""
-        return not begun.exception() and self._behind.end_spill(ssd, begun.result(), placed)
+        if begun.exception():
+            return False
+        spill = begun.result()
+        return self._behind.end_spill(ssd, spill, placed, self._uses[spill.record.key])
 
     def _fill(self, spill: Spill) -> Generator[Transfer | Waiting, None, Placed]:
         lane = yield from steps.await_lane(self._ram)

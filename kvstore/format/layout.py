@@ -125,6 +125,11 @@ class Geometry:
         _at_most(size, limits.MAX_RECORD_BYTES, "bytes of state")
         return size
 
+    @property
+    def has_state(self) -> bool:
+        """Whether a hit needs more than the rows of track 0: windows, or recurrent state."""
+        return bool(self.stateful or self.windows)
+
     def window_rows(self, track: int, length: int, checkpoint: pb.Checkpoint | None) -> list[tuple[int, int]]:
         """The ranges of rows that a cache of `length` tokens holds on a window's track."""
         size, keep = self.windows[track]

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvstore.format.layout import Geometry, check_model, check_tokens
-from kvstore.format.records import Chain, Kind, scope_key
+from kvstore.format.records import CELL_BYTES, Chain, Kind, cell_of, scope_key
+from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.prompt import Prompt, Use
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage
+from kvstore.wire.limits import BLOCK_TOKENS
 
 
 def chains_of(tree: Tree, model: pb.Model) -> Iterator[Chain]:
@@ -77,8 +79,8 @@ class Plan:
 class Search:
     """One question, put to every chain of its model."""
 
-    def __init__(self, tree: Tree, question: Question) -> None:
-        self._tree, self._question = tree, question
+    def __init__(self, tree: Tree, question: Question, ghosts: Ghosts | None = None) -> None:
+        self._tree, self._question, self._ghosts = tree, question, ghosts or Ghosts()
         chains = list(chains_of(tree, question.model))
         self._others = [chain for chain in chains if not question.admits(chain)]
         self._prompts = [Prompt(tree, chain, question.tokens) for chain in chains if question.admits(chain)]
@@ -111,12 +113,14 @@ class Search:
 
     def _explain(self) -> "tuple[pb.Reason.Kind, str]":
         length, matched, question = self.length, self.matched, self._question
-        if not self._prompts and not self._others:
-            return pb.Reason.NOTHING_STORED, "nothing is stored for this model"
         if length == question.max_length > 0:
             return pb.Reason.HIT, f"restored all {length} tokens that were asked for"
         if any((prompt.damaged_at or 0) > length for prompt in self._prompts):
             return pb.Reason.DAMAGED, f"what was stored past token {length} is damaged"
+        if self._was_evicted():
+            return pb.Reason.EVICTED, f"what was stored past token {length} was evicted to make room"
+        if not self._prompts and not self._others:
+            return pb.Reason.NOTHING_STORED, "nothing is stored for this model"
         for chain in self._others:
             if not length and (not self._prompts or Prompt(self._tree, chain, question.tokens).matched > matched):
                 if chain.settings == question.model.settings:
@@ -132,6 +136,24 @@ class Search:
             return pb.Reason.DIVERGED, f"diverged at token {matched} from what is stored"
         return pb.Reason.NEW_TOKENS, f"the stored prompt ends at token {matched}; the rest is new"
 
+    def _was_evicted(self) -> bool:
+        """Whether the hit would have been longer, but for an eviction."""
+        ghosts, question = self._ghosts, self._question
+        rows = (Kind.BLOCK, Kind.CHECKPOINT)
+        if not self._prompts:
+            roots = ghosts.roots(scope_key(question.model))
+            return any(ghosts.reach(root, 0, question.tokens[:CELL_BYTES], rows) for root in roots)
+        for prompt in self._prompts:
+            cell, reach = len(prompt.blocks), min(prompt.matched, question.max_length)
+            evicted_to = ghosts.reach(prompt.anchor(cell), cell * BLOCK_TOKENS, prompt.cell_tokens(cell), rows)
+            if min(evicted_to, question.max_length) > self.matched:
+                return True
+            for cell in range(self.length // BLOCK_TOKENS, cell_of(reach) + 1):
+                tokens = prompt.cell_tokens(cell, min(reach, (cell + 1) * BLOCK_TOKENS))
+                if ghosts.reach(prompt.anchor(cell), cell * BLOCK_TOKENS, tokens, [Kind.CHECKPOINT]) > self.length:
+                    return True
+        return False
+
     def _explain_shortfall(self, furthest: Prompt, reach: int) -> "tuple[pb.Reason.Kind, str]":
         length, matched, geometry = self.length, self.matched, furthest.chain.geometry
         if reach < (start := geometry.layout.min_length):
@@ -141,7 +163,7 @@ class Search:
             )
         if self._question.min_length > 1:
             detail = "the length that was asked for cannot be restored"
-        elif not (geometry.stateful or geometry.windows):
+        elif not geometry.has_state:
             detail = f"a hit cannot end inside the image that starts at {length}"
         elif length:
             detail = f"the last checkpoint is at {length}"

@@ -54,13 +54,18 @@ class Prompt:
         self._windows: dict[tuple[int, int], list[Use]] = {}
         self.damaged_at: int | None = None
         """The furthest position whose record was met and could not be used."""
-        self.blocks: list[Record] = []
+
+    @functools.cached_property
+    def blocks(self) -> list[Record]:
         """The stored full blocks that the prompt begins with."""
-        while len(self.blocks) < self.length // BLOCK_TOKENS:
-            block = tree.find(self.anchor(len(self.blocks) + 1))
-            if block is None:
-                break
-            self.blocks.append(block)
+        blocks: list[Record] = []
+        while len(blocks) < self.length // BLOCK_TOKENS and (block := self.tree.find(self.anchor(len(blocks) + 1))):
+            blocks.append(block)
+        return blocks
+
+    def begins_with(self, blocks: list[Record]) -> None:
+        """Spares it the search for its full blocks."""
+        self.blocks, self._anchors = blocks, [self.chain.root.key, *(block.key for block in blocks)]
 
     def cell_tokens(self, cell: int, end: int | None = None) -> bytes:
         stop = (cell + 1) * CELL_BYTES if end is None else end * TOKEN_BYTES
@@ -146,6 +151,16 @@ class Prompt:
             record for _, record, _, _ in self._window_cover(checkpoint.end, checkpoint.checkpoint())
         )
 
+    def window_keys(self, start: int, end: int) -> list[bytes]:
+        """The stored window rows between two positions."""
+        covers = (self._cover(track, start, end) for track in self.chain.geometry.windows)
+        return [record.key for cover in covers for record, _, _ in cover if record]
+
+    def state_keys(self, checkpoint: Record) -> list[bytes]:
+        """The stored window rows that a checkpoint along the prompt needs, and last its own key."""
+        cover = self._window_cover(checkpoint.end, checkpoint.checkpoint())
+        return [*(record.key for _, record, _, _ in cover if record), checkpoint.key]
+
     def checkpoints(self, start: int, end: int) -> Iterator[Record]:
         """Those that end in (start, end], last first."""
         for cell in range(cell_of(end), start // BLOCK_TOKENS - 1, -1):
@@ -168,7 +183,7 @@ class Prompt:
         inner = slice(max(start, 1), min(end + 1, self.length))
         in_image = (ids[inner] < 0) & (ids[inner] == ids[inner.start - 1 : inner.stop - 1])
         possible[inner.start - start : inner.stop - start] &= ~in_image
-        if not (geometry.stateful or geometry.windows) or not possible.any():
+        if not geometry.has_state or not possible.any():
             return possible
         last = min(end, self._rows[1])
         served = np.zeros_like(possible) if geometry.stateful else self._windows_present(lengths, last)
@@ -253,4 +268,9 @@ class Prompt:
 def prompt_of(tree: Tree, record: Record) -> Prompt | None:
     """The prompt that ends where the record does; None if part of it is gone."""
     line = tree.lineage(record)
-    return Prompt(tree, Chain.of(line[0]), b"".join(r.tokens for r in line)) if line else None
+    if line is None:
+        return None
+    prompt = Prompt(tree, Chain.of(line[0]), b"".join(each.tokens for each in line))
+    if record.is_anchor or prompt.length % BLOCK_TOKENS:
+        prompt.begins_with([each for each in line[1:] if each.is_anchor])
+    return prompt

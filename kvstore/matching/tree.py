@@ -1,5 +1,6 @@
 """The tiers seen as one tree of records, and the searches in it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -154,3 +155,16 @@ class Tree:
                 if count > best_count or (best and count == best_count and block.created < best.created):
                     best, best_count = block, count
         return best, best_count
+
+
+class RememberedTier:
+    """Asks a tier each question once. For one piece of work that searches the same places many times."""
+
+    def __init__(self, tier: Tier) -> None:
+        self._find, self._neighbour = functools.cache(tier.find), functools.cache(tier.neighbour)
+
+    def find(self, key: bytes) -> Record | None:
+        return self._find(key)
+
+    def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        return self._neighbour(path, reverse)

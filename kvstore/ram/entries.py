@@ -9,6 +9,7 @@ from sortedcontainers import SortedDict
 
 from kvstore.format.records import ID_BYTES, PARENT_PREFIX_BYTES, Kind, Record
 from kvstore.format.totals import ChangedChains, Totals
+from kvstore.format.worth import Worth
 from kvstore.ram.arena import Slot
 
 ENTRY_OVERHEAD_BYTES = 1800
@@ -19,7 +20,8 @@ class State(Enum):
     QUEUED = "waiting to be written"
     REFUSED = "the SSD has not taken it"
     WRITTEN = "also on the SSD"
-    SPARE = "the SSD had it, and has evicted it"
+    DEFERRED = "to be written before it leaves RAM, unless it is superseded first"
+    SPARE = "in RAM alone, and nobody counts on it"
     REMOVED = "gone, but for its leases"
 
     @property
@@ -37,6 +39,11 @@ class Entry:
     slot: Slot
     used_at: int
     state: State = State.SPARE
+    worth: Worth = Worth.ONCE
+    is_recent_state: bool = False
+    """Of a running conversation. Rows can be read again from the SSD, and this cannot, so it is evicted last."""
+    was_written: bool = False
+    """To a drive that has gone away since."""
     leases: int = 0
     place_in_order: int = 0
     """Names its item in the eviction order; 0 while it has none."""
@@ -62,7 +69,7 @@ class Entries:
         self.owed: OrderedDict[Entry, int] = OrderedDict()
         self.queued: OrderedDict[Entry, int] = OrderedDict()
         self.last_number = 0
-        self.queued_bytes = self.overhead_bytes = 0
+        self.queued_bytes = self.overhead_bytes = self.recent_state_bytes = 0
 
     def add(self, entry: Entry, state: State) -> None:
         record = entry.record
@@ -79,6 +86,7 @@ class Entries:
     def remove(self, entry: Entry) -> None:
         record = entry.record
         self.set_state(entry, State.REMOVED)
+        self.set_recent(entry, False)
         del self.by_key[record.key], self.paths[entry.path]
         self.blocks_by_id.pop(record.key[:ID_BYTES], None)
         self.overhead_bytes -= entry.overhead_bytes
@@ -90,6 +98,11 @@ class Entries:
         chain = self.chains[entry.record.root]
         chain.used_at = max(chain.used_at, entry.used_at)
         self._changed.add([entry.record.root])
+
+    def set_recent(self, entry: Entry, is_recent: bool) -> None:
+        if is_recent != entry.is_recent_state:
+            self.recent_state_bytes += entry.record.size if is_recent else -entry.record.size
+            entry.is_recent_state, entry.place_in_order = is_recent, 0
 
     def set_state(self, entry: Entry, state: State) -> None:
         before, record = entry.state, entry.record
@@ -105,6 +118,7 @@ class Entries:
             del self.queued[entry]
             self.queued_bytes -= record.size
         if state == State.QUEUED:
+            self.set_recent(entry, False)
             self.queued[entry] = self.last_number
             self.queued_bytes += record.size
         if before != State.WRITTEN:

@@ -4,50 +4,73 @@ import heapq
 import itertools
 from collections.abc import Callable, Mapping
 
+from kvstore.format.worth import Probation, Worth
 from kvstore.ram.entries import Entry
 
 _SLACK_ITEMS = 1024
 
+_Item = tuple[int, int, bytes]
+"""An entry's stamp, place and key."""
+
 
 class EvictionOrder:
-    """A heap by last use, kept up lazily.
+    """Heaps by last use, kept up lazily: one for each worth, and one for recent state.
 
     A use only changes the entry's stamp; its item is put right when it comes to the top. An entry that cannot
-    be evicted leaves the heap when it is met, and is offered again when that changes. So no search passes
+    be evicted leaves its heap when it is met, and is offered again when that changes. So no search passes
     over the same leased, queued or pinned entry twice.
     """
 
     def __init__(self, entries: Mapping[bytes, Entry], is_evictable: Callable[[Entry], bool]) -> None:
         self._entries, self._is_evictable = entries, is_evictable
-        self._heap: list[tuple[int, int, bytes]] = []
+        self._heaps: dict[Worth, list[_Item]] = {worth: [] for worth in Worth}
+        self._recent_state: list[_Item] = []
         self._places = itertools.count(1)
+        self.probation = Probation()
 
     def offer(self, entry: Entry) -> None:
         if entry.place_in_order:
             return
         entry.place_in_order = next(self._places)
-        heapq.heappush(self._heap, (entry.used_at, entry.place_in_order, entry.record.key))
-        if len(self._heap) > 2 * len(self._entries) + _SLACK_ITEMS:
-            self._heap = [item for item in self._heap if self._entry_of(item)]
-            heapq.heapify(self._heap)
+        heap = self._recent_state if entry.is_recent_state else self._heaps[entry.worth]
+        heapq.heappush(heap, (entry.used_at, entry.place_in_order, entry.record.key))
+        if len(heap) > 2 * len(self._entries) + _SLACK_ITEMS:
+            heap[:] = filter(self._entry_of, heap)
+            heapq.heapify(heap)
 
-    def _entry_of(self, item: tuple[int, int, bytes]) -> Entry | None:
-        """None if the entry has been removed."""
+    def set_worth(self, entry: Entry, worth: Worth) -> None:
+        if worth != entry.worth:
+            entry.worth, entry.place_in_order = worth, 0
+        self.offer(entry)
+
+    def _entry_of(self, item: _Item) -> Entry | None:
+        """None if the entry has been removed, or has moved to another heap."""
         _, place, key = item
         entry = self._entries.get(key)
         return entry if entry and entry.place_in_order == place else None
 
-    def oldest(self) -> Entry | None:
-        while self._heap:
-            stamp, place, key = self._heap[0]
-            entry = self._entry_of(self._heap[0])
+    def _oldest_in(self, heap: list[_Item]) -> Entry | None:
+        while heap:
+            stamp, place, key = heap[0]
+            entry = self._entry_of(heap[0])
             if entry is None:
-                heapq.heappop(self._heap)
+                heapq.heappop(heap)
             elif not self._is_evictable(entry):
-                heapq.heappop(self._heap)
+                heapq.heappop(heap)
                 entry.place_in_order = 0
             elif stamp != entry.used_at:
-                heapq.heapreplace(self._heap, (entry.used_at, place, key))
+                heapq.heapreplace(heap, (entry.used_at, place, key))
             else:
                 return entry
         return None
+
+    def first(self, may_go: Callable[[Entry], bool], has_too_much_state: bool) -> Entry | None:
+        firsts = {worth: self._oldest_in(heap) for worth, heap in self._heaps.items()}
+        oldest = {worth: entry for worth, entry in firsts.items() if entry and may_go(entry)}
+        if Worth.SPENT not in oldest and (has_too_much_state or not oldest):
+            state = self._oldest_in(self._recent_state)
+            if state and may_go(state):
+                return state
+        if not oldest:
+            return None
+        return oldest[self.probation.first_to_go({worth: entry.used_at for worth, entry in oldest.items()})]

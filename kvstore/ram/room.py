@@ -1,11 +1,14 @@
 """The RAM tier's budget: who gets a slot, and what is evicted for it. The tier's lock guards it."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Record
+from kvstore.format.worth import PROBATION_SHARE, Worth
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.arena import Arena, Slot
 from kvstore.ram.entries import ENTRY_OVERHEAD_BYTES, Entries, Entry, State
 from kvstore.ram.lru import EvictionOrder
@@ -14,6 +17,7 @@ from kvstore.wire.limits import CHUNK_BYTES, MIB
 # Bookkeeping up to this much comes out of the daemon's fixed allowance; the rest, out of the budget.
 _FREE_OVERHEAD_BYTES = 16 * MIB
 _FREE_QUEUED_RECORDS = 1000
+_SHARE_FOR_RECENT_STATE = 0.5
 
 
 @dataclass(eq=False)
@@ -27,14 +31,14 @@ class Claim:
 
 
 class Room:
-    def __init__(self, entries: Entries, pinned: Pinned, budget_bytes: int) -> None:
-        self._entries, self._pinned = entries, pinned
+    def __init__(self, entries: Entries, pinned: Pinned, ghosts: Ghosts, budget_bytes: int) -> None:
+        self._entries, self._pinned, self._ghosts = entries, pinned, ghosts
         self.arena = Arena()
         self.budget_bytes = budget_bytes
         self.held_back_bytes = 0
         """Of the budget, for memory that is used outside the tier."""
         self.pressure_cap_bytes: int | None = None
-        self.evictions = 0
+        self.evictions = self.drops = 0
         self.busy_bytes = 0
         """In slots that are reserved or leased."""
         self.waiting: deque[Claim] = deque()
@@ -70,8 +74,8 @@ class Room:
             if entries.queued_bytes + bookkeeping + claim.size > self._write_limit_bytes():
                 return None
         while (slot := self.allocate(claim.size)) is None:
-            victim = self.victim()
-            if victim is None or not self._may_evict(victim, claim):
+            victim = self.victim(claim.since)
+            if victim is None or self._should_wait(claim, victim):
                 return None
             self.evict(victim)
         self.busy_bytes += claim.size
@@ -87,13 +91,17 @@ class Room:
         is_behind_another = bool(self.waiting) and self.waiting[0] is not claim
         return could_fit and bool(self._entries.queued or self.busy_bytes or is_behind_another)
 
-    def _may_evict(self, victim: Entry, claim: Claim) -> bool:
-        if victim.used_at >= claim.since and victim.state != State.WRITTEN:
-            return False  # It may be the claim's own prompt, whose later records would go with it.
-        # A put waits for an older queued record to be written, sooner than evict what was used since.
-        # Otherwise a flood of puts would push out every prompt that is in use.
+    def _should_wait(self, claim: Claim, victim: Entry) -> bool:
+        """For a queued record to be written and go in the victim's place.
+
+        Otherwise a flood of puts would push out every prompt that is in use.
+        """
         first_queued = next(iter(self._entries.queued), None)
-        return not (claim.will_be_queued and first_queued and first_queued.used_at < min(victim.used_at, claim.since))
+        if not (claim.will_be_queued and first_queued) or victim.worth == Worth.SPENT or victim.state == State.DEFERRED:
+            return False
+        if victim.worth > first_queued.worth and self._entries.queued_bytes > self.limit_bytes * PROBATION_SHARE:
+            return True
+        return first_queued.used_at < min(victim.used_at, claim.since)
 
     # ---- Eviction ----
 
@@ -105,20 +113,29 @@ class Room:
         self._passed_over.add(entry.record.key)
         return entry.state == State.WRITTEN and self.pressure_cap_bytes is not None
 
-    def victim(self) -> Entry | None:
+    def victim(self, since: float = math.inf) -> Entry | None:
+        """None that would be lost, if it was used since that stamp: it may be the head of the claim's own prompt."""
         pin_state = (self._pinned.releases, self.pressure_cap_bytes is not None)
         if pin_state != self._pin_state:
             self._pin_state, passed_over, self._passed_over = pin_state, self._passed_over, set()
             for key in passed_over & self._entries.by_key.keys():
                 self.order.offer(self._entries.by_key[key])
-        return self.order.oldest()
+        return self.order.first(
+            lambda entry: entry.used_at < since or entry.state in (State.WRITTEN, State.DEFERRED),
+            has_too_much_state=self._entries.recent_state_bytes > self.limit_bytes * _SHARE_FOR_RECENT_STATE,
+        )
 
     def evict(self, entry: Entry) -> None:
-        if entry.state == State.WRITTEN:
+        """A deferred entry is only queued, and can go once it is written; unless it is not worth that."""
+        if entry.state == State.DEFERRED and entry.worth != Worth.SPENT:
+            self._entries.set_state(entry, State.QUEUED)
+        elif entry.state == State.WRITTEN:
             self.remove(entry)
             self.evictions += 1
         else:
-            self.evictions += len(self.drop([entry.record.key]))
+            dropped = self.drop([entry.record.key])
+            self._ghosts.add(dropped)
+            self.evictions += len(dropped)
 
     def remove(self, entry: Entry) -> None:
         self._entries.remove(entry)
@@ -128,6 +145,7 @@ class Room:
 
     def drop(self, keys: Iterable[bytes]) -> list[Record]:
         """Removes records that no tier keeps, with all that hangs from them. Returns those that were here."""
+        self.drops += 1
         dropped = []
         pending = list(keys)
         while pending:

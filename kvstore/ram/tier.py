@@ -2,13 +2,15 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Kind, Record, dependency_order
 from kvstore.format.totals import ChangedChains, Totals
+from kvstore.format.worth import LastUse, Worth
+from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.tree import neighbour_in
 from kvstore.ram import memory
 from kvstore.ram.arena import Segment, Slot, chunks
@@ -37,21 +39,26 @@ class Usage(NamedTuple):
 
 
 class RamTier:
-    """Records in shared memory, evicted by last use. No entry is here without its parent in RAM or on the SSD.
+    """Records in shared memory, evicted by worth and last use. Each has its parent here or on the SSD.
 
     `_changed` guards the entries and the room, and is signalled when a claim may have become possible. Nothing is
     read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
     reused or moved.
     """
 
-    def __init__(self, budget_bytes: int, pinned: Pinned, changed_chains: ChangedChains) -> None:
+    def __init__(self, budget_bytes: int, pinned: Pinned, changed_chains: ChangedChains, ghosts: Ghosts) -> None:
         self._changed = threading.Condition(threading.Lock())
         self._entries = Entries(changed_chains)
-        self._room = Room(self._entries, pinned, budget_bytes)
+        self._room = Room(self._entries, pinned, ghosts, budget_bytes)
         self._on_retire: list[Callable[[int], None]] = []
         self.staging = Staging(self._room.arena.new_segment, self._retire_segment)
         self.ssd_removals = 0
         """How often the SSD has reported removals. See `insert`."""
+
+    @property
+    def removals(self) -> int:
+        """It goes up whenever either tier may have lost a record."""
+        return self.ssd_removals + self._room.drops
 
     def on_retire(self, listener: Callable[[int], None]) -> None:
         """The listener gets the number of each segment that clients must unmap."""
@@ -131,7 +138,7 @@ class RamTier:
             self._room.busy_bytes -= sum(span.size for span in slot)
             self._changed.notify_all()
 
-    def insert(self, record: Record, slot: Slot, state: State, stamp: int, vouched_at: int | None) -> Entry | None:
+    def insert(self, record: Record, slot: Slot, state: State, use: LastUse, vouched_at: int | None) -> Entry | None:
         """Takes the slot over, and leases the entry. If the key is here already, that entry is kept.
 
         A WRITTEN record must be on the SSD, and any other must have its parent there or here. The SSD is not asked
@@ -148,8 +155,10 @@ class RamTier:
             if entry:
                 room.arena.free(slot)
             else:
-                entry = Entry(record, record.path, slot, stamp)
+                entry = Entry(record, record.path, slot, use.stamp, worth=use.worth)
                 entries.add(entry, state)
+                entries.set_recent(entry, state == State.DEFERRED)
+                room.order.probation.note_arrival(use.stamp, record.size + entry.overhead_bytes, room.limit_bytes)
             return self._lease(entry)
 
     def _lease(self, entry: Entry) -> Entry:
@@ -176,14 +185,15 @@ class RamTier:
                     self._room.order.offer(entry)
             self._changed.notify_all()
 
-    def touch(self, stamps: dict[bytes, int]) -> None:
-        """Marks the records of one chain as used."""
+    def touch(self, uses: Mapping[bytes, LastUse]) -> None:
+        """Marks the records of one chain as used. It never lowers their worth."""
         with self._changed:
             latest = None
-            for key, stamp in stamps.items():
-                if (entry := self._entries.by_key.get(key)) and stamp > entry.used_at:
-                    entry.used_at = stamp
-                    latest = entry if latest is None or stamp > latest.used_at else latest
+            for key, (stamp, worth) in uses.items():
+                if entry := self._entries.by_key.get(key):
+                    entry.used_at = max(entry.used_at, stamp)
+                    self._room.order.set_worth(entry, max(entry.worth, worth))
+                    latest = entry if latest is None or entry.used_at > latest.used_at else latest
             if latest:
                 self._entries.note_use(latest)
 
@@ -194,15 +204,54 @@ class RamTier:
                 self._entries.overhead_bytes += len(record.info) - len(entry.record.info)
                 entry.record = dataclasses.replace(entry.record, info=record.info)
 
+    # ---- Windows and state that are written back ----
+
+    def _resident(self, keys: Iterable[bytes]) -> list[Entry]:
+        return [entry for key in keys if (entry := self._entries.by_key.get(key))]
+
+    def defer(self, keys: Iterable[bytes], is_needed: bool) -> None:
+        """Says of those that are in RAM alone whether they must be written before they leave."""
+        with self._changed:
+            for entry in self._resident(keys):
+                if entry.state in (State.SPARE, State.DEFERRED):
+                    self._set_state(entry, State.DEFERRED if is_needed else State.SPARE)
+
+    def requeue_deferred(self, keys: Iterable[bytes]) -> None:
+        with self._changed:
+            for entry in self._resident(keys):
+                if entry.state == State.DEFERRED:
+                    self._set_state(entry, State.QUEUED)
+
+    def set_recent(self, keys: Iterable[bytes], is_recent: bool) -> None:
+        with self._changed:
+            for entry in self._resident(keys):
+                self._entries.set_recent(entry, is_recent and entry.state in (State.SPARE, State.DEFERRED))
+                self._room.order.offer(entry)
+
+    def mark_spent(self, keys: Iterable[bytes]) -> None:
+        with self._changed:
+            for entry in self._resident(keys):
+                self._entries.set_recent(entry, False)
+                self._room.order.set_worth(entry, Worth.SPENT)
+
     # ---- The queue for the SSD ----
 
     def mark(self) -> int:
         """Stands for all that is owed or queued now."""
         return self._entries.last_number
 
-    def has_queued(self, mark: int) -> bool:
+    def settled_mark(self) -> int:
+        """The latest mark by which nothing is still queued."""
         with self._changed:
-            return next(iter(self._entries.queued.values()), mark + 1) <= mark
+            return next(iter(self._entries.queued.values()), self._entries.last_number + 1) - 1
+
+    def has_queued(self, mark: int) -> bool:
+        return self.settled_mark() < mark
+
+    def has_unwritten(self) -> bool:
+        """Whether anything is owed that no SSD ever had. The rest is on a drive that is away."""
+        with self._changed:
+            return not all(entry.was_written for entry in self._entries.owed)
 
     def count_owed(self, mark: int) -> int:
         with self._changed:
@@ -236,7 +285,7 @@ class RamTier:
         with self._changed:
             by_key = self._entries.by_key
             chosen = self._entries.owed if keys is None else (by_key[key] for key in keys if key in by_key)
-            lacking = [entry for entry in chosen if entry.state in (State.REFUSED, State.SPARE)]
+            lacking = [entry for entry in chosen if entry.state in (State.REFUSED, State.DEFERRED, State.SPARE)]
             for entry in sorted(lacking, key=lambda entry: dependency_order(entry.record)):
                 line = [entry]
                 while (parent := by_key.get(line[-1].record.parent)) and parent.state in (State.REFUSED, State.SPARE):
@@ -244,7 +293,7 @@ class RamTier:
                 for each in reversed(line):
                     self._set_state(each, State.QUEUED)
 
-    def left_the_ssd(self, keys: Iterable[bytes], state: State) -> None:
+    def left_the_ssd(self, keys: Iterable[bytes], state: State, may_return: bool = False) -> None:
         """Copies that are here take that state. What hangs from any other of the records goes too."""
         with self._changed:
             self.ssd_removals += 1
@@ -253,6 +302,7 @@ class RamTier:
                 if entry is None:
                     self._room.drop([key])
                 elif entry.state == State.WRITTEN:
+                    entry.was_written = may_return
                     self._set_state(entry, state)
             self._changed.notify_all()
 
@@ -357,6 +407,8 @@ class RamTier:
                 problems.append("the RAM index disagrees with its entries")
             if sum(entry.record.size for entry in entries) > self._room.arena.used_bytes:
                 problems.append("RAM entries hold more than is allocated")
+            if sum(entry.record.size for entry in entries if entry.is_recent_state) != self._entries.recent_state_bytes:
+                problems.append("the sum of recent state disagrees with the entries")
             if {entry for entry in entries if entry.state.is_owed} != self._entries.owed.keys():
                 problems.append("the list of what is not durable disagrees with the entries")
             return problems

@@ -1,38 +1,70 @@
-"""Keeps thinning away from a checkpoint while a put is making it permanent."""
+"""Keeps thinning and the eviction of one prompt away from the records that a put counts on."""
 
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from kvstore.format.records import Kind, Record, cell_of
+from kvstore.matching.prompt import Prompt
+
+
+class Hold:
+    """All that a put of some tokens may find stored. It is worked out without a look at the tree."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        cell = cell_of(prompt.length)
+        self._parent, self._tail = prompt.anchor(cell), prompt.cell_tokens(cell)
+        self._keys = {*map(prompt.anchor, range(cell + 1)), prompt.checkpoint_key(prompt.length)}
+
+    def covers(self, record: Record) -> bool:
+        if record.kind == Kind.WINDOW:
+            return record.parent in self._keys
+        is_last_block = record.kind == Kind.BLOCK and record.parent == self._parent
+        return record.key in self._keys or (is_last_block and record.tokens.startswith(self._tail))
 
 
 class Holds:
-    """A put takes a hold before it looks at the tree. So it finds the checkpoint either gone, or safe."""
+    """A put takes its hold before it looks at the tree, so it finds each record either gone or safe.
+
+    A removal `watches` from before it chooses its records, and spares those of every put that has run since.
+    `_changed` guards the three lists, and no other lock is taken under it.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._held: Counter[bytes] = Counter()
-        self._being_removed: Collection[bytes] = ()
+        self._running: set[Hold] = set()
+        self._watches: dict[object, list[Hold]] = {}
+        self._being_removed: Sequence[Record] = ()
 
-    def take(self, key: bytes) -> None:
+    def take(self, hold: Hold) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: key not in self._being_removed)
-            self._held[key] += 1
+            self._changed.wait_for(lambda: not any(map(hold.covers, self._being_removed)))
+            self._running.add(hold)
+            for seen in self._watches.values():
+                seen.append(hold)
 
-    def release(self, key: bytes) -> None:
+    def release(self, hold: Hold) -> None:
         with self._changed:
-            self._held[key] -= 1
-            if not self._held[key]:
-                del self._held[key]
+            self._running.discard(hold)
 
     @contextmanager
-    def removing(self, keys: Collection[bytes]) -> Iterator[bool]:
-        """Yields whether all of them may go. For the worker's thread, which also releases holds on stored records."""
+    def watching(self) -> Iterator[list[Hold]]:
+        watch = object()
         with self._changed:
-            may_go = not any(key in self._held for key in keys)
-            self._being_removed = keys if may_go else ()
+            self._watches[watch] = seen = list(self._running)
         try:
-            yield may_go
+            yield seen
+        finally:
+            with self._changed:
+                del self._watches[watch]
+
+    @contextmanager
+    def removing(self, records: Sequence[Record], seen: Sequence[Hold]) -> Iterator[list[Record]]:
+        """Yields those that may go. For the worker's thread."""
+        with self._changed:
+            self._being_removed = unheld = [each for each in records if not any(hold.covers(each) for hold in seen)]
+        try:
+            yield unheld
         finally:
             with self._changed:
                 self._being_removed = ()

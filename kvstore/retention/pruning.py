@@ -1,18 +1,36 @@
 """Applies the rules to the tree: which records go with one prompt, and which a conversation has outgrown."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 from kvstore.format.records import Kind, Record, cell_of, common_tokens
 from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.matching.tree import Tree
 from kvstore.retention import rules
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 
-def _points(records: Iterable[Record]) -> Iterator[rules.Point]:
-    checkpoints = (record for record in records if record.kind == Kind.CHECKPOINT)
-    return (rules.Point(each.end, each.checkpoint().role, each.created, each.key) for each in checkpoints)
+def _point(checkpoint: Record) -> rules.Point:
+    return rules.Point(checkpoint.end, checkpoint.checkpoint().role, checkpoint.created, checkpoint.key)
+
+
+def _branch(prompt: Prompt, fork: int, child: Record) -> rules.Branch:
+    dead_ends: list[rules.Point] = []
+
+    def points() -> Iterator[rules.Point]:
+        parents = set()
+        for record in prompt.tree.descendants(child):
+            if record.kind == Kind.CHECKPOINT:
+                yield _point(record)
+            elif record.kind == Kind.BLOCK and prompt.chain.geometry.has_state and record.key not in parents:
+                dead_ends.append(rules.Point(record.end, pb.Checkpoint.REPLY, record.created, record.key))
+            if record.kind == Kind.BLOCK:
+                parents.add(record.parent)
+
+    return rules.Branch(fork, points(), dead_ends)
 
 
 def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
@@ -27,21 +45,22 @@ def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
             for child in prompt.tree.sharing(prompt.anchor(cell), kind, shared, but_not):
                 fork = first + common_tokens(child.tokens, tokens)
                 if fork < child.end and fork <= end:
-                    yield rules.Branch(fork, _points(prompt.tree.descendants(child)))
+                    yield _branch(prompt, fork, child)
 
 
 class _Removal:
     """Records that are to go, children first, and the tree as it will be without them."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+    def __init__(self, tree: Tree, made_by: float = math.inf) -> None:
+        """Rows that were made after that stamp stay, since their checkpoint may be on its way."""
+        self._tree, self._made_by = tree, made_by
         self.gone: dict[bytes, Record] = {}
 
     def add_checkpoints(self, points: Iterable[rules.Point]) -> None:
-        checkpoints = [record for point in points if (record := self._tree.find(point.key))]
-        self.gone |= {checkpoint.key: checkpoint for checkpoint in checkpoints}
-        for checkpoint in checkpoints:
-            if prompt := prompt_of(self._tree, checkpoint):
+        ends = [record for point in points if (record := self._tree.find(point.key))]
+        self.gone |= {record.key: record for record in ends if record.kind == Kind.CHECKPOINT}
+        for record in ends:
+            if prompt := prompt_of(self._tree, record):
                 self.add_unneeded_rows(prompt)
 
     def _any_left(self, records: Iterable[Record], but: bytes = b"") -> bool:
@@ -51,7 +70,7 @@ class _Removal:
         return self._any_left(self._tree.sharing(parent, Kind.BLOCK, tokens), but)
 
     def _is_needed(self, block: Record) -> bool:
-        if self._any_left(self._tree.children(block.key)):
+        if block.created > self._made_by or self._any_left(self._tree.children(block.key)):
             return True
         checkpoints = self._tree.along(block.parent, block.tokens, Kind.CHECKPOINT)
         left = (checkpoint for checkpoint in checkpoints if checkpoint.key not in self.gone)
@@ -81,21 +100,47 @@ class _Removal:
                     self.gone[run.key] = run
 
 
+def _dead_ends(prompt: Prompt) -> Iterator[rules.Point]:
+    """The replies whose checkpoints were never written, back to where another conversation leaves the prompt."""
+    for start in range(prompt.matched // BLOCK_TOKENS * BLOCK_TOKENS, -1, -BLOCK_TOKENS):
+        for branch in _branches(prompt, start, start + BLOCK_TOKENS - 1):
+            roles = (point.role for point in branch.points)
+            if (role := next(roles, None)) is None:
+                yield from branch.dead_ends
+            elif any(each != pb.Checkpoint.REPLY for each in itertools.chain([role], roles)):
+                return
+
+
 def own_records(prompt: Prompt) -> list[Record]:
     """What evicting the prompt removes, children first: all that no other stored prompt needs."""
-    line = list(_points(prompt.checkpoints(0, prompt.matched)))
+    line = [_point(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
     removal = _Removal(prompt.tree)
     removal.add_checkpoints(rules.owned(line, prompt.length, prompt.matched, functools.partial(_branches, prompt)))
+    if prompt.chain.geometry.has_state:
+        removal.add_checkpoints(_dead_ends(prompt))
     removal.add_unneeded_rows(prompt)
     return list(removal.gone.values())
 
 
-def outgrown_records(tree: Tree, newest: Record) -> list[Record]:
-    """What a new automatic checkpoint makes dispensable, children first."""
-    prompt = prompt_of(tree, newest)
-    if prompt is None:
-        return []
-    line = list(_points(prompt.checkpoints(0, prompt.length)))
-    removal = _Removal(tree)
-    removal.add_checkpoints(rules.outgrown(line, functools.partial(_branches, prompt)))
-    return list(removal.gone.values())
+class Line:
+    """The checkpoints along a prompt, latest first, in the form that the rules take."""
+
+    def __init__(self, prompt: Prompt, is_durable: Callable[[bytes], bool], is_spent: Callable[[bytes], bool]) -> None:
+        self.prompt = prompt
+        self.records = {checkpoint.key: checkpoint for checkpoint in prompt.checkpoints(0, prompt.length)}
+        self.points = [
+            _point(checkpoint)._replace(is_durable=is_durable(key), is_spent=is_spent(key))
+            for key, checkpoint in self.records.items()
+        ]
+        self.branches = functools.partial(_branches, prompt)
+
+    def state_keys(self, points: Iterable[rules.Point]) -> set[bytes]:
+        return {key for point in points for key in self.prompt.state_keys(self.records[point.key])}
+
+    def outgrown_records(self) -> list[Record]:
+        """What its newest checkpoint makes dispensable, children first."""
+        removal = _Removal(
+            self.prompt.tree, made_by=min(point.created for point in self.points[: rules.RECENT_CHECKPOINTS])
+        )
+        removal.add_checkpoints(rules.outgrown(self.points, self.branches))
+        return list(removal.gone.values())

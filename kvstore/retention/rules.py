@@ -1,15 +1,20 @@
-"""Which checkpoints a conversation has outgrown. These functions see only numbers, and touch nothing.
+"""Which of a conversation's checkpoints to write, and which it has outgrown. The functions here are pure.
 
 A conversation's *line* is the checkpoints along its tokens, latest first. A *branch* is whatever leaves those
 tokens at one position, its *fork*: a reply that the next turn dropped, or another conversation.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvstore.v1 import kvstore_pb2 as pb
 
-_RECENT_CHECKPOINTS = 3
+UNSAVED_TOKENS = 16_000
+"""A conversation's state is written once it has gone this far past the last that was."""
+RECENT_CHECKPOINTS = 4  # One turn's: at its last message, near its end, at its opener, and after its reply.
+_REWRITTEN_TOKENS = 512
+_LONG_TOKENS = 8192
 _REPLY_SPREAD_TOKENS = 256  # A reply that was cancelled has a few checkpoints near its end.
 
 
@@ -20,12 +25,17 @@ class Point(NamedTuple):
     role: pb.Checkpoint.Role
     created: int
     key: bytes = b""
+    is_durable: bool = True
+    """It is on the SSD, or on its way there."""
+    is_spent: bool = False
 
 
 class Branch(NamedTuple):
     fork: int
     points: Iterable[Point]
     """It is read once, and no further than is needed."""
+    dead_ends: Sequence[Point] = ()
+    """Once no points were found: the ends of rows that nothing can be restored from, since their state is gone."""
 
 
 Branches = Callable[[int, int], Iterable[Branch]]
@@ -33,12 +43,16 @@ Branches = Callable[[int, int], Iterable[Branch]]
 
 
 def is_automatic(role: pb.Checkpoint.Role) -> bool:
-    return role in (pb.Checkpoint.TURN, pb.Checkpoint.REPLY)
+    return role == pb.Checkpoint.REPLY or _is_turn(role)
+
+
+def _is_turn(role: pb.Checkpoint.Role) -> bool:
+    return role in (pb.Checkpoint.TURN, pb.Checkpoint.USER)
 
 
 def role_after_put(stored: pb.Checkpoint.Role, put: pb.Checkpoint.Role) -> pb.Checkpoint.Role:
     """A put at a length that has a checkpoint keeps that one's state. But what was asked for is never thinned."""
-    if put == pb.Checkpoint.PUT or (is_automatic(stored) and not is_automatic(put)):
+    if put == pb.Checkpoint.PUT or (is_automatic(stored) and put in (pb.Checkpoint.BRANCH, pb.Checkpoint.USER)):
         return put
     return stored
 
@@ -55,11 +69,11 @@ def _as_dropped_reply(line: Sequence[Point], branch: Branch) -> list[Point] | No
         if point.role != pb.Checkpoint.REPLY or abs(point.length - points[0].length) > _REPLY_SPREAD_TOKENS:
             return None
     if not points:
-        return []
+        return list(branch.dead_ends)
     for earlier in (point for point in line if point.length <= branch.fork):
         if earlier.role == pb.Checkpoint.REPLY:
             return None
-        if earlier.role == pb.Checkpoint.TURN and earlier.created < min(point.created for point in points):
+        if _is_turn(earlier.role) and earlier.created < min(point.created for point in points):
             return points
     return None
 
@@ -75,20 +89,133 @@ def dropped_replies(line: Sequence[Point], branches: Iterable[Branch]) -> list[P
     return replies
 
 
+def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | None:
+    """The branch's checkpoints, if it looks like a turn whose last lines this conversation has rewritten.
+
+    It may yet be another conversation. So it is never thinned, but its state is the first to be evicted.
+    """
+    asked_for = (point for point in line if not is_automatic(point.role))
+    if not _LONG_TOKENS <= branch.fork <= line[0].length - _REWRITTEN_TOKENS or any(
+        0 <= branch.fork - point.length <= _REWRITTEN_TOKENS for point in asked_for
+    ):
+        return None
+    points = []
+    for point in branch.points:
+        points.append(point)
+        is_near = point.role == pb.Checkpoint.REPLY or (
+            _is_turn(point.role) and point.length - branch.fork <= _REWRITTEN_TOKENS
+        )
+        if not is_near or point.created > line[0].created or len(points) > RECENT_CHECKPOINTS:
+            return None
+    return points
+
+
+def _replaced_turns(line: Sequence[Point], branches: Iterable[Branch]) -> list[Point] | None:
+    """The checkpoints of those that are not dropped replies; None if any may be another conversation."""
+    turns = []
+    for branch in branches:
+        first, second = (branch._replace(points=points) for points in itertools.tee(branch.points))
+        points = _as_replaced_turn(line, second) if _as_dropped_reply(line, first) is None else []
+        if points is None:
+            return None
+        turns += points
+    return turns
+
+
+def replaced_turns(line: Sequence[Point], branches: Branches) -> Iterator[Point]:
+    """Those that the latest turns have replaced."""
+    for later, point in itertools.pairwise(line[: 2 * RECENT_CHECKPOINTS]):
+        yield from _replaced_turns(line, branches(point.length, later.length - 1)) or ()
+
+
+def is_shared(line: Sequence[Point], index: int, branches: Branches) -> bool:
+    """Whether another conversation starts from that checkpoint, which is not the first of the line."""
+    later, point = line[index - 1 : index + 1]
+    if point.created > later.created:
+        return True  # Another prompt put it here, and the rest of that prompt may still be on its way.
+    return _replaced_turns(line, branches(point.length, later.length - 1)) is None
+
+
+def tips(line: Sequence[Point]) -> Sequence[Point]:
+    """Where the next turn will start: the latest checkpoint in a prompt, and the reply's after it."""
+    return line[: next((index + 1 for index, point in enumerate(line) if point.role != pb.Checkpoint.REPLY), None)]
+
+
+def _last_user_turn(line: Sequence[Point]) -> list[Point]:
+    """Templates drop a tool loop's reasoning once the user speaks again, and the prompt then parts here."""
+    return [point for point in line if point.role == pb.Checkpoint.USER][:1]
+
+
+def recent(line: Sequence[Point]) -> list[Point]:
+    """Where the next turn may start, if it changes the end of this one."""
+    return [*line[:RECENT_CHECKPOINTS], *_last_user_turn(line)]
+
+
+def _fallbacks(line: Sequence[Point]) -> Sequence[Point]:
+    """Where the conversation would go on after a crash."""
+    return tips([point for point in line if point.is_durable])
+
+
+def due(line: Sequence[Point]) -> Point | None:
+    """The checkpoint to write now, so that a crash costs a bounded number of tokens."""
+    # The next turn may drop the reply, so a turn's checkpoint is the better one if it is near enough.
+    near = [point for point in tips(line) if line[0].length - point.length < UNSAVED_TOKENS // 2]
+    durable = next((point.length for point in line if point.is_durable), 0)
+    return near[-1] if line[0].length - durable >= UNSAVED_TOKENS else None
+
+
+def spent(line: Sequence[Point], branches: Branches) -> list[Point]:
+    """The checkpoints that no prompt is expected to start from any more, and that are not yet marked so."""
+    # Where RAM has let the others go, one on the SSD may be among the latest and yet far behind.
+    near = [
+        point for point in recent(line) if not point.is_durable or line[0].length - point.length < 2 * _REWRITTEN_TOKENS
+    ]
+    kept = {*near, *tips(line), *_last_user_turn(line), *_fallbacks(line)}
+    return [
+        point
+        for index, point in enumerate(line)
+        if is_automatic(point.role) and not (point.is_spent or point in kept or is_shared(line, index, branches))
+    ]
+
+
+def recently_dropped(line: Sequence[Point], branches: Branches) -> Iterator[Point]:
+    """The replies that the latest turns have left out of the history."""
+    for later, point in itertools.pairwise(line[: 2 * RECENT_CHECKPOINTS]):
+        yield from dropped_replies(line, branches(point.length, later.length - 1)) or ()
+
+
+def has_taken_another_turn(line: Sequence[Point], branches: Branches) -> bool:
+    """Whether the line goes on from a reply or a put that no other conversation goes on from."""
+    for later, point in itertools.pairwise(line):
+        replies = dropped_replies(line, branches(point.length, later.length - 1))
+        if replies is None or point.role == pb.Checkpoint.BRANCH:
+            return False
+        is_past_the_turn = later.role != pb.Checkpoint.REPLY
+        if is_past_the_turn and (replies or not _is_turn(point.role)):
+            return True
+    return False
+
+
 def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
     """What the first of the line makes dispensable. The spacing of the rest grows with the distance from it.
 
-    A checkpoint stays if it is among the latest, was asked for, or is where another conversation starts from.
+    A checkpoint stays if it is recent, was asked for, or is where another conversation starts from. One that is
+    durable gives way only to others that are.
     """
     thinned: list[Point] = []
-    for index in range(_RECENT_CHECKPOINTS, len(line) - 1):
-        later, point, earlier = line[index - 1 : index + 2]
+    kept = {*recent(line), *_fallbacks(line)}
+    for index in range(RECENT_CHECKPOINTS, len(line)):
+        later, point = line[index - 1 : index + 1]
+        earlier = next((each for each in line[index + 1 :] if each.is_durable or not point.is_durable), None)
         # Aligned stretches merge as the distance grows, and each keeps its first checkpoint.
         stretch = 1 << max((line[0].length - point.length).bit_length() - 2, 0)
-        if is_automatic(point.role) and earlier.length // stretch == point.length // stretch:
+        is_crowded = earlier is not None and earlier.length // stretch == point.length // stretch
+        is_thinned = is_crowded and is_automatic(point.role) and point not in kept
+        # Replies go as soon as their turn is not recent. Nothing could tell them for replies once it has left RAM.
+        if is_thinned or index < 2 * RECENT_CHECKPOINTS:
             replies = dropped_replies(line, branches(point.length, later.length - 1))
             if replies is not None:
-                thinned += [point, *replies]
+                thinned += [point, *replies] if is_thinned else replies
     return thinned
 
 

@@ -1,5 +1,6 @@
 """The shared tier, as the rest of the store sees it. It never makes things worse: whatever fails here is a miss."""
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
@@ -28,7 +29,7 @@ class SharedTier:
         self._link, self._local = Link(Bucket(url)), local
         self._searches = ThreadPoolExecutor(8, "kvstore-discover")
         self._notes: Notes | None = None
-        self._evicted = Evicted()
+        self._evicted, self._saving = Evicted(), threading.Lock()
         self._uploads = Uploads(self._link, self._evicted, local)
 
     def attach(self, notes: Notes | None) -> None:
@@ -41,9 +42,13 @@ class SharedTier:
 
     def close(self) -> None:
         self._uploads.stop()
-        if self._notes:
-            with suppress(OSError):
-                self._notes.write_note("uploads", self._uploads.pending())
+        self._save_pending()
+
+    def _save_pending(self) -> None:
+        """So that the next start takes them up."""
+        if notes := self._notes:
+            with self._saving, suppress(OSError):
+                notes.write_note("uploads", self._uploads.pending())
 
     def discover(self, question: Question) -> Discovery | None:
         if self._link.is_resting:
@@ -64,12 +69,14 @@ class SharedTier:
         return found
 
     def offer(self, checkpoint: bytes) -> None:
-        """Uploads that checkpoint, and all that it needs."""
+        """Uploads the prompt that ends with that checkpoint or block."""
         self._uploads.offer(checkpoint)
 
     def flush(self) -> str | None:
         """Why not all that was offered so far is in the bucket; None if it is."""
-        return self._uploads.flush()
+        if problem := self._uploads.flush():
+            self._save_pending()
+        return problem
 
     def paused(self) -> AbstractContextManager[object]:
         """No upload runs meanwhile."""

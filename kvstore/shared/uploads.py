@@ -160,8 +160,7 @@ class Uploads:
         return [record for record, lacks in zip(unsure, answers, strict=True) if lacks]
 
     def _mark(self, folder: str, prompt: Prompt, checkpoint: Record) -> None:
-        geometry = prompt.chain.geometry
-        if geometry.stateful or geometry.windows:
+        if prompt.chain.geometry.has_state:
             self._link.bucket.write_empty(names.mark_path(folder, prompt.anchor, cell_of(prompt.length), checkpoint))
 
     def _lacks(self, folder: str, record: Record) -> bool:

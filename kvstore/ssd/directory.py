@@ -19,7 +19,8 @@ from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|pins|evicted|uploads|reserve)\.kvs(\.new)?")
+_NOTES = ("pins", "quotas", "ghosts", "evicted", "uploads")
+_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_NOTES)})\.kvs(\.new)?")
 _HARMLESS = {".DS_Store", "lost+found"}
 
 
@@ -49,16 +50,17 @@ def _check_drive(path: Path, device: int | None) -> None:
     if holds_store(path):
         return
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
-    is_mount_root = str(nearest) in _MOUNT_ROOTS and nearest != path.parent
     if not nearest.exists():
         is_absent = True  # A link to nothing.
     elif device is not None:
         is_absent = nearest.stat().st_dev != device
     else:
-        in_mount_root = str(nearest.parent) in _MOUNT_ROOTS and nearest != path
-        is_absent = is_mount_root or (in_mount_root and not nearest.is_mount() and not any(nearest.iterdir()))
+        real = path.resolve()
+        root = next((each for each in real.parents if str(each) in _MOUNT_ROOTS), None)
+        below = [each for each in (real, *real.parents) if root and each.is_relative_to(root)]
+        is_absent = bool(below) and not any(each.is_mount() for each in below)
     if is_absent:
-        raise DriveAbsent(f"the drive that holds {path} is not there")
+        raise DriveAbsent(f"the drive that holds {path} is not mounted")
 
 
 def allocated_bytes(path: Path) -> int:
@@ -152,7 +154,7 @@ class Directory:
         return sum(allocated_bytes(path) for path in self.path.glob("*"))
 
     def note_bytes(self) -> int:
-        return sum(allocated_bytes(self.path / f"{name}.kvs") for name in ("pins", "evicted", "uploads"))
+        return sum(allocated_bytes(self.path / f"{name}.kvs") for name in _NOTES)
 
     def read_note(self, name: str) -> Any:
         """A small file's contents; None if it is missing or damaged."""

@@ -18,6 +18,8 @@ from kvstore.format.clock import Clock
 from kvstore.format.payload import Bytes
 from kvstore.format.records import Record
 from kvstore.format.totals import ChangedChains, Totals
+from kvstore.format.worth import NEVER_USED, LastUse
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.index import Edit, Index
@@ -56,13 +58,16 @@ class Wiring:
     clock: Clock
     counters: Counters
     changed_chains: ChangedChains
+    ghosts: Ghosts
     listener: Listener
+    save_uses: Callable[[], None]
+    """Brings the index up to date with the latest uses, on which an eviction depends."""
 
 
 class ToWrite(NamedTuple):
     record: Record
     chunks: Iterable[Bytes]
-    used_at: int
+    use: LastUse
 
 
 class Files:
@@ -246,7 +251,7 @@ class Files:
         self.volumes.pop(volume.number, None)
         volume.drop()
 
-    def commit(self, placed: Sequence[Placed], stamps: dict[bytes, int]) -> None:
+    def commit(self, placed: Sequence[Placed], uses: dict[bytes, LastUse]) -> None:
         """Names in the index what has just been written to volumes."""
         written = sum(item.stored_bytes for item in placed)
         self.wiring.counters.bytes_written += written
@@ -256,26 +261,26 @@ class Files:
             with self.edit() as edit:
                 edit.note_day(self._day, self._bytes_today)
                 for item in batch:
-                    edit.add(item, stamps.get(item.record.key, 0))
+                    edit.add(item, uses.get(item.record.key, NEVER_USED))
         self.sound_index.db.sync()
         self._forget_damage(item.record.key for item in placed)
 
-    def commit_new(self, placed: Sequence[Placed], stamps: dict[bytes, int]) -> None:
-        self.commit(placed, stamps)
+    def commit_new(self, placed: Sequence[Placed], uses: dict[bytes, LastUse]) -> None:
+        self.commit(placed, uses)
         saved = sum(max(item.record.size - item.stored_bytes, 0) for item in placed)
         self.wiring.counters.bytes_saved_by_compression += saved
 
     def write(self, volume: Volume, items: Sequence[ToWrite]) -> None:
         with self.writing_to(volume):
             placed = volume.write((item.record, payload.encode(item.record.key, item.chunks)) for item in items)
-        self.commit_new(placed, {item.record.key: item.used_at for item in items})
+        self.commit_new(placed, {item.record.key: item.use for item in items})
 
     def restate(self, placed: Placed) -> None:
         if volume := self.volumes.get(placed.volume):
             with self.writing_to(volume):
                 volume.restate(placed)
         with self.edit() as edit:
-            edit.add(placed, 0)
+            edit.add(placed)
         self.sound_index.db.sync()
 
     def remove(self, keys: Iterable[bytes]) -> None:

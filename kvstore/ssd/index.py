@@ -1,17 +1,20 @@
-"""The index: where each record lies, what hangs from what, and what was used least recently.
+"""The index: where each record lies, what hangs from what, and what is to be evicted first.
 
-Only records without children stand in the eviction order, and a parent inherits the last use of each
+Only records without children stand in the eviction order, and a parent inherits the last use and worth of each
 child that leaves. So tails go first, and a hit needs to stamp only the tip of its prompt.
 """
 
+import functools
 import struct
-from collections.abc import Container, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
-from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
+from kvstore.format.records import CELL_BYTES, PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
 from kvstore.format.totals import Totals
+from kvstore.format.worth import NEVER_USED, LastUse, Probation, Worth
 from kvstore.ssd.database import Database, Transaction
 from kvstore.ssd.volume import Placed
 from kvstore.wire.errors import Damage
@@ -19,14 +22,41 @@ from kvstore.wire.limits import GIB
 
 _TABLES = ("records", "paths", "uses", "order", "totals")
 _MAP_BYTES = 256 * GIB
-_START = b"\0"
+_RECORDS_PER_SLICE = 1000
+_WORTH_SHIFT = 62
+_WORTH_BITS = {Worth.ONCE: 0, Worth.REUSED: 1, Worth.SPENT: 2}
+_WORTHS = {bits: worth for worth, bits in _WORTH_BITS.items()}
 _STAMP = struct.Struct(">Q")
 _ORDER = struct.Struct(">QIB32s")
 
 
-def _order_key(record: Record, stamp: int) -> bytes:
+def _packed(use: LastUse) -> int:
+    """The worth takes the top two bits, so that each has its own stretch of the eviction order."""
+    return _WORTH_BITS[use.worth] << _WORTH_SHIFT | use.stamp
+
+
+def _unpacked(data: bytes | None) -> LastUse:
+    if data is None:
+        return NEVER_USED
+    bits, stamp = divmod(int.from_bytes(data[:8]), 1 << _WORTH_SHIFT)
+    if bits not in _WORTHS:
+        raise Damage("a record's last use is malformed")
+    return LastUse(stamp, _WORTHS[bits])
+
+
+def _order_key(record: Record, use: LastUse) -> bytes:
     # Of records used together the furthest goes first, and a checkpoint before the rows beside it.
-    return _ORDER.pack(stamp, 0xFFFFFFFF - record.end, Kind.CHECKPOINT - record.kind, record.key)
+    return _ORDER.pack(_packed(use), 0xFFFFFFFF - record.end, Kind.CHECKPOINT - record.kind, record.key)
+
+
+# Each turn of a conversation reads the same records, and unpacking one takes ten times as long as finding it.
+_unpack_small = functools.lru_cache(maxsize=2048)(Placed.unpack)
+
+
+def _placed(key: bytes, sealed: bytes | None) -> Placed | None:
+    if sealed is None:
+        return None
+    return (_unpack_small if len(sealed) < 2 * CELL_BYTES else Placed.unpack)(key, sealed)
 
 
 def _volume_key(number: int) -> bytes:
@@ -38,19 +68,19 @@ class Index:
 
     def __init__(self, path: Path, create: bool, syncs_commits: bool = True) -> None:
         self.db = Database(path, _TABLES, _MAP_BYTES, create, syncs_commits)
-        self.first_unpinned = _START
-        """All that comes before this in the eviction order is pinned, so no search need pass over it again."""
+        self.first_unpinned: dict[Worth, bytes] = {}
+        """Within a worth, all that comes before this is pinned, so no search need pass over it again."""
+        self.forget_pinned()
         self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
 
     def placed(self, key: bytes) -> Placed | None:
-        sealed = self.db.get(self.records, key)
-        return None if sealed is None else Placed.unpack(key, sealed)
+        return _placed(key, self.db.get(self.records, key))
 
     def has(self, key: bytes) -> bool:
         return self.db.get(self.uses, key) is not None
 
-    def stamp(self, key: bytes) -> int:
-        return int.from_bytes((self.db.get(self.uses, key) or b"")[:8])
+    def last_use(self, key: bytes) -> LastUse:
+        return _unpacked(self.db.get(self.uses, key))
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
         with self.db.read() as txn:
@@ -74,7 +104,7 @@ class Index:
         return [Placed.unpack(key, sealed).record for key, sealed in self.db.scan(self.records, prefix)]
 
     def forget_pinned(self) -> None:
-        self.first_unpinned = _START
+        self.first_unpinned = {worth: _STAMP.pack(_packed(LastUse(0, worth))) for worth in Worth}
 
     def volumes(self) -> dict[int, Totals]:
         return {int.from_bytes(key): totals for key, totals in self._totals(b"v")}
@@ -97,31 +127,32 @@ class Index:
             self.forget_pinned()  # What the edit removed is back.
             raise
 
-    def audit(self) -> list[str]:
-        """Compares the tables with each other. Nothing may change the index meanwhile."""
-        problems = set()
+    def audit(self) -> Generator[None, None, list[str]]:
+        """Compares the tables with each other, in slices. It reads one snapshot, so edits may come between them."""
+        problems, volumes, count, leaves = set(), Counter[int](), 0, 0
         self.chains(), self.day()  # They raise if they are damaged.
-        volumes: dict[int, int] = {}
-        count = leaves = 0
-        for key, sealed in self.db.scan(self.records):
-            placed = Placed.unpack(key, sealed)
-            record = placed.record
-            count += 1
-            volumes[placed.volume] = volumes.get(placed.volume, 0) + placed.cost_bytes(self.db.page_bytes)
-            if record.kind != Kind.ROOT and not self.has(record.parent):
-                problems.add("a record has lost its parent")
-            if self.db.get(self.paths, record.path) != key:
-                problems.add("a record cannot be found by its tokens")
-            below = self.neighbour(key[:PARENT_PREFIX_BYTES], reverse=False)
-            is_leaf = not (below and below[0].startswith(key[:PARENT_PREFIX_BYTES]))
-            leaves += is_leaf
-            if is_leaf != (self.db.get(self.order, _order_key(record, self.stamp(key))) is not None):
-                problems.add("the eviction order is wrong")
+        expected = {number: totals.bytes for number, totals in self.volumes().items()}
         with self.db.read() as txn:
+            view = Edit(self, txn)
+            for count, (key, sealed) in enumerate(txn.cursor(self.records), 1):
+                placed = Placed.unpack(key, sealed)
+                record, is_leaf = placed.record, view.first_child(key) is None
+                volumes[placed.volume] += placed.cost_bytes(self.db.page_bytes)
+                leaves += is_leaf
+                if record.kind != Kind.ROOT and txn.get(record.parent, db=self.uses) is None:
+                    problems.add("a record has lost its parent")
+                if txn.get(record.path, db=self.paths) != key:
+                    problems.add("a record cannot be found by its tokens")
+                order_key = _order_key(record, _unpacked(txn.get(key, db=self.uses)))
+                if is_leaf != (txn.get(order_key, db=self.order) is not None):
+                    problems.add("the eviction order is wrong")
+                if count % _RECORDS_PER_SLICE == 0:
+                    yield
+                    self.db.check_size()
             sizes = [txn.stat(table)["entries"] for table in (self.paths, self.uses, self.order)]
         if sizes != [count, count, leaves]:
             problems.add("the index has stray entries")
-        if volumes != {number: totals.bytes for number, totals in self.volumes().items()}:
+        if volumes != expected:
             problems.add("the index's totals are wrong")
         return sorted(problems)
 
@@ -134,11 +165,10 @@ class Edit:
         self._totals: dict[bytes, Totals] = {}
 
     def placed(self, key: bytes) -> Placed | None:
-        sealed = self._txn.get(key, db=self._index.records)
-        return None if sealed is None else Placed.unpack(key, sealed)
+        return _placed(key, self._txn.get(key, db=self._index.records))
 
-    def _stamp(self, key: bytes) -> int:
-        return int.from_bytes(self._txn.get(key, b"", db=self._index.uses)[:8])
+    def _last_use(self, key: bytes) -> LastUse:
+        return _unpacked(self._txn.get(key, db=self._index.uses))
 
     def first_child(self, key: bytes) -> bytes | None:
         cursor = self._txn.cursor(self._index.paths)
@@ -179,7 +209,7 @@ class Edit:
         if not record.lost:
             chain.count_payload(record, sign)
 
-    def add(self, placed: Placed, stamp: int) -> None:
+    def add(self, placed: Placed, use: LastUse = NEVER_USED) -> None:
         """Adds a record or replaces it. Parents and children may come in any order."""
         record, txn, index = placed.record, self._txn, self._index
         previous = self.placed(record.key)
@@ -187,37 +217,43 @@ class Edit:
         self._count(placed, +1)
         if previous:
             self._count(previous, -1)
-            self.touch(record, stamp)
+            self.touch(record, use)
             return
         if not self.first_child(record.parent) and (parent := self.placed(record.parent)):
-            txn.delete(_order_key(parent.record, self._stamp(record.parent)), db=index.order)
+            txn.delete(_order_key(parent.record, self._last_use(record.parent)), db=index.order)
         txn.put(record.path, record.key, db=index.paths)
-        self._enter(record, stamp)
-        self.note_use(record.root, 0, stamp)
+        self._enter(record, use)
+        self.note_use(record.root, 0, use.stamp)
 
-    def _enter(self, record: Record, stamp: int) -> None:
-        self._txn.put(record.key, _STAMP.pack(stamp), db=self._index.uses)
+    def _enter(self, record: Record, use: LastUse) -> None:
+        self._txn.put(record.key, _STAMP.pack(_packed(use)), db=self._index.uses)
         if not self.first_child(record.key):
-            order_key = _order_key(record, stamp)
+            order_key, first_unpinned = _order_key(record, use), self._index.first_unpinned
             self._txn.put(order_key, b"", db=self._index.order)
-            self._index.first_unpinned = min(self._index.first_unpinned, order_key)
+            first_unpinned[use.worth] = min(first_unpinned[use.worth], order_key)
 
-    def touch(self, record: Record, stamp: int) -> None:
-        previous = self._stamp(record.key)
+    def _change_use(self, record: Record, change: Callable[[LastUse], LastUse]) -> None:
+        previous = self._last_use(record.key)
         self._txn.delete(_order_key(record, previous), db=self._index.order)
-        self._enter(record, max(stamp, previous))
+        self._enter(record, change(previous))
+
+    def touch(self, record: Record, use: LastUse) -> None:
+        self._change_use(record, use.joined)
+
+    def mark_spent(self, record: Record) -> None:
+        self._change_use(record, lambda use: use._replace(worth=Worth.SPENT))
 
     def remove(self, placed: Placed) -> None:
         """Removes a record that has no children."""
         record, txn, index = placed.record, self._txn, self._index
-        stamp = self._stamp(record.key)
+        use = self._last_use(record.key)
         txn.delete(record.key, db=index.records)
         txn.delete(record.path, db=index.paths)
         txn.delete(record.key, db=index.uses)
-        txn.delete(_order_key(record, stamp), db=index.order)
+        txn.delete(_order_key(record, use), db=index.order)
         self._count(placed, -1)
         if parent := self.placed(record.parent):
-            self.touch(parent.record, stamp)
+            self.touch(parent.record, use)
 
     def remove_subtree(self, key: bytes) -> Iterator[Placed]:
         """Removes a record and all below it, children first, yielding each."""
@@ -232,20 +268,37 @@ class Edit:
             self.remove(placed)
             yield placed
 
-    def oldest(self, pinned: Container[bytes]) -> Iterator[tuple[int, Placed]]:
-        """Childless records that are not pinned, with their last use, in eviction order. Each may be removed."""
-        index = self._index
-        passed, only_pinned_so_far = index.first_unpinned, True
-        while (cursor := self._txn.cursor(index.order)).set_range(passed):
-            order_key, key = cursor.key(), cursor.key()[-32:]
-            # A parent that is left childless sorts after the child, since it inherits its stamp.
-            passed = order_key + b"\0"
-            if key in pinned:
-                if only_pinned_so_far:
-                    index.first_unpinned = passed
-                continue
-            placed = self.placed(key)
-            if placed is None or order_key != _order_key(placed.record, stamp := self._stamp(key)):
+    def _next_unpinned(self, worth: Worth, start: bytes, pinned: Container[bytes]) -> bytes | None:
+        """The next key of the eviction order within one worth."""
+        index, cursor = self._index, self._txn.cursor(self._index.order)
+        is_first = start <= index.first_unpinned[worth]
+        found = cursor.set_range(max(start, index.first_unpinned[worth]))
+        while found and _unpacked(order_key := cursor.key()).worth == worth:
+            if order_key[-32:] not in pinned:
+                return bytes(order_key)
+            if is_first:
+                index.first_unpinned[worth] = order_key + b"\0"
+            found = cursor.next()
+        return None
+
+    def victims(
+        self, pinned: Container[bytes], probation: Probation, may_go: Callable[[Record], bool], before: int
+    ) -> Iterator[Placed]:
+        """Childless records that were last used before a stamp, in eviction order. The caller removes each."""
+        starts = dict.fromkeys(Worth, b"")
+        while True:
+            firsts = {worth: key for worth in Worth if (key := self._next_unpinned(worth, starts[worth], pinned))}
+            stamps = {worth: stamp for worth, key in firsts.items() if (stamp := _unpacked(key).stamp) < before}
+            if not stamps:
+                return
+            worth = probation.first_to_go(stamps)
+            placed = self.placed(key := firsts[worth][-32:])
+            if placed is None or firsts[worth] != _order_key(placed.record, self._last_use(key)):
                 raise Damage("the eviction order names a record that the index does not have")
-            yield stamp, placed
-            only_pinned_so_far = only_pinned_so_far and self._txn.get(key, db=index.uses) is None
+            if not may_go(placed.record):
+                starts[worth] = firsts[worth] + b"\0"
+                continue
+            yield placed
+            if parent := self.placed(placed.record.parent):  # It may now be childless, and older than some passed.
+                use = self._last_use(parent.record.key)
+                starts[use.worth] = min(starts[use.worth], _order_key(parent.record, use))

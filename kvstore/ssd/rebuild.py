@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kvstore.format.records import Kind
+from kvstore.format.worth import LastUse
 from kvstore.ssd import database
 from kvstore.ssd.index import Index
 from kvstore.ssd.volume import Placed, Volume
@@ -77,11 +78,11 @@ class Rebuild:
             index.db.close()
             database.unlink(draft)
 
-    def _last_use(self, placed: Placed) -> int:
+    def _last_use(self, placed: Placed) -> LastUse:
         with suppress(Damage):
-            if self._old and 0 < (stamp := self._old.stamp(placed.record.key)) <= self._now:
-                return stamp
-        return placed.record.created
+            if self._old and 0 < (use := self._old.last_use(placed.record.key)).stamp <= self._now:
+                return use
+        return LastUse(placed.record.created)
 
     def _copy_volumes(self, index: Index) -> Iterator[None]:
         # A record is in two volumes if a move was cut short. The newer volume has the copy to keep.

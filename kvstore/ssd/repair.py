@@ -66,7 +66,7 @@ def verify_volume(files: Files, volume: Volume) -> Iterator[None]:
         yield
 
 
-def verify_index(files: Files) -> list[str]:
+def verify_index(files: Files) -> Generator[None, None, list[str]]:
     try:
         index = files.sound_index
         index.db.check_size()
@@ -75,7 +75,7 @@ def verify_index(files: Files) -> list[str]:
         except Damage:
             files.index = None  # Not even a rebuild may read it.
             raise
-        problems = index.audit()
+        problems = yield from index.audit()
     except Damage as error:
         problems = [str(error)]
     problems += [f"volume {number} is missing" for number in files.live if number and number not in files.volumes]

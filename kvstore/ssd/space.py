@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Record
 from kvstore.format.totals import Totals
+from kvstore.format.worth import Probation
 from kvstore.ssd import database, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files
@@ -41,6 +42,7 @@ class Space:
         """To spills that are being written."""
         self.reserve = Reserve(files.directory.path)
         self._pin_releases = pinned.releases
+        self._probation = Probation()
 
     # ---- Measures ----
 
@@ -103,12 +105,14 @@ class Space:
 
     def keep_reserve(self) -> None:
         """It lies in the room that `make_room` leaves for a volume's move, and is released for any move."""
-        wanted = min(self._usual_volume_bytes, int(self._all_live_bytes() * _RESERVE_SHARE_OF_LIVE))
-        wanted = min(wanted, self._room_bytes() - self._volume_bytes())
-        held = self.reserve.held_bytes
-        if wanted < _SLACK_BYTES:
+        live, held = self._all_live_bytes(), self.reserve.held_bytes
+        wanted = max(min(self._usual_volume_bytes, int(live * _RESERVE_SHARE_OF_LIVE)), _SLACK_BYTES)
+        # On a full file system it takes back what it gave up for the last delete, and no more.
+        to_be_had = max(self._spare_bytes(), min(self.reserve.released_bytes, self._files.directory.free_bytes()[0]))
+        wanted = min(wanted, self._room_bytes() - self._volume_bytes(), held + to_be_had)
+        if not live or wanted < _SLACK_BYTES // 4:
             self.reserve.release()
-        elif wanted + _SLACK_BYTES // 4 < held or (wanted > held * 1.1 and wanted - held < self._spare_bytes()):
+        elif wanted + _SLACK_BYTES // 4 < held or wanted > held * 1.1:
             self.reserve.hold(wanted)
 
     def make_way_for_deletes(self) -> None:
@@ -117,21 +121,24 @@ class Space:
 
     # ---- Making room ----
 
-    def evict(self, num_bytes: int, before: int, spare: Callable[[Record], bool]) -> list[Record]:
+    def note_arrival(self, stamp: int, num_bytes: int) -> None:
+        self._probation.note_arrival(stamp, num_bytes, int(self.budget_bytes * _FILL))
+
+    def evict(self, num_bytes: int, before: int, may_go: Callable[[Record], bool]) -> list[Record]:
         """Evicts about that much, or one slice, of what was last used before a stamp."""
         files, removed = self._files, list[Placed]()
         if self._pin_releases != self._pinned.releases:
             self._pin_releases = self._pinned.releases
             files.sound_index.forget_pinned()
+        files.wiring.save_uses()
         self.make_way_for_deletes()
         with files.edit() as edit:
-            for stamp, placed in edit.oldest(self._pinned):
-                if num_bytes <= 0 or stamp >= before or len(removed) == _RECORDS_PER_EVICTION:
+            for placed in edit.victims(self._pinned, self._probation, may_go, before):
+                edit.remove(placed)
+                removed.append(placed)
+                num_bytes -= placed.cost_bytes(files.sound_index.db.page_bytes)
+                if num_bytes <= 0 or len(removed) == _RECORDS_PER_EVICTION:
                     break
-                if not spare(placed.record):
-                    edit.remove(placed)
-                    removed.append(placed)
-                    num_bytes -= placed.cost_bytes(files.sound_index.db.page_bytes)
         if removed:
             files.discard(removed)
         return [placed.record for placed in removed]
@@ -157,7 +164,8 @@ class Space:
                 files.needs_rebuild = True
             elif excess <= 0 and emptiest and self._is_worth_moving(emptiest, _WASTE_WORTH_A_MOVE):
                 yield from self._move(emptiest)
-            elif evicted := self.evict(max(excess, 0) + self.batch_bytes // 2, before, lambda r: r.key in own):
+            elif evicted := self.evict(max(excess, 0) + self.batch_bytes // 2, before, lambda r: r.key not in own):
+                files.wiring.ghosts.add(evicted)
                 files.wiring.counters.evictions += len(evicted)
             else:
                 return False
@@ -191,15 +199,16 @@ class Space:
             yield
         self.keep_reserve()
 
-    def volume_for(self, need: int) -> Volume:
-        """The volume that will grow least, among those that have room."""
+    def volume_for(self, need: int, is_state: bool) -> Volume:
+        """The volume that will grow least, among those that have room.
+
+        State lives less long than rows, and has other sizes. Mixed with them it would leave holes that fit nothing.
+        """
         usual = self._usual_volume_bytes
-        fitting = [
-            volume
-            for volume in self._files.volumes.values()
-            if not volume.suspect
-            and volume.moved_bytes is None
-            and self._live_bytes(volume) + need <= usual
-            and volume.disk_bytes <= usual * 1.25
-        ]
-        return max(fitting, key=self._waste_bytes, default=None) or self._files.new_volume()
+        for volume in sorted(self._files.volumes.values(), key=self._waste_bytes, reverse=True):
+            is_usable = not volume.suspect and volume.moved_bytes is None
+            if is_usable and self._live_bytes(volume) + need <= usual and volume.disk_bytes <= usual * 1.25:
+                with self._files.writing_to(volume):
+                    if volume.holds_state() == is_state:
+                        return volume
+        return self._files.new_volume()

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from kvstore.format.interfaces import Notes, PayloadReader, Pinned
 from kvstore.format.records import Kind, Record
 from kvstore.format.totals import Totals
+from kvstore.format.worth import NEVER_USED, LastUse
 from kvstore.ssd import repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files, Reader, ToWrite, Wiring
 from kvstore.ssd.space import Space, default_budget_bytes
-from kvstore.ssd.volume import Placed, Spill
+from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MIB
 
@@ -66,8 +67,8 @@ class SsdTier:
         records = self._files.ask(lambda index: index.with_key_prefix(listed_id)) or []
         return next((record for record in records if record.kind == Kind.BLOCK), None)
 
-    def last_use(self, key: bytes) -> int:
-        return self._files.ask(lambda index: index.stamp(key)) or 0
+    def last_use(self, key: bytes) -> LastUse:
+        return self._files.ask(lambda index: index.last_use(key)) or NEVER_USED
 
     def chain_totals(self, root: bytes) -> Totals:
         return self._files.ask(lambda index: index.chain(root)) or Totals()
@@ -117,9 +118,13 @@ class SsdTier:
         """Parents come first, or are here. False if nothing older can be evicted to make room."""
         need = self._space.cost_bytes(item.record for item in items)
         own = {key for item in items for key in (item.record.key, item.record.parent)}
-        if not self._make_room(need, max(item.used_at for item in items), own):
+        if not self._make_room(need, max(item.use.stamp for item in items), own):
             return False
-        self._files.write(self._space.volume_for(need), items)
+        for kind in (False, True):  # Rows first, since state hangs from them.
+            if group := [item for item in items if is_state(item.record) == kind]:
+                volume = self._space.volume_for(self._space.cost_bytes(item.record for item in group), kind)
+                self._files.write(volume, group)
+        self._space.note_arrival(min(item.use.stamp for item in items), need)
         self._space.keep_reserve()
         return True
 
@@ -133,7 +138,7 @@ class SsdTier:
         self._space.promised_bytes += need
         return spill
 
-    def end_spill(self, spill: Spill, placed: Placed | None, used_at: int) -> bool:
+    def end_spill(self, spill: Spill, placed: Placed | None, use: LastUse) -> bool:
         """Takes in a spill that was finished, and discards any other. Whether the SSD now has the record."""
         self._space.promised_bytes -= spill.reserved_bytes
         record = spill.record
@@ -141,7 +146,8 @@ class SsdTier:
             if placed and self.has(record.parent) and not self.has_whole(record.key):
                 spill.rename()
                 self._files.add_volume(spill.number, new=False)
-                self._files.commit_new([placed], {record.key: used_at})
+                self._files.commit_new([placed], {record.key: use})
+                self._space.note_arrival(use.stamp, spill.reserved_bytes)
         finally:
             spill.discard()
         return self.has_whole(record.key)
@@ -154,13 +160,15 @@ class SsdTier:
     def has_room_for_notes(self) -> bool:
         return self._files.directory.free_bytes()[0] > _NOTES_BYTES
 
-    def note_uses(self, stamps: Mapping[bytes, int], hits: Counter[bytes]) -> None:
+    def note_uses(self, uses: Mapping[bytes, LastUse], spent: Iterable[bytes], hits: Counter[bytes]) -> None:
         """Takes out of `hits`, which is by root, those that it has recorded."""
         with self._files.edit() as edit:
-            for key, stamp in stamps.items():
+            for key, use in uses.items():
                 if placed := edit.placed(key):
-                    edit.touch(placed.record, stamp)
-                    edit.note_use(placed.record.root, hits.pop(placed.record.root, 0), stamp)
+                    edit.touch(placed.record, use)
+                    edit.note_use(placed.record.root, hits.pop(placed.record.root, 0), use.stamp)
+            for placed in filter(None, map(edit.placed, spent)):
+                edit.mark_spent(placed.record)
 
     # ---- Removing ----
 
@@ -168,10 +176,11 @@ class SsdTier:
         """With all that hangs from them."""
         self._space.make_way_for_deletes()
         self._files.remove(keys)
+        self._space.keep_reserve()
 
-    def evict_idle(self, before: int, spare: Callable[[Record], bool]) -> list[Record]:
-        """One slice of what was last used before a stamp."""
-        return self._space.evict(_NEVER, before, spare)
+    def evict(self, may_go: Callable[[Record], bool], before: int = _NEVER, num_bytes: int = _NEVER) -> list[Record]:
+        """One slice, in eviction order, of what was last used before a stamp."""
+        return self._space.evict(num_bytes, before, may_go)
 
     def wipe(self) -> None:
         """Removes everything. The listener is not told."""
@@ -216,7 +225,7 @@ class SsdTier:
         for _ in repair.rebuild_index(self._files):
             pass
 
-    def verify_index(self) -> list[str]:
+    def verify_index(self) -> Generator[None, None, list[str]]:
         return repair.verify_index(self._files)
 
     def volume_sizes(self) -> dict[int, int]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvstore.format import payload
 from kvstore.format.payload import Bytes
-from kvstore.format.records import Record, seal, unseal
+from kvstore.format.records import Kind, Record, seal, unseal
 from kvstore.ssd import database
 from kvstore.ssd.database import Database
 from kvstore.wire.errors import Damage
@@ -54,6 +54,10 @@ class Placed:
         pieces, tail = divmod(self.stored_bytes, PIECE_BYTES)
         tail = 2 * tail if tail < page_bytes // 2 else -(-(tail + 16) // page_bytes) * page_bytes
         return pieces * (MIB + 128) + tail + 2 * len(self.record.info) + len(self.record.tokens) + 512
+
+
+def is_state(record: Record) -> bool:
+    return record.kind > Kind.BLOCK and record.size > 0
 
 
 def _piece_key(key: bytes, index: int) -> bytes:
@@ -113,6 +117,7 @@ class Volume:
         """Damage was seen in it. It takes no more writes, and its records will be moved out."""
         self.moved_bytes: int | None = None
         """While its records are being moved out: how much of it is in another volume already."""
+        self._holds_state: bool | None = None
         self._trusted, self._verified, self._new = trusted, new, new
         self._database: Database | None = None
         self._users = 0
@@ -181,6 +186,16 @@ class Volume:
                     yield piece[max(offset - index * PIECE_BYTES, 0) :]
 
             yield pieces()
+
+    def holds_state(self) -> bool:
+        """Whether it is for windows and checkpoints' state, and not for blocks."""
+        if self._holds_state is None:
+            with self._open() as db:
+                sample = [Placed.unpack(*item) for item in itertools.islice(db.scan(db.tables[0], batch=8), 8)]
+            if not sample:
+                return False
+            self._holds_state = any(is_state(placed.record) for placed in sample)
+        return self._holds_state
 
     def keys(self) -> list[bytes]:
         with self._open() as db:

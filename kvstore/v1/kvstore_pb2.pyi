@@ -148,10 +148,12 @@ class Checkpoint(_message.Message):
         TURN: _ClassVar[Checkpoint.Role]
         REPLY: _ClassVar[Checkpoint.Role]
         BRANCH: _ClassVar[Checkpoint.Role]
+        USER: _ClassVar[Checkpoint.Role]
     PUT: Checkpoint.Role
     TURN: Checkpoint.Role
     REPLY: Checkpoint.Role
     BRANCH: Checkpoint.Role
+    USER: Checkpoint.Role
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROWS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +243,7 @@ class Reason(_message.Message):
         DAMAGED: _ClassVar[Reason.Kind]
         BUSY: _ClassVar[Reason.Kind]
         DAEMON_AWAY: _ClassVar[Reason.Kind]
+        EVICTED: _ClassVar[Reason.Kind]
     HIT: Reason.Kind
     NEW_TOKENS: Reason.Kind
     NOTHING_STORED: Reason.Kind
@@ -250,6 +253,7 @@ class Reason(_message.Message):
     DAMAGED: Reason.Kind
     BUSY: Reason.Kind
     DAEMON_AWAY: Reason.Kind
+    EVICTED: Reason.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     kind: Reason.Kind
@@ -378,6 +382,32 @@ class PutResponse(_message.Message):
     result: PutResult
     def __init__(self, wanted: _Optional[_Union[Wanted, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., result: _Optional[_Union[PutResult, _Mapping]] = ...) -> None: ...
 
+class ClaimRequest(_message.Message):
+    __slots__ = ("model", "tokens", "worker", "computed", "saved", "tokens_per_second")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: bytes
+    worker: bytes
+    computed: int
+    saved: int
+    tokens_per_second: float
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., worker: _Optional[bytes] = ..., computed: _Optional[int] = ..., saved: _Optional[int] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+
+class ClaimResponse(_message.Message):
+    __slots__ = ("wait", "progress", "stops")
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STOPS_FIELD_NUMBER: _ClassVar[int]
+    wait: bool
+    progress: int
+    stops: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, wait: bool = ..., progress: _Optional[int] = ..., stops: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Target(_message.Message):
     __slots__ = ("model", "tokens", "name", "prompt")
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -439,6 +469,31 @@ class PinResponse(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     bytes: int
     def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+
+class QuotaRequest(_message.Message):
+    __slots__ = ("name", "bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    bytes: int
+    def __init__(self, name: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class QuotaResponse(_message.Message):
+    __slots__ = ("quotas",)
+    class Quota(_message.Message):
+        __slots__ = ("id", "name", "bytes", "used_bytes")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        name: str
+        bytes: int
+        used_bytes: int
+        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ...) -> None: ...
+    QUOTAS_FIELD_NUMBER: _ClassVar[int]
+    quotas: _containers.RepeatedCompositeFieldContainer[QuotaResponse.Quota]
+    def __init__(self, quotas: _Optional[_Iterable[_Union[QuotaResponse.Quota, _Mapping]]] = ...) -> None: ...
 
 class ResizeRequest(_message.Message):
     __slots__ = ("budget_bytes", "disk_budget_bytes")

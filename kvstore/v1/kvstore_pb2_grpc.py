@@ -49,6 +49,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Query.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.Claim = channel.stream_stream(
+                '/kvstore.v1.KVStore/Claim',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
+                _registered_method=True)
         self.Evict = channel.unary_unary(
                 '/kvstore.v1.KVStore/Evict',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
@@ -73,6 +78,11 @@ class KVStoreStub(object):
                 '/kvstore.v1.KVStore/Pin',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.PinRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.PinResponse.FromString,
+                _registered_method=True)
+        self.Quota = channel.unary_unary(
+                '/kvstore.v1.KVStore/Quota',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.QuotaRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.QuotaResponse.FromString,
                 _registered_method=True)
         self.Resize = channel.unary_unary(
                 '/kvstore.v1.KVStore/Resize',
@@ -105,6 +115,13 @@ class KVStoreServicer(object):
 
     def Lookup(self, request, context):
         """Says what Get could restore, and moves no rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Claim(self, request_iterator, context):
+        """Computes a long prompt once across workers. Each request gets one response; the claim ends with the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -143,6 +160,13 @@ class KVStoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Quota(self, request, context):
+        """Caps what one model stores, or lifts the cap. Lists the caps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Resize(self, request, context):
         """Changes the budgets until the daemon stops.
         """
@@ -175,6 +199,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Query.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LookupResponse.SerializeToString,
             ),
+            'Claim': grpc.stream_stream_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.SerializeToString,
+            ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.FromString,
@@ -199,6 +228,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Pin,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.PinRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.PinResponse.SerializeToString,
+            ),
+            'Quota': grpc.unary_unary_rpc_method_handler(
+                    servicer.Quota,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.QuotaRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.QuotaResponse.SerializeToString,
             ),
             'Resize': grpc.unary_unary_rpc_method_handler(
                     servicer.Resize,
@@ -292,6 +326,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Lookup',
             kvstore_dot_v1_dot_kvstore__pb2.Query.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvstore.v1.KVStore/Claim',
+            kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -427,6 +488,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Pin',
             kvstore_dot_v1_dot_kvstore__pb2.PinRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.PinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Quota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Quota',
+            kvstore_dot_v1_dot_kvstore__pb2.QuotaRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.QuotaResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,3 +15,7 @@ class Damage(KVStoreError):
 
 class Unavailable(KVStoreError):
     """A daemon or a bucket did not answer."""
+
+
+class Exhausted(KVStoreError):
+    """Too many at once."""

@@ -140,7 +140,7 @@ def test_a_window_model_gets_all_but_the_last_of_the_tokens_that_were_put(client
 
 
 def test_a_ring_whose_front_does_not_fit_is_stored_without_it(start_daemon):
-    store, tokens = start_daemon("--budget", "4M").store(), prompt(2000)
+    store, tokens = start_daemon("--budget", "4M", "--disk-budget", "0").store(), prompt(2000)
     assert store.put(tokens, feed([lm.RotatingKVCache(64)], tokens, heads=8, width=128))
     (ring,) = store.get([*tokens, 0]).cache
     assert bits(ring.keys) == bits(rows(tokens, heads=8, width=128)[:, :, -64:])

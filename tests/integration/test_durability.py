@@ -3,11 +3,13 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from caches import assert_hit, assert_same, heavy, hybrid, noise, prompt, reach, with_state
+from caches import assert_hit, assert_same, heavy, hybrid, noise, plain, prompt, reach, with_state
 from harness import MIB, until
+from kvstore.engine.tiers import LocalTiers
 from kvstore.ssd.volume import Volume
 from kvstore_client import StorePromptCache
 
@@ -179,3 +181,61 @@ def test_a_lookup_of_millions_of_tokens_costs_the_ram_tier_nothing(start_daemon)
     store.put(tokens, heavy(tokens))
     assert store.lookup(prompt(2_000_000, 1)).reason.kind == "diverged"
     assert_hit(store, tokens, heavy(tokens), "ram")
+
+
+def test_a_record_that_passes_ram_by_does_not_evict_the_rows_of_its_own_put(start_daemon):
+    daemon, tokens = start_daemon("--budget", "4M", "--disk-budget", "32M"), prompt(700)
+    store = daemon.store()
+    assert store.put(tokens, with_state(tokens, 64)) and daemon.flush()
+    for seed in range(1, 10):
+        daemon.store("other").put(prompt(512, seed), noise(512))
+    assert daemon.flush()
+    assert store.put(tokens[:650], with_state(tokens[:650], 8 * MIB))
+    assert_hit(store, tokens[:650], with_state(tokens[:650], 8 * MIB))
+
+
+def test_a_put_beside_the_eviction_of_a_prompt_that_it_shares_rows_with(in_process, monkeypatch):
+    site, remove, evicted = in_process(), LocalTiers.remove, prompt(2000)
+    store, kept, saved = site.store(), [*evicted[:600], 0], []
+    assert store.put(evicted, plain(evicted)) and site.flush()
+
+    def put_first(*args):
+        saved or saved.append(pool.submit(lambda: store.put(kept, plain(kept))))
+        time.sleep(0.2)
+        remove(*args)
+
+    monkeypatch.setattr("kvstore.admin.eviction._RECORDS_PER_SLICE", 1)
+    monkeypatch.setattr(LocalTiers, "remove", put_first)
+    with ThreadPoolExecutor(1) as pool:
+        assert store.evict(evicted).records
+    assert saved[0].result()
+    assert (reach(store, kept), reach(store, evicted)) == (601, 600)
+
+
+def test_a_pin_writes_what_only_ram_has(start_daemon):
+    daemon = start_daemon("--disk-budget", "8M")
+    store = daemon.store()
+    for seed in range(6):
+        assert store.put(prompt(512, seed), noise(512)) and daemon.flush()
+    assert store.pin(prompt(512)) and daemon.flush()
+    daemon.restart()
+    assert_hit(store, prompt(512), noise(512), "ssd")
+
+
+def test_the_daily_cap_stays_a_problem_while_it_holds_anything_back(start_daemon):
+    daemon = start_daemon("--disk-budget", "32M", "--daily-write-cap", "5M")
+    daemon.store().put(prompt(2560), noise(2560))
+    assert "cap" in daemon.cli("flush").stderr
+    assert "cap" in daemon.stats()["ssd"]["problem"] and "again" not in daemon.log
+
+
+def test_a_change_of_role_that_fails_fails_the_flush_until_it_is_written(in_process, monkeypatch):
+    site, tokens = in_process(), prompt(50)
+    client = site.client()
+    StorePromptCache(client.for_id, max_size=0).insert_cache("model", tokens, hybrid(tokens))
+    assert client.flush()
+    with monkeypatch.context() as patch:
+        patch.setattr(Volume, "restate", Mock(side_effect=OSError("no space")))
+        assert site.store().put(tokens, hybrid(tokens))
+        assert not site.flush()
+    assert site.flush()

@@ -229,7 +229,7 @@ def test_a_client_that_stops_midway_harms_nobody(in_process, monkeypatch, verb, 
             until(lambda: not site.core.parts.behind.transfers)  # Its lease has run out.
             others = [prompt(512, seed) for seed in range(1, 9)]
             for other in others:
-                assert store.put(other, heavy(other))
+                assert store.put(other, heavy(other)) and store.get(other)
             assert reach(store, tokens, heavy) == 0
             worker.send_signal(fate)
             if fate == signal.SIGCONT:

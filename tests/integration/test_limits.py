@@ -173,7 +173,7 @@ def test_memory_holds_under_many_streams_of_the_largest_pieces(start_daemon, mon
     daemon, cache = start_daemon("--budget", "128M"), noise(1024, 32768)
     stores = [daemon.store(shared_memory=False, timeout=30) for _ in range(100)]
     with Peak(daemon.memory_bytes) as peak, ThreadPoolExecutor(12) as pool:
-        assert all(pool.map(lambda seed: stores[seed].put(prompt(1024, seed), cache), range(100)))
+        assert set(pool.map(lambda seed: stores[seed].put(prompt(1024, seed), cache).problem, range(100))) == {None}
     assert 128 * MIB < peak.value <= (128 + 150) * MIB
 
 

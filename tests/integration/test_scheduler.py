@@ -269,3 +269,51 @@ def test_ranks_batch_cancel_and_stop_together(daemon, launch, saved, tmp_path):
     assert sorted(answer.cached_tokens for answer in answers) == [0, 400, 400, 438]
     ours.stop()
     assert ranks[1].process.wait(60) == 0
+
+
+def rendered(messages):
+    return "".join(f"[{message['role']}]{message['content']}\n" for message in messages)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text"])
+def test_a_change_to_the_last_message_restores_all_before_it(daemon, launch, saved, family):
+    ours, stock = launch(saved(family), address=daemon.address), launch(saved(family), *COLD, stock=True)
+    history = [system(letters(300))]
+    for seed in range(4):
+        history += [user(letters(500, seed)), assistant(letters(500, seed + 10))]
+    ours.answer([*history, user(letters(900, 20))])
+    changed = [*history, user(letters(700, 21))]
+    answer = ours.answer(changed)
+    assert answer.cached_tokens >= len(rendered(history))
+    assert_same_answer(answer, stock.answer(changed))
+
+
+DROPS_REASONING = (
+    "{% set ns = namespace(last=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.role == 'assistant' and loop.index > ns.last %}({{ m.reasoning }}){% endif %}{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant](...{% endif %}"
+)
+
+
+@pytest.mark.parametrize("starts_cold", [False, True])
+def test_the_last_user_turn_outlasts_a_tool_loop(daemon, launch, saved, starts_cold):
+    flags = (saved("qwen3_next"), "--chat-template", DROPS_REASONING)
+    ours, stock, history = launch(*flags, address=daemon.address), launch(*flags, *COLD, stock=True), []
+    for seed in range(10):
+        history += [assistant(letters(60, seed + 50)) | {"reasoning": "so"}] if history else []
+        history += [user(letters(90, seed))]
+        starts_cold or ours.answer(history)
+    unchanged = len(rendered(history) + "[assistant]")
+    for step in range(40):
+        history += [
+            assistant("call") | {"reasoning": letters(30, step)},
+            {"role": "tool", "content": letters(40, step)},
+        ]
+        if step >= 5 or not starts_cold:
+            ours.answer(history)
+    history += [assistant("done") | {"reasoning": "so"}, user("thanks")]
+    answer = ours.answer(history)
+    assert answer.cached_tokens == unchanged
+    assert_same_answer(answer, stock.answer(history))

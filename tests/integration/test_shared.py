@@ -18,6 +18,7 @@ from harness import MIB, InProcess, until
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Kind
 from kvstore.format.totals import ChangedChains
+from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.planner import Question, Search
 from kvstore.ram.tier import RamTier
 from kvstore.retention.pins import Pins
@@ -119,7 +120,7 @@ def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed,
         monkeypatch.setattr(Bucket, verb, lambda *args, method=method: requests.append(1) or method(*args))
     counts = []
     for blocks in (11, 1090):
-        tier = SharedTier(team.url, LocalTiers(RamTier(MIB, Pins(), ChangedChains())))
+        tier = SharedTier(team.url, LocalTiers(RamTier(MIB, Pins(), ChangedChains(), Ghosts())))
         asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
         found = tier.discover(Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
         tier.close()
@@ -341,3 +342,20 @@ def test_wrong_credentials_are_a_miss_and_stay_secret(team, start_daemon, weed):
     problem = daemon.stats()["shared"]["problem"]
     assert problem
     assert not any(secret in problem + daemon.log for secret in ("wrong-secret", "test-access-key"))
+
+
+def test_the_part_of_a_put_that_was_stored_is_uploaded(team):
+    daemon, tokens = team.join("--disk-budget", "0", "--budget", "8M"), prompt(4096)
+    saved = daemon.store().put(tokens, heavy(tokens))
+    assert 0 < saved.length < 4096 and daemon.flush()
+    assert reach(team.join().store(), tokens, heavy) == saved.length
+
+
+def test_uploads_that_failed_a_flush_are_still_owed_after_a_kill(team, weed, start_daemon):
+    tokens = prompt(700)
+    daemon = start_daemon("--shared", team.url, env=weed.env | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    assert daemon.store().put(tokens, plain(tokens)) and not daemon.flush()
+    daemon.kill()
+    daemon.env = weed.env
+    assert daemon.start().flush()
+    assert_hit(team.join().store(), tokens, plain(tokens), "shared")

@@ -6,7 +6,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from caches import assert_same, hybrid, plain, prompt, windowed
+from caches import assert_same, hybrid, plain, prompt, windowed, with_state
 from harness import MIB, Daemon
 from kvstore_client import StorePromptCache
 
@@ -14,13 +14,14 @@ MAKERS = {
     "plain": plain,
     "hybrid": hybrid,
     "windowed": lambda tokens: windowed(tokens, size=4096),
+    "large": lambda tokens: with_state(tokens, 3 * MIB // 2),  # Its checkpoints pass the smallest RAM budget by.
     "wide": lambda tokens: plain(tokens, heads=8, width=128),  # Two of its blocks are too much for the small disk.
 }
 KINDS = st.sampled_from(list(MAKERS))
 AMPLE = 256 * MIB
 BUDGETS = st.sampled_from([MIB, 2 * MIB, AMPLE])
 DISK_BUDGETS = st.sampled_from([0, 4 * MIB, 4 * MIB, AMPLE, AMPLE, AMPLE])
-TOKEN_BYTES = {"plain": 1024, "hybrid": 512, "windowed": 1024, "wide": 8192}
+STATEFUL = ("hybrid", "large")
 
 
 @st.composite
@@ -60,7 +61,7 @@ class Histories(RuleBasedStateMachine):
         return self.clients[shared_memory].for_id(kind)
 
     def longest(self, stored, kind, tokens):
-        if kind == "hybrid":
+        if kind in STATEFUL:
             return max((len(each) for each in stored[kind] if tokens[: len(each)] == each), default=0)
         return max((shared(each, tokens) for each in stored[kind]), default=0)
 
@@ -84,10 +85,10 @@ class Histories(RuleBasedStateMachine):
         """Whether any of three at once said True."""
         with ThreadPoolExecutor(3) as pool:
             answers = list(pool.map(lambda _: self.daemon.flush(), range(3)))
-        put_bytes = sum(len(tokens) * TOKEN_BYTES[kind] for kind in MAKERS for tokens in self.possible[kind])
+        caches = (MAKERS[kind](tokens) for kind in MAKERS for tokens in self.possible[kind])
         if not self.disk_budget:
             assert not any(answers)
-        elif self.disk_budget == AMPLE or put_bytes < self.disk_budget // 4:
+        elif self.disk_budget == AMPLE or sum(layer.nbytes for cache in caches for layer in cache) < MIB:
             assert all(answers)
         if any(answers):
             self.flushed = {kind: set(stored) for kind, stored in self.sure.items()}
@@ -129,7 +130,7 @@ class Histories(RuleBasedStateMachine):
         self.sure[kind].remove(tokens)
         self.flushed[kind].discard(tokens)
         # Of plain rows, a block that a shorter prompt needs stays whole.
-        if kind == "hybrid" or self.possible[kind] == {tokens}:
+        if kind in STATEFUL or self.possible[kind] == {tokens}:
             self.possible[kind].remove(tokens)
         self.reach(kind, tokens)
 

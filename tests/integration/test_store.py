@@ -194,7 +194,7 @@ def test_a_head_outlives_its_tail(start_daemon, flags):
         store.put(tokens[:length], heavy(tokens[:length]))
     for seed in range(1, 24):
         other = prompt(256, seed)
-        assert store.put(other, heavy(other))
+        assert store.put(other, heavy(other)) and store.get(other)
         client.flush()
         left.append(store.lookup(tokens).longest)
     assert left == sorted(left, reverse=True)
@@ -269,6 +269,7 @@ def test_pins_hold_in_both_tiers_survive_a_restart_and_expire(start_daemon):
     def flood(first_seed):
         for seed in range(first_seed, first_seed + 8):
             store.put(prompt(768, seed), heavy(prompt(768, seed)))
+            store.get(prompt(768, seed))  # Prompts that nobody reads would push out only each other.
         daemon.flush()
 
     store.put(kept, heavy(kept))

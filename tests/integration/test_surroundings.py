@@ -12,6 +12,7 @@ from mlx_lm.models import cache as lm
 
 from caches import assert_hit, heavy, noise, prompt, reach, to_ssd
 from harness import EVERYTHING, MIB, Daemon, until
+from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -60,7 +61,7 @@ def on_a_drive():
 def fill(drive):
     with open(drive / "other", "ab", buffering=0) as file, pytest.raises(OSError) as failure:
         while True:
-            file.write(bytes(MIB))
+            file.write(bytes(MIB // 16))
     assert failure.value.errno == errno.ENOSPC
 
 
@@ -170,3 +171,41 @@ def test_huge_layouts_leave_nothing_in_the_heap(start_daemon):
     assert len(daemon.stats()["models"]) == 8
     daemon.evict(EVERYTHING)
     until(lambda: daemon.memory_bytes() < 150 * MIB, 10)
+
+
+def test_space_comes_back_each_time_that_the_file_system_fills(on_a_drive):
+    daemon, drive = on_a_drive
+    kept, evicted = daemon.start().store("kept"), daemon.store("evicted")
+    for count in (1, 60):
+        for seed in range(count):
+            kept.put(prompt(64, seed), noise(64))
+            evicted.put(prompt(192, seed), noise(192))
+        to_ssd(daemon.client())
+        fill(drive)
+        assert kept.evict(prompt(64, 0)).records
+        fill(drive)
+        assert evicted.evict().bytes == count * 192 * 4096
+        (drive / "other").unlink()
+
+
+def test_nothing_is_said_to_be_removed_from_a_drive_that_is_away(on_a_drive):
+    daemon, drive = on_a_drive
+    store, tokens = daemon.start().store(), prompt(512)
+    assert store.put(tokens, heavy(tokens)) and store.pin(tokens) and daemon.flush()
+    subprocess.run(["umount", "-l", drive], check=True)
+    until(lambda: daemon.stats()["ssd"]["problem"])
+    for command in ("evict --all --yes", "evict model", "unpin model", "resize --disk-budget 0"):
+        done = daemon.cli(*command.split())
+        assert done.returncode == 1 and "nothing has changed" in done.stderr
+    daemon.stop(status=0)  # All that was put had been written.
+
+
+@pytest.mark.parametrize("path", ["SSD", "SSD/kv", "empty", "empty/kv", "me/SSD/kv", "me/empty/kv"])
+def test_no_store_is_made_where_a_drive_would_be_mounted(tmp_path, monkeypatch, path):
+    monkeypatch.setattr("kvstore.ssd.directory._MOUNT_ROOTS", (str(tmp_path),))
+    for folder in ("empty", "me/empty"):
+        (tmp_path / folder).mkdir(parents=True)
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(DriveAbsent):
+        Directory(tmp_path / path)
+    assert set(tmp_path.rglob("*")) == before

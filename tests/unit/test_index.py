@@ -1,32 +1,35 @@
 """The SSD's index: its eviction order and its totals."""
 
+from itertools import islice
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvstore.format.worth import LastUse, Probation, Worth
 from kvstore.ssd.index import Index
 from kvstore.ssd.volume import Placed
-from records import ROOT, Pinned, blocks
+from records import ROOT, Pinned, blocks, run
 
 
 @pytest.fixture
 def index(tmp_path):
     index = Index(tmp_path / "index.mdb", create=True)
     yield index
-    assert index.audit() == []
+    assert run(index.audit()) == []
     index.db.close()
 
 
-def add(index, records, stamp):
+def add(index, records, stamp, worth=Worth.ONCE):
     with index.edit() as edit:
         for record in records:
-            edit.add(Placed(record, 1, record.size), stamp)
+            edit.add(Placed(record, 1, record.size), LastUse(stamp, worth))
 
 
 def evict(index, count, pinned=()):
     removed = []
     with index.edit() as edit:
-        for _, (_, placed) in zip(range(count), edit.oldest(pinned), strict=False):
+        for placed in islice(edit.victims(pinned, Probation(), bool, 2**62), count):
             edit.remove(placed)
             removed.append(placed.record)
     return removed
@@ -40,7 +43,7 @@ def test_tails_go_first_and_a_use_of_the_tip_keeps_all_above_it(index):
     add(index, new, 2)
     add(index, other, 3)
     with index.edit() as edit:
-        edit.touch(new[0], 4)
+        edit.touch(new[0], LastUse(4))
     assert evict(index, 9) == [*old[::-1], *other, *new, *head[::-1], ROOT]
 
 
@@ -73,4 +76,15 @@ def test_totals_and_order_follow_any_history(index, steps):
         stored = (stored | set(line)) - set(evict(index, to_evict))
         totals = index.chain(ROOT.key)
         assert (totals.records, totals.bytes) == (len(stored), sum(record.size for record in stored))
-        assert index.audit() == []
+        assert run(index.audit()) == []
+
+
+def test_what_is_spent_goes_first_and_what_was_reused_last(index):
+    reused, once, spent = (blocks(2, seed) for seed in range(3))
+    add(index, [ROOT, *reused], 1)
+    add(index, once, 2)
+    add(index, spent, 3)
+    with index.edit() as edit:
+        edit.touch(reused[-1], LastUse(0, Worth.REUSED))
+        edit.mark_spent(spent[-1])
+    assert evict(index, 9) == [spent[1], *once[::-1], spent[0], *reused[::-1], ROOT]

@@ -7,6 +7,8 @@ import pytest
 
 from harness import MIB
 from kvstore.format.totals import ChangedChains
+from kvstore.format.worth import LastUse
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.entries import State
 from kvstore.ram.room import Claim
 from kvstore.ram.tier import RamTier
@@ -16,14 +18,14 @@ from records import ROOT, Pinned, blocks
 class Ram(RamTier):
     def __init__(self):
         self.pinned, self.stamps = Pinned(), itertools.count(1)
-        super().__init__(4 * MIB, self.pinned, ChangedChains())
+        super().__init__(4 * MIB, self.pinned, ChangedChains(), Ghosts())
         self.add(ROOT, stamp=10**9)
 
     def add(self, record, state=State.WRITTEN, stamp=None):
         stamp = stamp or next(self.stamps)
         slot = self.reserve(Claim(record.size, stamp, will_be_queued=False))
         if slot is not None:
-            self.release([self.insert(record, slot, state, stamp, self.ssd_removals)])
+            self.release([self.insert(record, slot, state, LastUse(stamp), self.ssd_removals)])
         return self.entry(record.key)
 
     def holds(self, records):
@@ -45,7 +47,7 @@ def test_the_least_recently_used_goes_first(ram):
     records = singles(6)
     for record in records[:4]:
         ram.add(record)
-    ram.touch({records[0].key: next(ram.stamps)})
+    ram.touch({records[0].key: LastUse(next(ram.stamps))})
     for record in records[4:]:
         ram.add(record)
     assert ram.holds(records) == [True, False, False, True, True, True]

@@ -3,7 +3,18 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore.retention.rules import Branch, Point, outgrown, owned, role_after_put
+from kvstore.retention.rules import (
+    Branch,
+    Point,
+    due,
+    has_taken_another_turn,
+    is_shared,
+    outgrown,
+    owned,
+    replaced_turns,
+    role_after_put,
+    spent,
+)
 from kvstore.v1.kvstore_pb2 import Checkpoint
 
 PUT, TURN, REPLY, BRANCH = Checkpoint.PUT, Checkpoint.TURN, Checkpoint.REPLY, Checkpoint.BRANCH
@@ -27,11 +38,11 @@ def test_a_line_keeps_its_ends_what_was_asked_for_and_few_besides(steps):
         gone = outgrown(line, among())
         line = [point for point in line if point not in gone]
     asked = [point for point in added if point.role in (PUT, BRANCH)]
-    assert {*added[:3], *added[-1:], *asked} <= set(line)
+    assert {*added[:4], *added[-1:], *asked} <= set(line)
     assert len(line) <= len(asked) + 4 + 3 * length.bit_length()
 
 
-LINE = turns(100, 110, 120, 5000, 5010, 5020)
+LINE = turns(100, 110, 120, 5000, 5010, 5015, 5020)
 
 
 def test_a_dropped_reply_goes_with_its_turn():
@@ -56,5 +67,46 @@ def test_a_put_makes_an_automatic_checkpoint_permanent_and_nothing_undoes_that()
 
 def test_an_evicted_prompt_owns_its_checkpoints_back_to_a_put_or_a_fork():
     assert owned(LINE, 5020, 5020, among()) == LINE
-    assert owned([*LINE[:3], Point(120, PUT, 120), *LINE[4:]], 5020, 5020, among()) == LINE[:3]
-    assert owned(LINE, 5020, 5020, among(Branch(115, [Point(900, TURN, 6000)]))) == LINE[:4]
+    assert owned([*LINE[:4], Point(120, PUT, 120), *LINE[5:]], 5020, 5020, among()) == LINE[:4]
+    assert owned(LINE, 5020, 5020, among(Branch(115, [Point(900, TURN, 6000)]))) == LINE[:5]
+
+
+def in_ram(points):
+    return [point._replace(is_durable=False) for point in points]
+
+
+def test_state_is_due_every_16000_tokens_and_a_turns_is_preferred_to_a_replys():
+    assert due([*in_ram(turns(20_000)), *turns(4001)]) is None
+    assert due([*in_ram([Point(20_000, REPLY, 2), Point(19_000, TURN, 1)]), *turns(4000)]).length == 19_000
+    assert due([*in_ram([Point(20_000, REPLY, 2)]), *turns(4000)]).length == 20_000
+
+
+def test_what_a_crash_falls_back_on_and_the_last_user_turn_are_neither_thinned_nor_spent():
+    line = [
+        *in_ram(turns(130, 5000, 5010, 5015, 5020)),
+        *turns(120),
+        *turns(105, 110, role=Checkpoint.USER),
+        *turns(100),
+    ]
+    assert [point.length for point in outgrown(line, among())] == [130, 105]
+    assert [point.length for point in spent(line, among())] == [130, 105, 100]
+
+
+def test_a_turn_that_was_rewritten_is_spent_but_never_thinned():
+    line, old = turns(9000, 12_000), Point(9400, TURN, 9400)
+    assert list(replaced_turns(line, among(Branch(9300, [old])))) == [old]
+    for other in (old._replace(length=11_000), old._replace(role=PUT), old._replace(created=13_000)):
+        assert list(replaced_turns(line, among(Branch(9300, [other])))) == []
+    assert outgrown([*turns(13_000, 13_001, 13_002, 13_003), *line, *turns(8990)], among(Branch(9300, [old]))) == []
+
+
+def test_only_the_first_to_go_on_from_a_prompt_is_its_next_turn():
+    document, question = Point(1000, PUT, 1), turns(1100)
+    assert has_taken_another_turn([*question, document], among())
+    assert not has_taken_another_turn([*question, document], among(Branch(1000, [Point(1200, TURN, 2)])))
+    assert not has_taken_another_turn([Point(1110, REPLY, 1110), *question, *turns(768)], among())
+
+
+def test_a_checkpoint_that_another_prompt_put_behind_this_one_is_shared_before_that_prompt_arrives():
+    assert not is_shared([*turns(3000), Point(2000, TURN, 2000)], 1, among())
+    assert is_shared([*turns(3000), Point(2000, TURN, 3001)], 1, among())

@@ -8,10 +8,11 @@ import pytest
 from harness import MIB
 from kvstore.format.clock import Clock
 from kvstore.format.totals import ChangedChains
+from kvstore.format.worth import LastUse
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Counters, ToWrite, Wiring
 from kvstore.ssd.tier import SsdTier
-from records import ROOT, Pinned, blocks
+from records import ROOT, Pinned, blocks, run
 
 BUDGET = 16 * MIB
 SIZE = 200_000
@@ -22,21 +23,25 @@ class Ssd(SsdTier):
     def __init__(self, path, daily_bytes=None):
         self.pinned = Pinned()
         super().__init__(
-            Directory(path), Wiring(Clock(), Counters(), ChangedChains(), Mock()), self.pinned, BUDGET, daily_bytes
+            Directory(path),
+            Wiring(Clock(), Counters(), ChangedChains(), Mock(), Mock(), Mock()),
+            self.pinned,
+            BUDGET,
+            daily_bytes,
         )
         self.rebuild_now()
-        self.write([ToWrite(ROOT, [], 1)])
+        self.write([ToWrite(ROOT, [], LastUse(1))])
 
     def put(self, seed, stamp):
         (record,) = blocks(1, seed, SIZE)
-        return record if self.write([ToWrite(record, [NOISE], stamp)]) else None
+        return record if self.write([ToWrite(record, [NOISE], LastUse(stamp))]) else None
 
 
 @pytest.fixture
 def ssd(tmp_path):
     tier = Ssd(tmp_path / "store")
     yield tier
-    assert tier.verify_index() == []
+    assert run(tier.verify_index()) == []
     tier.close(is_unused=True)
 
 

@@ -104,6 +104,29 @@ def unpin(model: str, prompt: str | None, as_json: bool) -> None:
 
 
 @click.command()
+@click.argument("model", required=False)
+@click.argument("size", required=False)
+@json_option
+def quota(model: str | None, size: str | None, as_json: bool) -> None:
+    """Cap what a MODEL stores at SIZE, such as 20G; `none` lifts the cap. Alone, list the caps."""
+    if model == "" or (model is None) != (size is None):
+        raise click.UsageError("give a MODEL and a SIZE, such as 20G or none; or neither, to list the quotas")
+    num_bytes = 0
+    if size is not None and size.strip().lower() != "none":
+        num_bytes = SIZE.convert(size, None, None)
+        if not num_bytes:
+            raise click.UsageError("a quota of 0 is ambiguous: `none` lifts the cap, and `evict` empties the model")
+    done = connect().link.quota(_messages().QuotaRequest(name=model, bytes=num_bytes))
+    lines = [
+        f"{each.name} ({each.id}): {format_size(each.used_bytes)} of {format_size(each.bytes)}" for each in done.quotas
+    ]
+    if as_json:
+        report(as_json, _facts(done), "")
+    else:
+        click.echo("\n".join(map(printable, lines)) or "No model has a quota.")
+
+
+@click.command()
 @json_option
 def flush(as_json: bool) -> None:
     """Wait until all that was put is durable."""
@@ -171,4 +194,4 @@ def trim(url: str, older_than: int | None, max_size: int | None, dry_run: bool, 
     )
 
 
-COMMANDS = (evict, pin, unpin, flush, resize, check, trim)
+COMMANDS = (evict, pin, unpin, quota, flush, resize, check, trim)

@@ -110,8 +110,9 @@ def warm(prompt_file: str, pin_seconds: int | None, raw: bool, as_json: bool, **
 
     chat = tokenizer.has_chat_template and not raw
     tokens = encode(tokenizer, _system_tokens(tokenizer, text) if chat else text)
+    reused = store.lookup(tokens).longest
     with progress_bar("Computing") as advance:
-        reused, saved = store.warm(tokens, advance)
+        saved = store.prefill(tokens, prompt_progress_callback=advance)
     if saved.problem:
         raise KVStoreError(f"only {saved.length:,} of {len(tokens):,} tokens were stored: {saved.problem}")
     if pin_seconds:

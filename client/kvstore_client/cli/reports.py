@@ -15,6 +15,7 @@ _ADVICE = {
     "diverged": "Normal for a new conversation. Otherwise look at that token for a date, an id or reordered tools.",
     "no_checkpoint": "Generate through stream_generate or serve: they leave a checkpoint here for next time.",
     "damaged": "The next put repairs it. If it recurs, run `kvstore-cli check` and look at the disk.",
+    "evicted": "Raise --disk-budget or the model's quota, pin the prompt, or give other models a quota.",
     "busy": "Raise --budget, or run fewer transfers at once.",
 }
 

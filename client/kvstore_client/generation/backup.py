@@ -28,6 +28,7 @@ _SLICE_BYTES = 32 * MIB
 _WAITING_CHECKPOINTS = 3
 _WAITING_BYTES = 256 * MIB
 _MAX_CHECKPOINTS = 16
+_STAYING_POWER = {pb.Checkpoint.USER: 1, pb.Checkpoint.BRANCH: 2, pb.Checkpoint.PUT: 3}
 
 Check = Callable[[Cache, int], None]
 """Raises InvalidInput if this cache, of this length, must not be stored."""
@@ -84,12 +85,25 @@ class Backup:
             len(waiting) > _MAX_CHECKPOINTS or sum(each.nbytes for each in waiting) > _WAITING_BYTES
         ):
             # The oldest goes, but one that other conversations will start from goes last.
-            waiting.remove(min(waiting[:-1], key=lambda each: each.role == pb.Checkpoint.BRANCH))
+            first = min(waiting[:-1], key=lambda each: _STAYING_POWER.get(each.role, 0))
+            if first.role == pb.Checkpoint.PUT and not self._paused:
+                break
+            waiting.remove(first)
         self._checkpoints = waiting
 
-    def skip_intervals(self) -> None:
-        """Before another checkpoint is taken. Large ones that would only resume a prefill are not worth the memory."""
-        self._checkpoints = [each for each in self.waiting if not (each.is_interval and each.nbytes > _SLICE_BYTES)]
+    def skip_optional(self) -> None:
+        """Before another checkpoint is taken. Large ones that few prompts would start from are not worth the memory."""
+        self._checkpoints = [each for each in self.waiting if not (each.is_optional and each.nbytes > _SLICE_BYTES)]
+
+    @property
+    def holds_large_state(self) -> bool:
+        return any(checkpoint.nbytes > _SLICE_BYTES for checkpoint in self.waiting)
+
+    def catch_up(self, ids: Tokens, cache: Cache, check: Check, patience: float) -> None:
+        """Waits until the daemon has the checkpoints so far, or for that many seconds."""
+        deadline = time.monotonic() + patience
+        self.advance(ids, cache, check, patience)
+        self.wait(max(deadline - time.monotonic(), 0))
 
     def advance(self, ids: Tokens, cache: Cache, check: Check, patience: float = 0, in_prefill: bool = False) -> None:
         """Sends the next slice if the last has arrived, and goes on for up to `patience` seconds.

@@ -38,7 +38,7 @@ class Checkpoint:
     role: pb.Checkpoint.Role
     state: State | None
     """None once the daemon has it. The saver's thread sets that, so read it once."""
-    is_interval: bool = False
+    is_optional: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -62,6 +62,11 @@ class LiveCaches:
     def nbytes(self) -> int:
         return sum(conversation.nbytes for conversation in self.idle())
 
+    def shared_with(self, scope: Scope, prompt: Tokens, running: Iterable[Conversation] = ()) -> int:
+        """How many of a prompt's leading tokens the best source has."""
+        source = best_source([*self.idle(), *running], scope, prompt)
+        return common_length(source.ids, prompt) if source else 0
+
     def take(self, scope: Scope, prompt: Tokens, running: Iterable[Conversation] = ()) -> Conversation | None:
         """The best source for a prompt. An idle one leaves the list, and is the caller's until `keep`."""
         with self._lock:

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import BLOCK_TOKENS
 from kvstore_client.tokens import Tokens, before_image
 
 TOKENS_WORTH_A_BRANCH = 16
@@ -16,12 +17,15 @@ TOKENS_WORTH_A_BRANCH = 16
 _USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
+_REWRITTEN_TOKENS = 256
 
 
 class Stop(NamedTuple):
     role: pb.Checkpoint.Role = pb.Checkpoint.TURN
     is_interval: bool = False
     """It is there so that a long prefill that is killed resumes, and not because prompts part there."""
+    is_spare: bool = False
+    """Few prompts part there. It is sent before the next is taken, so that it costs the worker no memory."""
 
 
 Stops = dict[int, Stop]
@@ -39,6 +43,11 @@ class Prompt:
     system_end: int = 0
     embed_from: Callable[[int], mx.array | None] | None = None
     """Gives the input embeddings from a position on; None if the tokens will do from there."""
+    asked: Sequence[int] = ()
+    """The caller's own checkpoints."""
+    ends_with_user: bool = False
+    message_stops: Callable[[int], Stops] | None = None
+    """Gives those that a chat's messages call for, past a position."""
 
 
 def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:
@@ -54,12 +63,17 @@ def plan_stops(prompt: Prompt, start: int, matched: int, step_size: int, cuts_an
     ids, opener = prompt.ids, prompt.opener
     interval = step_size * _STEPS_BETWEEN_SAVES
     stops = dict.fromkeys(range(start + interval, opener - step_size, interval), Stop(is_interval=True))
-    stops[opener] = Stop()
+    stops[opener] = Stop(pb.Checkpoint.USER if prompt.ends_with_user else pb.Checkpoint.TURN)
     if not cuts_anywhere:
         last_image = np.flatnonzero((ids[1:] < 0) & (ids[:-1] >= 0))[-1:] + 1
         # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
-        forks = dict.fromkeys([*last_image.tolist(), matched], Stop())
+        # Agents rewrite the last lines of a prompt. On a block's edge, the checkpoint adds no rows of its own.
+        forks = {(opener - _REWRITTEN_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS: Stop(is_spare=True)}
+        if prompt.message_stops and start + TOKENS_WORTH_A_BRANCH < opener:
+            forks |= prompt.message_stops(start)
+        forks |= {at: Stop(forks.get(at, Stop()).role) for at in (*last_image.tolist(), matched)}
         forks[prompt.system_end] = Stop(pb.Checkpoint.BRANCH)
         stops |= {at: stop for at, stop in forks.items() if start + TOKENS_WORTH_A_BRANCH <= at < opener}
     stops = {before_image(ids, at): stop for at, stop in stops.items()}
+    stops |= dict.fromkeys(prompt.asked, Stop(pb.Checkpoint.PUT))
     return {at: stop for at, stop in stops.items() if at > start}

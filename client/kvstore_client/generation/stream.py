@@ -1,8 +1,10 @@
 """Generation for one caller: it resumes, computes the rest, and saves as it goes."""
 
 import functools
+import itertools
+import operator
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
+from kvstore_client.generation.claim import POLL_SECONDS, Claim
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.decoding import decode_alone
 from kvstore_client.generation.live import LiveCaches
@@ -27,9 +30,11 @@ from kvstore_client.results import Reason, Saved
 from kvstore_client.scope import Scope
 from kvstore_client.tensors.arrays import as_matrix, raw_views
 from kvstore_client.tensors.layers import Cache
-from kvstore_client.tokens import Image, Tokens, as_tokens, negative_id, with_images
+from kvstore_client.tokens import Image, Tokens, as_tokens, ends_inside_image, negative_id, with_images
 
 Progress = Callable[[int, int], None]
+
+_MAX_CHECKPOINTS = 256
 
 
 @dataclass
@@ -43,7 +48,7 @@ class Response(GenerationResponse):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class Options:
-    """Those of mlx-lm's `stream_generate` that are not cache settings, and `images`."""
+    """Those of mlx-lm's `stream_generate` that are not cache settings, and our own last two."""
 
     sampler: Sample | None = None
     logits_processors: Sequence[Processor] | None = None
@@ -52,8 +57,9 @@ class Options:
     prompt_progress_callback: Progress | None = None
     prompt_cache: Cache | None = None
     input_embeddings: mx.array | None = None
-    images: Sequence[Image] | None = None
     stream: Any = generation_stream
+    images: Sequence[Image] | None = None
+    checkpoints: Iterable[int] | None = None
 
     def __post_init__(self) -> None:
         if self.prefill_step_size < 1 or self.num_draft_tokens < 0:
@@ -80,6 +86,28 @@ def _store_ids(tokens: Tokens, options: Options) -> Tokens:
     return as_tokens([negative_id(xxhash.xxh3_64_digest(row.data)) for row in rows])
 
 
+def _asked_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
+    try:
+        lengths = sorted(
+            {
+                operator.index(length)
+                for length in itertools.islice(() if given is None else given, _MAX_CHECKPOINTS + 1)
+            }
+        )
+    except TypeError:
+        raise InvalidInput("checkpoints must be a list of whole numbers, each a count of tokens") from None
+    if len(lengths) > _MAX_CHECKPOINTS:
+        raise InvalidInput(f"a prompt takes at most {_MAX_CHECKPOINTS} checkpoints")
+    for length in lengths:
+        if not 0 < length <= len(ids):
+            raise InvalidInput(
+                f"a checkpoint at {length} is outside the prompt, whose tokens count from 1 to {len(ids)}"
+            )
+        if ends_inside_image(ids, length):
+            raise InvalidInput(f"a checkpoint at {length} is inside an image")
+    return lengths
+
+
 def _read_prompt(tokenizer: Any, given: Any, options: Options) -> Prompt:
     tokens, embeddings = encode(tokenizer, given), options.input_embeddings
     if embeddings is not None and not len(tokens):
@@ -89,7 +117,9 @@ def _read_prompt(tokenizer: Any, given: Any, options: Options) -> Prompt:
     if embeddings is not None and len(embeddings) != len(tokens):
         raise InvalidInput(f"there are {len(embeddings)} input_embeddings for {len(tokens)} tokens")
     embed_from = None if embeddings is None else lambda start: embeddings[start:]
-    return Prompt(np.maximum(tokens, 0), _store_ids(tokens, options), opener_start(tokenizer, tokens), 0, embed_from)
+    ids = _store_ids(tokens, options)
+    asked = _asked_checkpoints(options.checkpoints, ids)
+    return Prompt(np.maximum(tokens, 0), ids, opener_start(tokenizer, tokens), embed_from=embed_from, asked=asked)
 
 
 class _Run:
@@ -134,8 +164,11 @@ class _Run:
         if self._is_closed:
             return
         self._is_closed, conversation = True, self.turn.conversation
-        with mx.stream(self._options.stream):
-            self._saved = self.turn.finish(self._unread, role=role) if self._is_whole else self.turn.abandon()
+        try:
+            with mx.stream(self._options.stream):
+                self._saved = self.turn.finish(self._unread, role=role) if self._is_whole else self.turn.abandon()
+        finally:
+            self.turn.claim.close_after(self._saved)
         if self._options.prompt_cache is not None:
             self._options.prompt_cache[:] = conversation.cache  # The caller may change it, so it is not kept live.
         elif conversation.cache and len(conversation.ids) and self._model_is_unchanged(conversation):
@@ -154,13 +187,42 @@ class _Run:
         return self._saved.result() if self._saved else Saved(0, 0, "this cache cannot be saved")
 
 
-def _begin(runner: Runner, scope: Scope, live: LiveCaches, prompt: Prompt, options: Options) -> tuple[_Run, Start]:
+def _wait_for_other_workers(claim: Claim, runner: Runner, scope: Scope, total: int, report: Progress | None) -> None:
+    reported = None
+    while claim.must_wait(lambda: runner.measure_speed(scope)):
+        if report and claim.progress != reported:
+            report(reported := claim.progress, total)
+        time.sleep(POLL_SECONDS)
+
+
+def _furthest_start(scope: Scope, prompt: Prompt, prefill_end: int) -> int:
+    """A checkpoint that was asked for and is not stored has to be computed, even if a later one is."""
+    if not prompt.asked:
+        return prefill_end
+    match = scope.lookup(scope.query(prompt.ids, len(prompt.ids)))
+    lacking = [length for length in prompt.asked if length not in match and match.reason.kind != "daemon_away"]
+    return scope.ranks.least(min([prefill_end, *lacking]))
+
+
+def _begin(
+    runner: Runner, scope: Scope, live: LiveCaches, prompt: Prompt, options: Options, sampler: Sampler | None
+) -> tuple[_Run, Start]:
+    """Without a sampler, the prefill takes the last token too."""
     scope.link.saver.drain(scope.link.saver.patience)
-    with mx.stream(options.stream):
-        new_cache = functools.partial(runner.settings.new_cache, runner.model)
-        conversation, start = resume(live, scope, prompt.ids, lambda: list(options.prompt_cache or new_cache()))
-    sampler = Sampler(options.sampler, options.logits_processors)
-    return _Run(Turn(runner, prompt, conversation, start.matched, sampler), live, options), start
+    prefill_end = len(prompt.ids) - 1 if sampler else len(prompt.ids)
+    claim = Claim(scope, prompt.ids[:prefill_end], live.shared_with(scope, prompt.ids))
+    try:
+        with mx.stream(options.stream):
+            _wait_for_other_workers(claim, runner, scope, len(prompt.ids), options.prompt_progress_callback)
+            # Resuming leaves a last token for the model. One past the prompt's end is never computed.
+            ids = np.append(prompt.ids, 0)[: _furthest_start(scope, prompt, prefill_end) + 1]
+            new_cache = functools.partial(runner.settings.new_cache, runner.model)
+            conversation, start = resume(live, scope, ids, lambda: list(options.prompt_cache or new_cache()))
+            turn = Turn(runner, prompt, conversation, start.matched if sampler else 0, sampler, claim)
+    except BaseException:
+        claim.close()
+        raise
+    return _Run(turn, live, options), start
 
 
 def stream_generate(
@@ -172,7 +234,7 @@ def stream_generate(
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
     prompt, detokenizer = _read_prompt(tokenizer, given, options), tokenizer.detokenizer
-    run, start = _begin(runner, scope, live, prompt, options)
+    run, start = _begin(runner, scope, live, prompt, options, Sampler(options.sampler, options.logits_processors))
     try:
         with wired_limit(runner.model, [options.stream]), closing(run):
             run.prefill()
@@ -209,15 +271,15 @@ def stream_generate(
         run.await_save()
 
 
-def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, report: Progress) -> tuple[int, Saved]:
-    """Computes and stores all of a prompt. Returns how many of its tokens were there already."""
-    scope.link.saver.drain(scope.link.saver.patience)
-    # Resuming leaves a last token for the model. This one is never computed.
-    conversation, start = resume(live, scope, np.append(ids, 0), lambda: runner.settings.new_cache(runner.model))
-    turn = Turn(runner, Prompt(ids, ids, opener=len(ids)), conversation, 0, None)
-    turn.stops.pop(len(ids), None)
-    run = _Run(turn, live, Options(prompt_progress_callback=report))
-    with wired_limit(runner.model, [generation_stream]), closing(run):
+def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, options: Options) -> Saved:
+    """Computes and stores all of a prompt."""
+    if not len(ids):
+        raise InvalidInput("there are no tokens to prefill")
+    if (ids < 0).any():
+        raise InvalidInput("prefill takes text alone, and these tokens have a negative id")
+    run, _ = _begin(runner, scope, live, Prompt(ids, ids, opener=len(ids)), options, None)
+    run.turn.stops.pop(len(ids), None)
+    with wired_limit(runner.model, [options.stream]), closing(run):
         run.prefill()
         run.close(pb.Checkpoint.PUT)
-    return start.length, run.await_save()
+    return run.await_save()

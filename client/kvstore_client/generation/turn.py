@@ -17,11 +17,13 @@ from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import KIB, MIB
 from kvstore_client.generation.backup import Backup, Check
 from kvstore_client.generation.checkpoints import Checkpoint, State, cache_at, state_bytes, state_of
+from kvstore_client.generation.claim import Claim
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.sampling import Sampler
 from kvstore_client.generation.settings import Settings
-from kvstore_client.generation.stops import Prompt, plan_stops
+from kvstore_client.generation.stops import Prompt, Stop, plan_stops
 from kvstore_client.results import Saved
+from kvstore_client.scope import Scope
 from kvstore_client.tensors import layers
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tensors.room import room_for
@@ -34,6 +36,10 @@ _POOL_BYTES = 64 * MIB
 _LARGE_RING_BYTES = 256 * KIB
 # A reply that ends sooner is saved from its own buffers, with no copy.
 _SECONDS_BEFORE_SAVING_IN_A_REPLY = 0.5
+_TOKENS_TO_MEASURE = 64
+_START_OF_A_PROMPT = 4096
+_SECONDS_FOR_A_SPARE_STOP = 1.0
+_SECONDS_FOR_AN_AWAITED_STOP = 30.0
 _MARKS = 2
 _MARK_BYTES = 320 * MIB
 
@@ -46,6 +52,13 @@ class Runner:
     settings: Settings
     step_size: int = DEFAULT_STEP_SIZE
     check: Check = field(default=lambda cache, length: None)
+
+    def measure_speed(self, scope: Scope) -> None:
+        """Prefills a few tokens on a cache of their own."""
+        started, cache = time.monotonic(), lm.make_prompt_cache(self.model)
+        self.model(mx.zeros((1, _TOKENS_TO_MEASURE), mx.int32), cache=cache)
+        layers.evaluate(cache)
+        scope.link.prefill_speeds[scope.model.id] = _TOKENS_TO_MEASURE / (time.monotonic() - started)
 
 
 class Drawn(NamedTuple):
@@ -72,10 +85,16 @@ class Turn:
     """
 
     def __init__(
-        self, runner: Runner, prompt: Prompt, conversation: Conversation, matched: int, sampler: Sampler | None
+        self,
+        runner: Runner,
+        prompt: Prompt,
+        conversation: Conversation,
+        matched: int,
+        sampler: Sampler | None,
+        claim: Claim,
     ) -> None:
         self.runner, self.prompt, self.conversation = runner, prompt, conversation
-        self.sampler = sampler or Sampler()
+        self.sampler, self.claim = sampler or Sampler(), claim
         self._start = self.length = len(conversation.ids)
         """The tokens that the model's layers hold."""
         self.reply: list[int] = []
@@ -85,6 +104,7 @@ class Turn:
         ranks = conversation.scope.ranks  # In a pipeline each has other layers, and all must take the same steps.
         cuts_anywhere = ranks.all(layers.cuts_anywhere(cache))
         self.stops = plan_stops(prompt, self.length, matched, runner.step_size, cuts_anywhere)
+        self._cuts_anywhere = cuts_anywhere
         self._rewinds = ranks.all(layers.rewinds(cache))
         self._is_float = ranks.any(settings.will_quantize(cache))
         self._marks: deque[Checkpoint] = deque(maxlen=_MARKS)
@@ -102,6 +122,8 @@ class Turn:
             raise InvalidInput("speculative decoding does not take images or input_embeddings")
         if self._embeddings is not None and not does_model_support_input_embeddings(runner.model):
             raise InvalidInput("this model does not take input_embeddings")
+        if self.length in prompt.asked:  # What it resumed from may be an automatic checkpoint, which does not last.
+            conversation.backup.add(Checkpoint(self.length, pb.Checkpoint.PUT, state_of(cache)))
 
     @property
     def model_cache(self) -> Cache:
@@ -157,8 +179,8 @@ class Turn:
         ends = [self.length + self.runner.step_size, self._prefill_end]
         if self._quantizes_in_prefill and self._float_end > self.length:
             ends.append(self._float_end)
-        if not self._rewinds:  # Recurrent state can be kept only where it stands, which cuts a step short.
-            ends += [stop for stop in self.stops if stop > self.length]
+        # Recurrent state can be kept only where it stands, which cuts a step short.
+        ends += [at for at, stop in self.stops.items() if at > self.length and (stop.is_spare or not self._rewinds)]
         return min(ends) - self.length
 
     def prefill_step(self, may_wait: bool = True) -> None:
@@ -173,11 +195,17 @@ class Turn:
         states = {stop: state_of(conversation.cache, end - stop) for stop in sorted(self.stops) if start < stop <= end}
         layers.drop_fronts(conversation.cache)
         if states:
-            conversation.backup.skip_intervals()
+            conversation.backup.skip_optional()
         _evaluate_step(conversation.cache, list(states.values()))
         conversation.ids = self.prompt.ids[:end]
-        for stop, state in states.items():
-            conversation.backup.add(Checkpoint(stop, self.stops[stop].role, state, self.stops[stop].is_interval))
+        if start < _START_OF_A_PROMPT and end - start >= _TOKENS_TO_MEASURE:
+            conversation.scope.link.prefill_speeds[conversation.scope.model.id] = (end - start) / (
+                time.monotonic() - started
+            )
+        passed = [self.stops[at] for at in states]
+        for stop, (at, state) in zip(passed, states.items(), strict=True):
+            conversation.backup.add(Checkpoint(at, stop.role, state, stop.is_interval or stop.is_spare))
+        del states
         if self._quantizes_in_prefill and end >= self._float_end:
             self.quantize_if_due()
         if mx.get_cache_memory() > _POOL_BYTES:
@@ -185,6 +213,36 @@ class Turn:
         if not (self.is_prefilled or self._quantizes_in_prefill):
             patience = (time.monotonic() - started) * _SHARE_OF_PREFILL_FOR_SAVES if may_wait else 0
             conversation.backup.advance(conversation.ids, conversation.cache, self.runner.check, patience, True)
+        if any(stop.role == pb.Checkpoint.PUT for stop in passed):
+            self._catch_up(_SECONDS_FOR_AN_AWAITED_STOP)
+        elif may_wait and any(stop.is_spare for stop in passed) and conversation.backup.holds_large_state:
+            self._catch_up(_SECONDS_FOR_A_SPARE_STOP)
+        self._serve_other_workers()
+
+    def _catch_up(self, patience: float) -> bool:
+        """False if the rows are about to be quantized, and so are not sent yet."""
+        if not self._quantizes_in_prefill:
+            self.conversation.backup.catch_up(
+                self.conversation.ids, self.conversation.cache, self.runner.check, patience
+            )
+        return not self._quantizes_in_prefill
+
+    def stop_for_another(self, length: int) -> None:
+        """Another prompt will start from there."""
+        self.stops[length] = Stop(self.stops.get(length, Stop()).role)
+
+    def _serve_other_workers(self) -> None:
+        """Takes checkpoints where they part from this prompt, and sends those without delay."""
+        awaited = self.claim.report(self.length)
+        for length in awaited:
+            if length > self.length:
+                self.stop_for_another(length)
+        if not any(length <= self.length for length in awaited):
+            return
+        if self._cuts_anywhere:  # They may have come after their stop was passed, and any later one serves.
+            self.conversation.backup.add(Checkpoint(self.length, pb.Checkpoint.TURN, state_of(self.conversation.cache)))
+        if self._catch_up(_SECONDS_FOR_AN_AWAITED_STOP):
+            self.claim.report(self.length, is_saved=True)
 
     @property
     def is_quantized(self) -> bool:
@@ -228,7 +286,13 @@ class Turn:
 
     def after_decoding_alone(self) -> None:
         self.quantize_if_due()
-        conversation = self.conversation
+        conversation, num_prompt = self.conversation, len(self.prompt.ids)
+        if stop := self.stops.pop(num_prompt, None):  # The prefill left the last token.
+            self._bring_draft_to(num_prompt)
+            conversation.ids = self.prompt.ids
+            conversation.backup.add(Checkpoint(num_prompt, stop.role, state_of(conversation.cache)))
+        if not conversation.backup.waiting:
+            self.claim.close()
         if self._first_token_at is None:
             self._first_token_at = time.monotonic() if self.reply else None
         elif time.monotonic() > self._first_token_at + _SECONDS_BEFORE_SAVING_IN_A_REPLY:
@@ -245,6 +309,13 @@ class Turn:
 
     # ---- The end ----
 
+    def _bring_draft_to(self, length: int) -> None:
+        while self.has_draft and self.draft_length < length:
+            end = min(self.draft_length + self.runner.step_size, length)
+            self.forward_draft(self.inputs(self.draft_length, end), length)
+            layers.drop_fronts(self.conversation.cache)
+            layers.evaluate(self.draft_cache)
+
     def finish(
         self, unread: int = 0, keep_marks: bool = False, role: pb.Checkpoint.Role | None = None
     ) -> Future[Saved] | None:
@@ -253,11 +324,7 @@ class Turn:
         if self.speculates and self.reply:
             length = min(length, len(self.prompt.ids) + len(self.reply) - unread)
             self.take_back_to(length)
-        while self.has_draft and self.draft_length < length:
-            end = min(self.draft_length + self.runner.step_size, length)
-            self.forward_draft(self.inputs(self.draft_length, end), length)
-            layers.drop_fronts(conversation.cache)
-            layers.evaluate(self.draft_cache)
+        self._bring_draft_to(length)
         if not length:
             return None
         conversation.ids = np.concatenate([self.prompt.ids, np.array(self.reply, np.int64)])[:length]

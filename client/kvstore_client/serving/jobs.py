@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvstore_client.generation.claim import Claim
 from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH, Prompt
 from kvstore_client.generation.turn import Turn
 from kvstore_client.results import Saved
@@ -26,6 +27,7 @@ class Job:
     leader: "Job | None" = None
     """A job that is computing the first `shared` tokens of this one's prompt."""
     shared: int = 0
+    claim: Claim | None = None
     awaited_save: Future[Saved] | None = None
     save_deadline: float | None = None
     earlier_reply: list[int] = field(default_factory=list)
@@ -46,9 +48,15 @@ class Job:
         shared = before_image(theirs, before_image(mine, shared))
         return shared if shared >= other.turn.length + TOKENS_WORTH_A_BRANCH else 0
 
+    def end_claim(self, saving: Future[Saved] | None = None) -> None:
+        claim, self.claim = self.claim, None
+        if claim:
+            claim.close_after(saving)
+
     def restart(self, sent: list[int]) -> None:
         """Back to waiting, with what it has replied as part of its prompt."""
         tokens, ids = (np.append(each, np.array(sent, np.int64)) for each in (self.prompt.tokens, self.prompt.ids))
-        self.prompt = dataclasses.replace(self.prompt, tokens=tokens, ids=ids)
+        self.prompt = dataclasses.replace(self.prompt, tokens=tokens, ids=ids, message_stops=None)
         self.earlier_reply += sent
+        self.end_claim()
         self.turn, self.save_deadline, self.was_restarted = None, None, True

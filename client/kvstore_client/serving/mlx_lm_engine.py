@@ -19,6 +19,7 @@ from kvstore_client.client import Client
 from kvstore_client.generation.sampling import Sampler, Token
 from kvstore_client.generation.stops import Prompt, opener_start
 from kvstore_client.identity.models import trace
+from kvstore_client.serving.messages import Chat, Messages
 from kvstore_client.serving.requests import Request, Task
 from kvstore_client.store import ModelStore
 from kvstore_client.tokens import as_tokens
@@ -172,17 +173,35 @@ class MlxLmEngine:
         )
         if not tokens:
             raise InvalidInput("the prompt is empty")
-        as_array = as_tokens(tokens)
+        as_array, chat = as_tokens(tokens), self._chat(completion, arguments, len(tokens))
         prompt = Prompt(
             tokens=as_array,
             ids=as_tokens(vision.cache_key) if vision else as_array,
             opener=opener_start(tokenizer, tokens),
             system_end=len(segments[0]) if kinds[0] == "system" else 0,
             embed_from=(lambda start: self._embed(tokens, vision, start)) if vision else None,
+            ends_with_user=chat is not None and chat.messages[-1].get("role") == "user",
+            message_stops=chat.stops if chat else None,
         )
         sampler = self._sampler(arguments, tokenizer)
         reply = _Reply(request, tokenizer, tokens, initial_state)
         return Task(prompt, sampler, reply, arguments.max_tokens, arguments.num_draft_tokens)
+
+    def _chat(self, completion: Any, arguments: Any, num_tokens: int) -> Chat | None:
+        tokenizer = self._provider.tokenizer
+        if completion.request_type != "chat" or not tokenizer.has_chat_template:
+            return None
+        options = self._provider.cli_args.chat_template_args | (arguments.chat_template_kwargs or {})
+
+        def render(messages: Messages, add_generation_prompt: bool) -> str:
+            text: str = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=add_generation_prompt, tools=completion.tools, tokenize=False, **options
+            )
+            return text
+
+        return Chat(
+            completion.messages, num_tokens, render, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+        )
 
     def _embed(self, tokens: list[int], vision: Any, start: int) -> mx.array | None:
         images = [pixels for first, pixels in zip(vision.starts, vision.pixel_values, strict=True) if first >= start]

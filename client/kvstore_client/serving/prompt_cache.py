@@ -21,7 +21,7 @@ from kvstore_client.tensors.layers import leaves
 from kvstore_client.tensors.room import make_room
 from kvstore_client.tokens import Tokens, as_tokens, common_length
 
-_ROLES = {"assistant": pb.Checkpoint.REPLY, "user": pb.Checkpoint.TURN, "system": pb.Checkpoint.BRANCH}
+_ROLES = {"assistant": pb.Checkpoint.REPLY, "user": pb.Checkpoint.USER, "system": pb.Checkpoint.BRANCH}
 _MAX_OPEN_FETCHES = 64
 
 log = logging.getLogger("kvstore_client")

@@ -18,11 +18,12 @@ from http import HTTPStatus
 import mlx.core as mx
 
 from kvstore.wire.errors import InvalidInput
+from kvstore_client.generation.claim import Claim
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches, best_source
 from kvstore_client.generation.resuming import resume
 from kvstore_client.generation.sampling import Token
-from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH, Stop
+from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH
 from kvstore_client.generation.turn import Runner, Turn
 from kvstore_client.ranks import Ranks
 from kvstore_client.serving.decoder import Decoder, Lost, Seat
@@ -135,7 +136,10 @@ class Scheduler:
 
     def _try_to_start(self, job: Job) -> None:
         try:
-            if len(self._prefilling) < self._limits.prefills and not self._follows(job) and self._saves_are_in(job):
+            may_start = len(self._prefilling) < self._limits.prefills and not self._follows(job)
+            if not may_start:
+                job.end_claim()  # Nobody polls it meanwhile, and it must not be granted and then lie idle.
+            elif self._saves_are_in(job) and not self._waits_for_another_worker(job):
                 self._start(job)
         except Exception as error:
             self._fail(job, error)
@@ -154,7 +158,7 @@ class Scheduler:
         if self._ranks.least(max(stored, self._reach(job))) + TOKENS_WORTH_A_BRANCH > shared:
             return False
         job.leader, job.shared, job.save_deadline = leader, shared, None
-        leader.turn.stops[shared] = Stop(leader.turn.stops.get(shared, Stop()).role)
+        leader.turn.stop_for_another(shared)
         return True
 
     def _reach(self, job: Job) -> int:
@@ -171,9 +175,22 @@ class Scheduler:
         is_done = job.awaited_save is None or job.awaited_save.done()
         return self._ranks.all(is_done or time.monotonic() > job.save_deadline)
 
-    def _start(self, job: Job) -> None:
+    def _runner(self) -> Runner:
         assert self._store
-        runner = Runner(self._store.identity.model, self._store.settings, self._limits.step_size)
+        return Runner(self._store.identity.model, self._store.settings, self._limits.step_size)
+
+    def _waits_for_another_worker(self, job: Job) -> bool:
+        ids, reported = job.prompt.ids, job.claim.progress if job.claim else None
+        job.claim = job.claim or Claim(job.scope, ids[:-1], self._live.shared_with(job.scope, ids, self._running()))
+        if not job.claim.must_wait(lambda: self._runner().measure_speed(job.scope)):
+            return False
+        if job.claim.progress != reported:
+            job.request.send(Progress(job.claim.progress, len(ids)))
+        return True
+
+    def _start(self, job: Job) -> None:
+        assert job.claim
+        runner = self._runner()
         conversation, start = resume(
             self._live,
             job.scope,
@@ -182,7 +199,8 @@ class Scheduler:
             running=self._running(),
             hit_log_level=logging.INFO,
         )
-        job.turn, job.leader = Turn(runner, job.prompt, conversation, start.matched, job.task.sampler), None
+        job.turn = Turn(runner, job.prompt, conversation, start.matched, job.task.sampler, job.claim)
+        job.leader = None
         self._waiting.remove(job)
         self._prefilling.append(job)
         if not job.was_restarted:
@@ -268,16 +286,16 @@ class Scheduler:
     def _finish(self, job: Job, unread: int = 0, was_cancelled: bool = False) -> None:
         """Keeps and saves what the job has computed."""
         self._release(job)
-        turn, job.turn = job.turn, None
-        if turn is None or not turn.conversation.cache:
-            return
+        turn, job.turn, saving = job.turn, None, None
         try:
-            turn.finish(unread, keep_marks=was_cancelled)
-            if len(turn.conversation.ids):
-                self._live.keep(turn.conversation)
-                self._fit_live_caches()
+            if turn and turn.conversation.cache:
+                saving = turn.finish(unread, keep_marks=was_cancelled)
+                if len(turn.conversation.ids):
+                    self._live.keep(turn.conversation)
+                    self._fit_live_caches()
         except Exception:
             log.exception("a cache could not be kept")
+        job.end_claim(saving)
 
     def _cancel(self, numbers: set[int]) -> None:
         self._queued = deque(request for request in self._queued if request.number not in numbers)
@@ -294,6 +312,5 @@ class Scheduler:
         error.__traceback__ = None  # Its frames would keep the cache and the model alive.
         self._release(job)
         turn, job.turn = job.turn, None
-        if turn:
-            turn.abandon()
+        job.end_claim(turn.abandon() if turn else None)
         mx.clear_cache()

@@ -27,7 +27,7 @@ from kvstore_client.transport.mappings import Mappings
 
 log = logging.getLogger("kvstore_client")
 
-Response = TypeVar("Response", pb.GetResponse, pb.PutResponse)
+Response = TypeVar("Response", pb.GetResponse, pb.PutResponse, pb.ClaimResponse)
 
 _SLOWEST_BYTES_PER_SECOND = 2 * MIB
 _PING = "/grpc.health.v1.Health/Check"
@@ -50,7 +50,7 @@ class _Refused(Unavailable):
 
 
 class Exchange(Generic[Response]):
-    """One Get or Put, with the shared-memory session that it may use."""
+    """One Get, Put or Claim, with the shared-memory session that it may use."""
 
     def __init__(
         self, method: Any, metadata: Any, mappings: Mappings | None, watchdog: Watchdog, timeout: float

@@ -19,12 +19,17 @@ class Link:
         self.misses: Counter[str] = Counter()
         self.unreported_misses = 0
         """Gets that did not reach the daemon. The next one that does reports them."""
+        self.prefill_speeds: dict[str, float] = {}
+        """Tokens a second at the start of a prompt, by model id, as last measured."""
 
     def get(self) -> AbstractContextManager[Exchange[pb.GetResponse]]:
         return self.connection.exchange("/kvstore.v1.KVStore/Get", pb.GetResponse, self.shared_memory)
 
     def put(self) -> AbstractContextManager[Exchange[pb.PutResponse]]:
         return self.connection.exchange("/kvstore.v1.KVStore/Put", pb.PutResponse, self.shared_memory)
+
+    def claim(self) -> AbstractContextManager[Exchange[pb.ClaimResponse]]:
+        return self.connection.exchange("/kvstore.v1.KVStore/Claim", pb.ClaimResponse, shared_memory=False)
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)
@@ -48,6 +53,10 @@ class Link:
 
     def pin(self, request: pb.PinRequest) -> pb.PinResponse:
         response: pb.PinResponse = self.connection.call_patiently(lambda stub: stub.Pin, request)
+        return response
+
+    def quota(self, request: pb.QuotaRequest) -> pb.QuotaResponse:
+        response: pb.QuotaResponse = self.connection.call_patiently(lambda stub: stub.Quota, request)
         return response
 
     def resize(self, request: pb.ResizeRequest) -> pb.ResizeResponse:

@@ -1,0 +1,36 @@
+"""Sets and lists quotas."""
+
+from kvstore.admin.catalog import model_named
+from kvstore.engine.parts import Parts
+from kvstore.engine.worker import Job
+from kvstore.retention.quotas import Quota
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MIB
+from kvstore.wire.text import format_size
+
+
+def _set(parts: Parts, name: str, num_bytes: int) -> Job[None]:
+    names = {model_id: quota.name for model_id, quota in parts.quotas.by_id.items()}
+    capped = [model_id for model_id, known_as in names.items() if name in (model_id, known_as)]
+    # A model with a quota may have nothing stored, and is known by its quota alone.
+    is_emptied = len(capped) == 1 and not (parts.ledger.roots(name) or parts.ledger.ids_named(name))
+    model_id = capped[0] if is_emptied else model_named(parts, name)
+    names |= {model.id: model.name for model in parts.ledger.models()}
+    parts.quotas.set(model_id, Quota(names.get(model_id, name), num_bytes))
+    while parts.capping.enforce():
+        yield
+    if ssd := parts.tiers.ssd:
+        yield from ssd.give_back(0)
+
+
+def quota(parts: Parts, request: pb.QuotaRequest) -> pb.QuotaResponse:
+    if 0 < request.bytes < MIB:
+        raise InvalidInput(f"a quota of {format_size(request.bytes)} is too small; did you leave out the unit?")
+    if request.name:
+        parts.disk.check_present()
+        parts.worker.submit(_set(parts, request.name, request.bytes)).result()
+    response = pb.QuotaResponse()
+    for model_id, (name, num_bytes) in parts.quotas.by_id.items():
+        response.quotas.add(id=model_id, name=name, bytes=num_bytes, used_bytes=parts.ledger.bytes_of(model_id))
+    return response

@@ -1,0 +1,53 @@
+"""Keeps each model within its quota."""
+
+from kvstore.engine.ledger import Ledger
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Record
+from kvstore.format.worth import Worth
+from kvstore.matching.ghosts import Ghosts
+from kvstore.ram.entries import Entry, State
+from kvstore.retention.pins import Pins
+from kvstore.retention.quotas import Quotas
+
+# Finding one model's victims passes over the other models', so it evicts a little more and is needed less often.
+_SHARE_LEFT = 0.95
+
+
+class Capping:
+    """For the worker's thread. A model loses what the tiers would evict first. What is pinned stays."""
+
+    def __init__(self, tiers: LocalTiers, ledger: Ledger, quotas: Quotas, pins: Pins, ghosts: Ghosts) -> None:
+        self._tiers, self._ledger, self._quotas, self._pins, self._ghosts = tiers, ledger, quotas, pins, ghosts
+        self._stuck_at: dict[str, tuple[int, int]] = {}
+        """By model: its size and the pins' releases, when nothing of it could be evicted."""
+
+    def enforce(self) -> bool:
+        """One slice. Whether it evicted anything."""
+        for model_id, quota in self._quotas.by_id.items():
+            used_bytes = self._ledger.bytes_of(model_id)
+            if used_bytes <= quota.bytes or self._stuck_at.get(model_id) == (used_bytes, self._pins.releases):
+                continue
+            evicted = self._evict(set(self._ledger.roots(model_id)), used_bytes - int(quota.bytes * _SHARE_LEFT))
+            self._ghosts.add(evicted)
+            if evicted:
+                return True
+            self._stuck_at[model_id] = used_bytes, self._pins.releases
+        return False
+
+    def _evict(self, roots: set[bytes], num_bytes: int) -> list[Record]:
+        ram, ssd = self._tiers.ram, self._tiers.ssd
+        alone = [entry for entry in ram.entries() if entry.record.root in roots and entry.state != State.WRITTEN]
+        if evicted := self._drop([entry for entry in alone if entry.worth == Worth.SPENT], num_bytes):
+            return evicted
+        if ssd and (evicted := ssd.evict(lambda record: record.root in roots, num_bytes=num_bytes)):
+            return [*evicted, *ram.drop([record.key for record in evicted])]
+        return self._drop(alone, num_bytes)
+
+    def _drop(self, entries: list[Entry], num_bytes: int) -> list[Record]:
+        dropped: list[Record] = []
+        for entry in sorted(entries, key=lambda entry: (entry.worth, entry.used_at)):
+            if num_bytes > 0 and entry.record.key not in self._pins:
+                records = self._tiers.ram.drop([entry.record.key])
+                num_bytes -= sum(record.size for record in records)
+                dropped += records
+        return dropped

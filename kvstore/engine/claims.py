@@ -1,0 +1,147 @@
+"""Who is computing which prompt, so that workers that share a long prefix compute it once."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvstore.matching.planner import Question, Search
+from kvstore.matching.tree import Tree
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Exhausted, InvalidInput
+from kvstore.wire.limits import BLOCK_TOKENS, MAX_CLAIMS
+
+_GRACE_SECONDS = 3.0
+_STEP_TOKENS = 2048
+"""How far a holder is expected to go between two reports."""
+_SLOWER_AT_MOST = 2.0
+_TOKENS_THAT_DOUBLE_THE_COST = 32768  # Attention makes later tokens dearer.
+_SILENCE_SECONDS = 60.0
+"""The bound for a worker that does not know its own speed."""
+
+
+@dataclass
+class _Wait:
+    holder: "Claim"
+    length: int
+    since: float
+    computed_then: int
+
+
+class Claim:
+    """One worker's prompt. It may wait for holders, one after another, and then holds the claim itself.
+
+    Only holders are waited for, and a holder never waits again, so there can be no cycle.
+    """
+
+    def __init__(self, table: "Claims", request: pb.ClaimRequest, tree: Callable[[], Tree]) -> None:
+        self._table, self._tree = table, tree
+        self._question = Question(pb.Query(model=request.model, tokens=request.tokens))
+        self.owner = (request.model.id, request.model.salt, request.model.settings)
+        self.ids = np.frombuffer(self._question.tokens, "<i8")
+        self.worker = request.worker
+        self.computed = self.saved = 0
+        self.advanced_at = time.monotonic()
+        self.is_holder = self.has_stalled = self.has_ended = False
+        self.wait: _Wait | None = None
+        self._waited_for = 0
+        self._too_slow: set[Claim] = set()
+
+    def answer(self, request: pb.ClaimRequest) -> pb.ClaimResponse:
+        if not 0 <= request.tokens_per_second < math.inf:
+            raise InvalidInput("tokens_per_second must be a number, and 0 or more")
+        if request.computed > self.computed:
+            self.advanced_at, self.has_stalled = time.monotonic(), False
+        self.computed, self.saved = max(self.computed, request.computed), max(self.saved, request.saved)
+        if self.wait and not self._goes_on_waiting(self.wait, request.tokens_per_second):
+            self.wait = None
+        if not (self.is_holder or self.wait):
+            self._find_holder()
+        if wait := self.wait:
+            return pb.ClaimResponse(wait=True, progress=min(wait.holder.computed, wait.length))
+        waits = (other.wait for other in self._table.alike(self))
+        return pb.ClaimResponse(
+            stops=sorted({w.length for w in waits if w and w.holder is self and w.length > self.saved})
+        )
+
+    def _shared_with(self, other: "Claim") -> int:
+        """No more than a hit could serve: it never ends inside an image."""
+        size = min(len(self.ids), len(other.ids))
+        length = int(np.argmax(np.append(self.ids[:size] != other.ids[:size], True)))
+        for ids in (self.ids, other.ids):
+            while 0 < length < len(ids) and ids[length - 1] == ids[length] < 0:
+                length -= 1
+        return length
+
+    def _find_holder(self) -> None:
+        """Chooses the one that it shares most with, or becomes one. Two that come at once must not both."""
+        with self._table.choosing:
+            holders = [
+                each
+                for each in self._table.alike(self)
+                if each.is_holder and not (each.has_stalled or each in self._too_slow)
+            ]
+            shared = {
+                each: self._shared_with(each) for each in holders if not (self.worker and each.worker == self.worker)
+            }
+            holder = max((each for each in shared if shared[each] > each.saved), key=shared.__getitem__, default=None)
+            worth_it = shared[holder] - BLOCK_TOKENS if holder else -1
+            if holder and worth_it >= max(self.computed, self._waited_for) and worth_it >= self._stored():
+                self.wait = _Wait(holder, shared[holder], time.monotonic(), holder.computed)
+            else:
+                self.is_holder, self.advanced_at = True, time.monotonic()
+
+    def _stored(self) -> int:
+        return Search(self._tree(), self._question).length
+
+    def _goes_on_waiting(self, wait: _Wait, tokens_per_second: float) -> bool:
+        holder, now = wait.holder, time.monotonic()
+        if holder.saved >= wait.length:
+            self._waited_for = wait.length
+            return False
+        if holder.has_ended or holder.has_stalled:
+            return False
+        if tokens_per_second:
+            # What this worker would have taken to get as far as the holder has, and through one more step.
+            reached = min(holder.computed, wait.length)
+            step = min(_STEP_TOKENS, len(holder.ids) - reached)
+            per_token = _SLOWER_AT_MOST * (1 + reached / _TOKENS_THAT_DOUBLE_THE_COST) / tokens_per_second
+            is_behind = now > wait.since + _GRACE_SECONDS + (max(reached - wait.computed_then, 0) + step) * per_token
+            is_silent = now > max(holder.advanced_at, wait.since) + _GRACE_SECONDS + step * per_token
+        else:
+            is_behind, is_silent = False, now > holder.advanced_at + _SILENCE_SECONDS
+        holder.has_stalled = is_silent
+        if is_behind:
+            self._too_slow.add(holder)
+        return not (is_behind or is_silent)
+
+
+class Claims:
+    """`_lock` guards the list. `choosing` is held while a claim looks for a holder, which may search the tiers."""
+
+    def __init__(self) -> None:
+        self._lock, self.choosing = threading.Lock(), threading.Lock()
+        self._claims: list[Claim] = []
+
+    def alike(self, claim: Claim) -> list[Claim]:
+        """The others of the same model, salt and settings."""
+        with self._lock:
+            return [other for other in self._claims if other.owner == claim.owner and other is not claim]
+
+    @contextmanager
+    def open(self, request: pb.ClaimRequest, tree: Callable[[], Tree]) -> Iterator[Claim]:
+        claim = Claim(self, request, tree)
+        with self._lock:
+            if len(self._claims) >= MAX_CLAIMS:
+                raise Exhausted(f"{MAX_CLAIMS} claims are open already")
+            self._claims.append(claim)
+        try:
+            yield claim
+        finally:
+            claim.has_ended = True
+            with self._lock:
+                self._claims.remove(claim)

@@ -1,0 +1,109 @@
+"""The windows and state of automatic saves stay in RAM, where the next turn supersedes them.
+
+A conversation's latest are written when it falls idle, when RAM must drop them, at a flush or a stop, and often
+enough that a crash costs a bounded number of tokens.
+"""
+
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from kvstore.ram.entries import State
+from kvstore.ram.tier import RamTier
+
+IDLE_SECONDS = 300.0
+
+
+@dataclass(eq=False)
+class _Held:
+    keys: Sequence[bytes]
+    """A checkpoint's window rows, which others may share; and last its own."""
+    used_at: float
+    is_needed: bool = True
+    """It is to be written. Otherwise it is only recent: a prompt may part there, and RAM keeps it if it can."""
+
+
+class WriteBack:
+    """The checkpoints of running conversations, least recently used first.
+
+    `_lock` guards the tables, and is held over calls to the RAM tier. `on_written` is told of each checkpoint
+    that has been queued for the SSD.
+    """
+
+    def __init__(self, ram: RamTier, on_written: Callable[[bytes], None]) -> None:
+        self._ram, self._on_written = ram, on_written
+        self._lock = threading.Lock()
+        self._held: OrderedDict[bytes, _Held] = OrderedDict()
+        self._holds: Counter[bytes] = Counter()
+        self._needs: Counter[bytes] = Counter()
+
+    def is_needed(self, checkpoint: bytes) -> bool:
+        held = self._held.get(checkpoint)
+        return held is not None and held.is_needed
+
+    def __contains__(self, checkpoint: bytes) -> bool:
+        return checkpoint in self._held
+
+    def hold(self, keys: Sequence[bytes], is_needed: bool = True) -> None:
+        """Holds a checkpoint, or holds it anew. Its records may still be on their way."""
+        with self._lock:
+            earlier = self._held.pop(keys[-1], None)
+            self._held[keys[-1]] = _Held(keys, time.monotonic(), is_needed)
+            self._holds.update(keys)
+            self._ram.set_recent(keys, True)
+            if is_needed:
+                self._needs.update(keys)
+                self._ram.defer(keys, True)
+            if earlier:
+                self._let_go(earlier)
+
+    def release(self, checkpoint: bytes) -> None:
+        with self._lock:
+            if held := self._held.pop(checkpoint, None):
+                self._let_go(held)
+
+    def _let_go(self, held: _Held) -> None:
+        if held.is_needed:
+            entry = self._ram.entry(held.keys[-1])
+            if not (entry and entry.state in (State.DEFERRED, State.SPARE)):
+                # RAM may have had the checkpoint written. It then counts as durable, so its windows must be too.
+                self._ram.requeue_deferred(held.keys)
+            self._ram.defer(_count_down(self._needs, held.keys), False)
+        self._ram.set_recent(_count_down(self._holds, held.keys), False)
+
+    def write(self, keys: Sequence[bytes]) -> None:
+        """Queues a checkpoint for the SSD."""
+        self._ram.requeue(keys)
+        self.release(keys[-1])
+        self._on_written(keys[-1])
+
+    def write_all(self) -> None:
+        with self._lock:
+            needed = [held.keys for held in self._held.values() if held.is_needed]
+        for keys in needed:
+            self.write(keys)
+
+    def write_idle(self) -> None:
+        while True:
+            with self._lock:
+                held = next(iter(self._held.values()), None)
+            if held is None or time.monotonic() < held.used_at + IDLE_SECONDS:
+                return
+            if held.is_needed:
+                self.write(held.keys)
+            else:
+                self.release(held.keys[-1])
+
+    def unheld(self, keys: Iterable[bytes]) -> list[bytes]:
+        return [key for key in keys if key not in self._holds]
+
+
+def _count_down(counts: Counter[bytes], keys: Sequence[bytes]) -> list[bytes]:
+    """Returns the keys that reach 0."""
+    counts.subtract(keys)
+    done = [key for key in set(keys) if not counts[key]]
+    for key in done:
+        del counts[key]
+    return done

@@ -1,0 +1,57 @@
+"""What a record is worth keeping. Both local tiers evict by it, and within one worth by last use."""
+
+from collections import deque
+from enum import IntEnum
+from typing import NamedTuple
+
+PROBATION_SHARE = 1 / 3
+
+
+class Worth(IntEnum):
+    SPENT = -1
+    """Windows and state that their conversation has left behind. They save little for their bytes, and go first."""
+    ONCE = 0
+    """Put, and not asked for since."""
+    REUSED = 1
+    """Hit, or part of a conversation that has taken another turn."""
+
+
+class LastUse(NamedTuple):
+    stamp: int
+    worth: Worth = Worth.ONCE
+
+    def joined(self, other: "LastUse") -> "LastUse":
+        return LastUse(max(self.stamp, other.stamp), max(self.worth, other.worth))
+
+
+NEVER_USED = LastUse(0, Worth.SPENT)
+
+
+class Probation:
+    """The latest third of what a tier has taken in, which has yet to show whether it will be reused.
+
+    Past that, what was never reused goes before anything that was, so a scan pushes out only itself. Within it,
+    the older of the two goes, so finished conversations do not squat on their past hits.
+    """
+
+    def __init__(self) -> None:
+        self._arrivals: deque[tuple[int, int]] = deque()
+        self._bytes = 0
+
+    def note_arrival(self, stamp: int, num_bytes: int, capacity_bytes: int) -> None:
+        arrivals = self._arrivals
+        self._bytes += num_bytes
+        if arrivals and arrivals[-1][1] < capacity_bytes // 1024:  # Joined, so that the list stays short.
+            earlier, earlier_bytes = arrivals.pop()
+            stamp, num_bytes = min(stamp, earlier), num_bytes + earlier_bytes
+        arrivals.append((stamp, num_bytes))
+        while len(arrivals) > 1 and self._bytes > capacity_bytes * PROBATION_SHARE:
+            self._bytes -= arrivals.popleft()[1]
+
+    def first_to_go(self, oldest: dict[Worth, int]) -> Worth:
+        """Given the oldest stamp of each worth that has anything to evict."""
+        worth = min(oldest)
+        is_on_probation = worth == Worth.ONCE and self._arrivals and oldest[worth] >= self._arrivals[0][0]
+        if is_on_probation and oldest.get(Worth.REUSED, oldest[worth]) < oldest[worth]:
+            return Worth.REUSED
+        return worth

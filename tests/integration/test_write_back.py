@@ -1,0 +1,122 @@
+"""The windows and state of automatic saves reach the SSD only when they are needed there."""
+
+import pytest
+
+import tiny
+from caches import prompt
+from harness import MIB, until
+from kvstore.v1 import kvstore_pb2 as pb
+from traces import Filler
+
+ROW_BYTES, STATE_BYTES = 64, MIB
+LAYOUTS = {"hybrid": (ROW_BYTES, 0, 0, STATE_BYTES), "window": (ROW_BYTES, 256, STATE_BYTES // 256, 0)}
+OPENER = [1, 2, 3, 4]
+
+
+@pytest.fixture(params=LAYOUTS)
+def model(request):
+    return Filler(LAYOUTS[request.param])
+
+
+def turn(store, history):
+    """How much was restored. The next turn drops the opener and the reply."""
+    first, *_ = store.stream_generate(tiny.tokenizer(), [*history, *OPENER], 4)
+    return first.cached_tokens
+
+
+def chat(store, length, step=1000, seed=0):
+    history = prompt(length, seed)
+    assert [turn(store, history[:end]) for end in range(step, length + 1, step)] == list(range(0, length, step))
+    return history
+
+
+def open_store(site, model, **options):
+    return site.client(live_bytes=0).for_model(model, **options)
+
+
+def states_written(site, num_tokens):
+    until(lambda: not site.stats()["unwritten_bytes"])
+    return round((site.stats()["bytes_written"] - num_tokens * ROW_BYTES) / STATE_BYTES)
+
+
+def test_only_the_latest_state_is_written_and_only_at_the_flush(daemon, model):
+    store = open_store(daemon, model)
+    history = chat(store, 12_000)
+    assert states_written(daemon, 12_000) == 0
+    assert daemon.flush()
+    assert states_written(daemon, 12_000) == (2 if model.state_bytes else 1)  # The turn's, and the reply's.
+    daemon.kill()
+    daemon.start()
+    assert turn(store, [*history, 9]) == 12_000
+
+
+def test_a_stop_writes_every_conversations_latest_state(daemon, model):
+    store, system = open_store(daemon, model), prompt(600, 9)
+    histories = [[*system, *prompt(length, length)] for length in (30, 40, 900)]
+    for history in histories:
+        turn(store, history)
+    daemon.restart()
+    assert [store.lookup(history).longest for history in histories] == list(map(len, histories))
+
+
+def test_a_crash_costs_a_running_conversation_at_most_16000_tokens(daemon, model):
+    store = open_store(daemon, model)
+    history = chat(store, 45_000, step=3000)
+    assert states_written(daemon, 45_000) == 2
+    daemon.kill()
+    daemon.start()
+    assert 45_000 - 16_000 <= turn(store, history) < 45_000
+
+
+def test_a_conversation_that_falls_idle_is_written(in_process, monkeypatch, model):
+    site = in_process()
+    store = open_store(site, model)
+    history = chat(store, 3000)
+    monkeypatch.setattr("kvstore.engine.write_back.IDLE_SECONDS", 0.5)
+    until(lambda: states_written(site, 3000) == (2 if model.state_bytes else 1))
+    site.core.ram.drop([entry.record.key for entry in site.core.ram.entries()])
+    assert store.get([*history, 9]).length == 3000
+
+
+def test_ram_writes_a_conversations_latest_state_before_it_drops_it(start_daemon, model):
+    store = open_store(start_daemon("--budget", "8M"), model)
+    histories = [chat(store, 2000, seed=seed) for seed in range(8)]
+    assert [turn(store, [*history, 9]) for history in histories] == [2000] * 8
+
+
+def test_a_prompt_that_rewrites_the_last_lines_restores_nearly_all(daemon, model):
+    store, history = open_store(daemon, model), prompt(7000)
+    turn(store, history)
+    assert 6800 - 512 < turn(store, [*history[:6800], *prompt(300, 1)]) <= 6800
+    assert states_written(daemon, 7300) == 0
+
+
+def test_where_conversations_part_is_written_and_stays(daemon, model):
+    store, document = open_store(daemon, model), prompt(2000)
+    for seed in (1, 2):
+        questions = prompt(6000, seed)
+        for length in range(1000, 6001, 1000):
+            turn(store, [*document, seed, *questions[:length]])
+    daemon.restart()
+    assert turn(store, [*document, 3, *prompt(50)]) == 2000
+
+
+def test_old_state_leaves_the_ssd_before_any_conversation(start_daemon, model):
+    daemon = start_daemon("--budget", "16M", "--disk-budget", "16M")
+    store, first = open_store(daemon, model), prompt(3000, 1)
+    turn(store, first)
+    second = prompt(30_000)
+    for length in range(2000, 30_001, 2000):
+        turn(store, second[:length])
+        assert daemon.flush()
+    assert daemon.stats()["ssd"]["evictions"]
+    daemon.evict(pb.EvictRequest(everything=True, ram_only=True))
+    assert [store.lookup(history).longest for history in (first, second)] == [3000, 30_000]
+
+
+def test_evicting_a_conversation_leaves_none_of_it_once_its_old_state_is_gone(daemon, model):
+    store = open_store(daemon, model)
+    history = chat(store, 5000)
+    daemon.restart()
+    assert store.evict([*history, *OPENER]).records
+    assert daemon.stats()["models"] == []
