@@ -12,6 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import xxhash
 from mlx_lm import load
 from mlx_lm.models import cache as lm
 
@@ -163,6 +164,15 @@ def check_restored(restored, original):
             for part in (slice(0, written), slice(written + 1, rows)):
                 if not np.array_equal(got[:, :, part], expected[:, :, part]):
                     raise AssertionError("a restore gave the wrong bytes")
+
+
+def digest(cache, length):
+    """Of a plain cache's rows, to check a restore in another process."""
+    hasher = xxhash.xxh3_64()
+    for array in (array for layer in cache for array in arrays_of(layer)):
+        for head in np.asarray(array.view(mx.uint16))[0]:
+            hasher.update(head[:length])
+    return hasher.hexdigest()
 
 
 def restoring(restore, original):

@@ -5,6 +5,7 @@ import os
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -31,18 +32,20 @@ def _apc():
 class VlmDiskCache:
     """With blocks of 256 tokens, which restore several times faster than its default of 16."""
 
-    def __init__(self, folder, tokens, cache):
+    def __init__(self, folder, tokens, cache=None):
+        """Without a cache, the folder has it already."""
         self._tokens = tokens.tolist()
-        writer = self._open(folder)
-        keys, values = [layer.keys for layer in cache], [layer.values for layer in cache]
-        writer.release(writer.store_kv_blocks(self._tokens, keys, values))
-        writer.disk.flush()
-        writer.close()
+        if cache:
+            writer = self._open(folder)
+            keys, values = [layer.keys for layer in cache], [layer.values for layer in cache]
+            writer.release(writer.store_kv_blocks(self._tokens, keys, values))
+            writer.disk.flush()
+            writer.close()
         self._manager = self._open(folder)
 
     @staticmethod
     def _open(folder):
-        return _apc().APCManager(block_size=256, disk=_apc().DiskBlockStore(folder))
+        return _apc().APCManager(block_size=256, disk=_apc().DiskBlockStore(Path(folder)))
 
     def restore(self):
         cache, length = self._manager.lookup_prefix_disk_cache([*self._tokens, 1])

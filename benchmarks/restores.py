@@ -1,6 +1,8 @@
 """Hits from RAM and from SSD, beside the peers."""
 
 import contextlib
+import functools
+import itertools
 
 import mlx.core as mx
 from mlx_lm.models import cache as lm
@@ -11,17 +13,22 @@ from common import (
     MIB,
     OUTPUT,
     WARM_POOL_BYTES,
+    arrays_of,
     build,
+    digest,
     drop_page_cache,
     getter,
     interleave,
     noise_rows,
+    plain_layer,
     real_rows,
     restoring,
     table,
+    timed,
     tokens_for,
 )
-from harness import Daemon
+from harness import Daemon, python
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.text import format_size
 from peers import VlmDiskCache, memcpy
 
@@ -47,12 +54,12 @@ def _ram_hits(layout, size, pools):
     mx.clear_cache()
 
 
-def ram(default_pool_bytes):
+def ram(_):
     warm, rows = {"warm": WARM_POOL_BYTES}, []
-    cases = [("plain", size) for size in (GIB, 16 * MIB, 128 * MIB, 4 * GIB)]
-    cases += [(layout, size) for layout in ("4-bit", "window", "hybrid") for size in (GIB, 16 * MIB, 4 * GIB)]
+    cases = [("plain", size) for size in (GIB, 16 * MIB, 32 * MIB, 128 * MIB, 4 * GIB)]
+    cases += [(layout, size) for layout in ("4-bit", "window", "hybrid") for size in (GIB, 16 * MIB)]
     for layout, nominal in cases:
-        pools = {"default": default_pool_bytes} | warm if nominal == GIB else warm
+        pools = {"empty": 0} | warm if (layout, nominal) == ("plain", GIB) else warm
         for pool, size, times in _ram_hits(layout, nominal, pools):
             ours = times["kvstore"].median
             peers = [
@@ -66,34 +73,108 @@ def ram(default_pool_bytes):
     table("RAM hit, in ms; and each peer's time over ours", header, rows)
 
 
-def _ssd_hits(source):
+FIRST_HIT = """
+import sys, time
+sys.path.insert(0, "benchmarks")
+from common import *
+from kvstore_client import Client
+from peers import VlmDiskCache
+who, where, length, pause = sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
+mx.set_cache_limit(WARM_POOL_BYTES)
+if sys.argv[5] == "warm":
+    mx.eval([mx.zeros((1, HEADS, rows, WIDTH), mx.bfloat16) for rows in [length + 256] * 2 * LAYERS])
+tokens = tokens_for(length)
+if who == "kvstore":
+    restore = getter(Client(where).for_id("model"), tokens, "ram" if pause else "ssd")
+else:
+    restore = VlmDiskCache(where, tokens).restore
+time.sleep(pause)
+seconds, cache = timed(lambda: append_one(restore()))
+print(seconds, digest(cache, length))
+"""
+
+
+def _first_hits(source):
+    """Each in a new process, after a restart of the daemon."""
     cache, length = build("plain", GIB, source)
-    tokens, other = tokens_for(length), tokens_for(length, 1)
-    with Daemon("--budget", "1100M", "--disk-budget", "8G") as daemon:
-        store = daemon.store()
-        for each in (tokens, other):
-            assert store.put(each, cache)
-            assert daemon.flush()
-        vlm = VlmDiskCache(daemon.folder / "vlm", tokens, cache)
-        ours, theirs = restoring(getter(store, tokens, "ssd"), cache), restoring(vlm.restore, cache)
+    tokens, expected = tokens_for(length), digest(cache, length)
+    with Daemon("--budget", "4G", "--disk-budget", "100G") as daemon:
+        assert daemon.store().put(tokens, cache)
+        VlmDiskCache(daemon.folder / "vlm", tokens, cache).close()
 
-        def cold(contender, in_use=False):
-            if contender is ours:
-                daemon.restart()  # Pages that it maps cannot be dropped.
-                if in_use:
-                    getter(store, other, "ssd")()
+        def first_hit(who, pause, pool):
+            daemon.restart()  # Pages that it maps cannot be dropped.
             drop_page_cache(daemon.folder)
-            return contender()
+            where = daemon.address if who == "kvstore" else daemon.folder / "vlm"
+            with python(FIRST_HIT, who, where, length, pause, pool) as worker:
+                seconds, restored = worker.stdout.readline().split()
+            assert restored == expected
+            return float(seconds)
 
-        contenders = {"mlx-vlm": lambda: cold(theirs), "in use": lambda: cold(ours, True), "new": lambda: cold(ours)}
-        with contextlib.closing(vlm):
-            return interleave(contenders, warmups=1).values()
+        for pool in ("empty", "warm"):
+            ways = [("mlx-vlm", 0), ("kvstore", 0), ("kvstore", 4)]
+            contenders = {way: functools.partial(first_hit, *way, pool) for way in ways}
+            yield pool, interleave(contenders, rounds=3, warmups=0).values()
 
 
 def ssd(_):
     rows = []
     for stored, source in (("raw", noise_rows), ("compressed", real_rows)):
-        peer, *ours = _ssd_hits(source)
-        rows.append([stored, peer, *(f"{times}, {times.median / peer.median:.2f}x" for times in ours)])
-    header = ["Blocks", "mlx-vlm", "kvstore, RAM tier in use", "kvstore, just started"]
-    table("SSD hit of 1 GiB with the page cache dropped, in ms; and our time over mlx-vlm's", header, rows)
+        for pool, (peer, *ours) in _first_hits(source):
+            rows.append([stored, pool, peer, *(f"{times}, {times.median / peer.median:.2f}x" for times in ours)])
+    header = ["Blocks", "Pool", "mlx-vlm", "kvstore", "kvstore, opened 4 s before"]
+    table("First hit of 1 GiB in a new daemon and worker, in ms; and our time over mlx-vlm's", header, rows)
+
+
+# Layers; then heads and width of the keys, and of the values.
+SHAPES = {"2 heads of 512": (12, 2, 512, 512), "latent attention": (61, 1, 512, 64), "80 layers": (80, 4, 64, 64)}
+
+
+def shapes(_):
+    """On lengths that are no multiple of a block."""
+    rows = []
+    with Daemon("--budget", "2G", "--disk-budget", "8G") as daemon:
+        for (name, (layers, heads, *widths)), size in itertools.product(SHAPES.items(), (24 * MIB, 512 * MIB)):
+            length = size // (layers * heads * sum(widths) * 2) | 1
+            cache = [plain_layer(index, length, heads=heads, width=widths[0]) for index in range(layers)]
+            for index, layer in enumerate(cache):
+                layer.values = real_rows(index, length, heads, widths[1])
+            times = _through_each_interface(daemon, tokens_for(length), cache)
+            rows.append([name, format_size(size), *times.values()])
+    table("Other shapes, in ms", ["Shape", "Size", *times], rows)
+
+
+def _through_each_interface(daemon, tokens, cache):
+    file, expected = str(daemon.folder / "cache.safetensors"), digest(cache, len(tokens))
+    store, streaming = daemon.store(), daemon.store(shared_memory=False)
+    lm.save_prompt_cache(file, cache)
+
+    def checked(restore):
+        def evaluated():
+            restored = restore()
+            mx.eval([arrays_of(layer) for layer in restored])
+            return restored
+
+        seconds, restored = timed(evaluated)
+        assert digest(restored, len(tokens)) == expected
+        return seconds
+
+    def put():
+        store.evict()
+        seconds, saved = timed(lambda: store.put(tokens, cache))
+        assert saved and daemon.flush()
+        return seconds
+
+    def from_ssd():
+        daemon.evict(pb.EvictRequest(everything=True, ram_only=True))
+        return checked(getter(store, tokens, "ssd"))
+
+    contenders = {
+        "Put": put,
+        "RAM hit": lambda: checked(getter(store, tokens, "ram")),
+        "Streamed": lambda: checked(getter(streaming, tokens, "ram")),
+        "SSD hit, page cache warm": from_ssd,
+        "load_prompt_cache": lambda: checked(lambda: lm.load_prompt_cache(file)),
+        "memcpy": memcpy(sum(layer.nbytes for layer in cache)),
+    }
+    return interleave(contenders, rounds=3, warmups=1)

@@ -17,6 +17,7 @@ from common import OUTPUT, WARM_POOL_BYTES, table
 BENCHMARKS = {
     "ram": restores.ram,
     "ssd": restores.ssd,
+    "shapes": restores.shapes,
     "put": saves.first,
     "turn": saves.next_turn,
     "disk": saves.disk,

@@ -101,7 +101,9 @@ class Client:
 
         if self._live is None:
             self._live = LiveCaches(max_bytes=self._live_bytes)
-        return ModelStore(self.link, self._live, identity, salt, settings)
+        store = ModelStore(self.link, self._live, identity, salt, settings)
+        self.link.read_ahead(store.scope.model)
+        return store
 
     def for_model(
         self,

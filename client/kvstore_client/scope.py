@@ -33,8 +33,8 @@ class Restored:
     length: int = 0
     cache: Any = None
     tier: str | None = None
-    without_rows: bool = False
-    """The layers that keep every row are empty, since the caller said that it holds those rows."""
+    first_row: int = 0
+    """The layers that keep every row begin here, since the caller said that it holds the rows before."""
 
 
 class Scope:
@@ -96,7 +96,7 @@ class Scope:
                 continue
             tier_name = pb.Tier.Name(tier).lower() if plan.length else None
             reason = damage or Reason.of(plan.reason)
-            return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.without_rows)
+            return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.first_row)
         assert damage
         return Restored(damage)
 

@@ -73,6 +73,7 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Put": _streaming(pb.PutRequest, streams.put),
         "Lookup": _unary(pb.Query, store.lookup),
         "Claim": _streaming(pb.ClaimRequest, streams.claim),
+        "ReadAhead": _unary(pb.Model, store.read_ahead),
         "Evict": _unary(pb.EvictRequest, lambda request: Eviction(store, request).run()),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
         "Stats": _unary(pb.StatsRequest, lambda _: stats.stats(store.parts)),

@@ -31,6 +31,7 @@ class Session:
         self.id = secrets.token_bytes(16)
         self._connection, self._ram = connection, ram
         self._shared: set[int] = set()
+        self._files = 0
         self._abandoned: list[Slot] | None = []
         self._lock = threading.Lock()
 
@@ -41,6 +42,13 @@ class Session:
                 notice = pack_notice(Notice.MAP, segment.number, segment.size)
                 socket.send_fds(self._connection, [notice], [segment.descriptor])
                 self._shared.add(segment.number)
+
+    def share_file(self, descriptor: int) -> int:
+        """Returns the number that the client knows it by. Raises OSError if the session is over."""
+        with self._lock:
+            self._files += 1
+            socket.send_fds(self._connection, [pack_notice(Notice.FILE, self._files, 0)], [descriptor])
+            return self._files
 
     def withdraw(self, number: int) -> None:
         with self._lock, suppress(OSError):

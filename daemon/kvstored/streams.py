@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 
-from kvstore.engine.steps import Done, Loan, Transfer, Waiting
+from kvstore.engine.steps import Done, FileTransfer, Loan, Transfer, Waiting
 from kvstore.engine.store import Store
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
@@ -25,6 +25,7 @@ Response = TypeVar("Response", pb.GetResponse, pb.PutResponse)
 # How long a client may take over a step, and the slowest that it may copy.
 LEASE_SECONDS = 10.0
 _SLOWEST_COPY_BYTES_PER_SECOND = 50 * MIB
+_DISK_SLOWER_THAN_MEMORY = 10
 _STREAM_WAIT_SECONDS = 10
 _CLAIM_SECONDS = 900  # Between two reports. The slowest prefill step takes less.
 
@@ -61,6 +62,23 @@ def _lend(call: _Call[Request], transfer: Transfer, session: Session, response: 
     with call.deadline():
         yield response(lease=pb.Lease(spans=spans))
     call.expect("copied", sum(span.size for span in spans))
+
+
+def _lend_files(call: _Call[pb.GetRequest], transfer: FileTransfer, session: Session) -> Iterator[pb.GetResponse]:
+    try:
+        numbers = {each: session.share_file(each) for each in {located.descriptor for located in transfer.located}}
+    except OSError:
+        raise Unavailable("the shared-memory session has ended") from None
+    lease = pb.FileLease()
+    for part, (record, descriptor, extents) in enumerate(transfer.located, transfer.first_part):
+        stored = lease.parts.add(part=part, key=record.key, file=numbers[descriptor])
+        stored.extents.extend(
+            pb.FileLease.Extent(offset=offset, size=size, data=data) for offset, size, data in extents
+        )
+    with call.deadline():
+        yield pb.GetResponse(files=lease)
+    num_bytes = sum(located.record.size for located in transfer.located)
+    transfer.was_read = call.expect("copied", num_bytes * _DISK_SLOWER_THAN_MEMORY).copied
 
 
 def _as_pieces(call: _Call[pb.GetRequest], transfer: Transfer) -> Iterator[bytes]:
@@ -130,7 +148,9 @@ class Streams:
         self._store.parts.activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
             has_turn = False
-            for step in stack.enter_context(closing(self._store.get(start.query))):
+            for step in stack.enter_context(
+                closing(self._store.get(start.query, start.reads_files and session is not None))
+            ):
                 if isinstance(step, Plan):
                     if step.length and not session and not has_turn:
                         yield from self._await_turn(stack)
@@ -141,6 +161,9 @@ class Streams:
                     yield pb.GetResponse(done=step.tier)
                 elif isinstance(step, Waiting):
                     yield pb.GetResponse()
+                elif isinstance(step, FileTransfer):
+                    assert session
+                    yield from _lend_files(call, step, session)
                 elif session:
                     yield from _lend(call, step, session, pb.GetResponse)
                 else:

@@ -52,6 +52,7 @@ class Eviction:
                 self._response.shared_objects = self._delete_from_bucket(shared)
                 worker.submit(self._remove()).result()
         elif request.ram_only:
+            self._parts.ahead.forget_all()
             self._store.flush_to_ssd()
             worker.call(self._demote)
         else:

@@ -1,8 +1,10 @@
 """Keeps each model within its quota."""
 
+from collections import Counter
+
 from kvstore.engine.ledger import Ledger
 from kvstore.engine.tiers import LocalTiers
-from kvstore.format.records import Record
+from kvstore.format.records import Kind, Record
 from kvstore.format.worth import Worth
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.entries import Entry, State
@@ -37,9 +39,13 @@ class Capping:
     def _evict(self, roots: set[bytes], num_bytes: int) -> list[Record]:
         ram, ssd = self._tiers.ram, self._tiers.ssd
         alone = [entry for entry in ram.entries() if entry.record.root in roots and entry.state != State.WRITTEN]
-        if evicted := self._drop([entry for entry in alone if entry.worth == Worth.SPENT], num_bytes):
+        spare = [entry for entry in alone if entry.state == State.SPARE and entry.record.kind > Kind.BLOCK]
+        if evicted := self._drop([entry for entry in alone if entry.worth == Worth.SPENT] or spare, num_bytes):
             return evicted
-        if ssd and (evicted := ssd.evict(lambda record: record.root in roots, num_bytes=num_bytes)):
+        hanging = Counter[bytes]()  # A block takes with it the state that only RAM has.
+        for entry in alone:
+            hanging[entry.record.parent] += entry.record.size
+        if ssd and (evicted := ssd.evict(lambda record: record.root in roots, num_bytes=num_bytes, also_freed=hanging)):
             return [*evicted, *ram.drop([record.key for record in evicted])]
         return self._drop(alone, num_bytes)
 

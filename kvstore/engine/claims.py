@@ -16,6 +16,9 @@ from kvstore.wire.errors import Exhausted, InvalidInput
 from kvstore.wire.limits import BLOCK_TOKENS, MAX_CLAIMS
 
 _GRACE_SECONDS = 3.0
+_LAST_SAVES_SECONDS = 1.0
+"""After its prefill a holder reports nothing more, and its saves normally follow within this."""
+_MAX_PLANNED = 1024
 _STEP_TOKENS = 2048
 """How far a holder is expected to go between two reports."""
 _SLOWER_AT_MOST = 2.0
@@ -44,7 +47,10 @@ class Claim:
         self.owner = (request.model.id, request.model.salt, request.model.settings)
         self.ids = np.frombuffer(self._question.tokens, "<i8")
         self.worker = request.worker
-        self.computed = self.saved = 0
+        self.computed = self.saved = self.earliest_stop = 0
+        self.planned: list[int] = []
+        self.awaited: set[int] = set()
+        """The stops that it has been told of."""
         self.advanced_at = time.monotonic()
         self.is_holder = self.has_stalled = self.has_ended = False
         self.wait: _Wait | None = None
@@ -57,16 +63,28 @@ class Claim:
         if request.computed > self.computed:
             self.advanced_at, self.has_stalled = time.monotonic(), False
         self.computed, self.saved = max(self.computed, request.computed), max(self.saved, request.saved)
+        self.earliest_stop, self.planned = request.earliest_stop, request.planned[:_MAX_PLANNED]
         if self.wait and not self._goes_on_waiting(self.wait, request.tokens_per_second):
             self.wait = None
-        if not (self.is_holder or self.wait):
-            self._find_holder()
+        stops = set() if self.is_holder or self.wait else self._find_holder()
         if wait := self.wait:
             return pb.ClaimResponse(wait=True, progress=min(wait.holder.computed, wait.length))
         waits = (other.wait for other in self._table.alike(self))
-        return pb.ClaimResponse(
-            stops=sorted({w.length for w in waits if w and w.holder is self and w.length > self.saved})
+        stops |= {wait.length for wait in waits if wait and wait.holder is self and wait.length > self.saved}
+        self.awaited = self.awaited | stops  # Replaced whole, since other calls read it.
+        return pb.ClaimResponse(stops=sorted(stops))
+
+    def _will_save(self, shared: int) -> int:
+        """How much of that many tokens a waiter can still get from this holder."""
+        has_ended_prefill = self.computed >= len(self.ids)
+        if self.has_stalled or (has_ended_prefill and time.monotonic() > self.advanced_at + _LAST_SAVES_SECONDS):
+            return 0
+        length = (
+            shared
+            if shared >= self.earliest_stop
+            else max((at for at in (*self.planned, *self.awaited) if at <= shared), default=0)
         )
+        return length if length > self.saved else 0
 
     def _shared_with(self, other: "Claim") -> int:
         """No more than a hit could serve: it never ends inside an image."""
@@ -77,23 +95,26 @@ class Claim:
                 length -= 1
         return length
 
-    def _find_holder(self) -> None:
-        """Chooses the one that it shares most with, or becomes one. Two that come at once must not both."""
+    def _find_holder(self) -> set[int]:
+        """Waits for the one that will save the most of its prompt, or becomes one. Two that come at once must not both.
+
+        A new holder is told where it parts from the others, since more such prompts may follow.
+        """
         with self._table.choosing:
-            holders = [
-                each
-                for each in self._table.alike(self)
-                if each.is_holder and not (each.has_stalled or each in self._too_slow)
-            ]
-            shared = {
-                each: self._shared_with(each) for each in holders if not (self.worker and each.worker == self.worker)
+            others = [each for each in self._table.alike(self) if not (self.worker and each.worker == self.worker)]
+            shared = {each: self._shared_with(each) for each in others}
+            gains = {
+                each: each._will_save(shared[each]) for each in others if each.is_holder and each not in self._too_slow
             }
-            holder = max((each for each in shared if shared[each] > each.saved), key=shared.__getitem__, default=None)
-            worth_it = shared[holder] - BLOCK_TOKENS if holder else -1
-            if holder and worth_it >= max(self.computed, self._waited_for) and worth_it >= self._stored():
-                self.wait = _Wait(holder, shared[holder], time.monotonic(), holder.computed)
-            else:
-                self.is_holder, self.advanced_at = True, time.monotonic()
+            least = max(self.computed, self._waited_for) + BLOCK_TOKENS
+            if max(shared.values(), default=0) >= least:
+                least = max(least, self._stored() + BLOCK_TOKENS)
+            holder = max(gains, key=gains.__getitem__, default=None)
+            if holder and gains[holder] >= least:
+                self.wait = _Wait(holder, gains[holder], time.monotonic(), holder.computed)
+                return set()
+            self.is_holder, self.advanced_at = True, time.monotonic()
+            return {length for length in shared.values() if least <= length < len(self.ids)}
 
     def _stored(self) -> int:
         return Search(self._tree(), self._question).length
@@ -103,7 +124,11 @@ class Claim:
         if holder.saved >= wait.length:
             self._waited_for = wait.length
             return False
-        if holder.has_ended or holder.has_stalled:
+        if (
+            holder.has_ended
+            or holder.has_stalled
+            or (wait.length not in holder.awaited and not holder._will_save(wait.length))
+        ):
             return False
         if tokens_per_second:
             # What this worker would have taken to get as far as the holder has, and through one more step.

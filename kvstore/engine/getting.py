@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 from kvstore.engine.parts import Parts
 from kvstore.engine.reading import Interrupted, Reading
-from kvstore.engine.steps import Done, Transfer, Waiting
+from kvstore.engine.steps import Done, FileTransfer, Transfer, Waiting
 from kvstore.format.records import Kind
 from kvstore.format.worth import Worth
 from kvstore.matching.planner import Plan, Question, Search
@@ -16,7 +16,7 @@ _MAX_PLANS = 16
 # A round trip to the bucket takes longer than computing this few tokens.
 _TOKENS_NOT_WORTH_FETCHING = 16
 
-GetStep = Plan | Transfer | Waiting | Done
+GetStep = Plan | Transfer | FileTransfer | Waiting | Done
 
 
 def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]:
@@ -45,9 +45,10 @@ def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.
     return pb.Reason(kind=pb.Reason.DAMAGED, text=f"reading what is stored past token {length} failed")
 
 
-def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
+def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[GetStep, None, None]:
     """Yields a plan and its transfers; a shorter plan if part of it fails; and last, Done."""
     started, question, tiers = time.monotonic(), Question(query), parts.tiers
+    parts.ahead.note_get(question.model)
     with parts.serving():
         search, remote = _search(parts, question)
         failed: list[bytes] = []
@@ -56,12 +57,12 @@ def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
             plan = search.plan()
             plan.reason = reason or plan.reason
             # What comes from the bucket is kept only below its blocks, so those are fetched in any case.
-            plan.without_rows = plan.length in question.held and remote is None
+            plan.first_row = 0 if remote else question.held_of(plan.length)
             records = [use.record for use in plan.to_send]
             plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
             uses = parts.recency.touch(plan.uses, Worth.REUSED)
             yield plan
-            reading = Reading(tiers, records, uses, parts.loaders, remote, parts.worker.wake)
+            reading = Reading(tiers, records, uses, parts.loaders, remote, parts.worker.wake, client_reads_files)
             try:
                 yield from reading.steps()
                 break
@@ -72,6 +73,7 @@ def get(parts: Parts, query: pb.Query) -> Generator[GetStep, None, None]:
                 failed.append(stop.record.key)
                 search = Search(tiers.tree(remote) if remote else tiers.tree(), question, parts.ghosts)
     tier = reading.tier if plan.length else pb.TIER_NONE
+    parts.ahead.promote(reading.read_by_client, uses)
     if plan.chain:
         parts.recency.note_use(plan.uses, Worth.REUSED)
         parts.recency.note_hit(plan.chain.root.key)

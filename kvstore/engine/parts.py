@@ -11,6 +11,7 @@ from kvstore.engine.capping import Capping
 from kvstore.engine.claims import Claims
 from kvstore.engine.disk import Disk
 from kvstore.engine.ledger import Ledger
+from kvstore.engine.read_ahead import ReadAhead
 from kvstore.engine.recency import Recency
 from kvstore.engine.roles import Roles
 from kvstore.engine.tidying import Tidying
@@ -53,6 +54,7 @@ class Parts:
         self.back = WriteBack(self.tiers.ram, self.upload)
         self.tidying = Tidying(self.tiers, self.pins, self.holds, self.back, self.recency)
         self.behind = WriteBehind(self.tiers, self.tidying)
+        self.ahead = ReadAhead(self.tiers, lambda: self.behind.transfers > 0)
         self.capping = Capping(self.tiers, self.ledger, self.quotas, self.pins, self.ghosts)
         self.worker = Worker(
             self.tiers,

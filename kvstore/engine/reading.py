@@ -1,13 +1,14 @@
 """Brings the records of a plan to the client."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import closing
 from dataclasses import dataclass
 
 from kvstore.engine import steps
-from kvstore.engine.steps import Loan, Transfer, Waiting
+from kvstore.engine.steps import FileTransfer, Loan, Transfer, Waiting
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.interfaces import PayloadReader
 from kvstore.format.records import Record
@@ -18,9 +19,12 @@ from kvstore.ram.room import Claim
 from kvstore.shared.discovery import Discovery
 from kvstore.ssd.tier import SsdTier
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.limits import MIB
+from kvstore.wire.limits import GIB, MIB
 
 _SLOWEST_READ_BYTES_PER_SECOND = MIB
+_LARGE_HIT_BYTES = 128 * MIB
+_FILE_LEASE_BYTES = GIB
+_FILE_LEASE_RECORDS = 2000
 
 Source = SsdTier | Discovery
 
@@ -51,7 +55,8 @@ def _load(reader: PayloadReader, slot: Slot) -> bool:
 class Reading:
     """Records that are in RAM are lent from there. Others are loaded ahead, into slots that RAM then keeps.
 
-    A record for which RAM has no room at once goes through a lane of the staging area, and is not kept.
+    A large hit would touch each byte twice more that way, so a local client reads it from the files itself. A record
+    for which RAM has no room at once goes through a lane of the staging area, and is not kept.
     """
 
     def __init__(
@@ -62,6 +67,7 @@ class Reading:
         loaders: Executor,
         remote: Discovery | None,
         hurry: Callable[[], None],
+        client_reads_files: bool,
     ) -> None:
         self._tiers, self._ram, self._loaders, self._remote, self._hurry = tiers, tiers.ram, loaders, remote, hurry
         self._uses, self._since = uses, min((use.stamp for use in uses.values()), default=0)
@@ -71,18 +77,48 @@ class Reading:
         self._loading_bytes = self._next_part = 0
         self._most_loading_bytes = steps.transfer_bytes(self._ram)
         self.tier = pb.RAM
+        self.read_by_client: list[Record] = []
+        to_load = sum(record.size for record in records if not self._ram.entry(record.key))
+        self._lends_files = client_reads_files and remote is None and to_load >= _LARGE_HIT_BYTES
 
-    def steps(self) -> Generator[Transfer | Waiting, None, None]:
+    def steps(self) -> Generator[Transfer | FileTransfer | Waiting, None, None]:
         """Raises Interrupted."""
         try:
             while self._todo or self._ahead:
                 self._look_ahead()
                 if self._ahead:
                     yield from self._lend_what_is_ready()
+                elif self._todo and self._lends_files:
+                    yield from self._lend_files()
                 elif self._todo:
                     yield from self._without_room()
         finally:
             self._let_go([*self._lent, *self._ahead])
+
+    def _next_on_the_ssd(self) -> Iterator[Record]:
+        num_bytes = 0
+        for record in itertools.islice((each for each in self._todo if each.size), _FILE_LEASE_RECORDS):
+            if num_bytes >= _FILE_LEASE_BYTES or (num_bytes and self._ram.entry(record.key)):
+                return
+            num_bytes += record.size
+            yield record
+
+    def _lend_files(self) -> Generator[FileTransfer, None, None]:
+        """After any failure the daemon reads the rest itself, and so finds what is damaged."""
+        ssd, self._lends_files = self._tiers.ssd, False
+        if ssd is None:
+            return
+        with ssd.lend(self._next_on_the_ssd()) as located:
+            transfer = FileTransfer(self._next_part, located)
+            if located:
+                yield transfer
+        if transfer.was_read:
+            self._lends_files, self.tier = True, pb.SSD
+            self._next_part += len(located)
+            self.read_by_client += [each.record for each in located]
+            for _ in located:
+                while not self._todo.popleft().size:  # Records without a payload lie between them.
+                    pass
 
     def _let_go(self, items: Sequence[_Item]) -> None:
         self._ram.release([item.entry for item in items if item.entry])
@@ -115,6 +151,8 @@ class Reading:
             if not record.size and source is not self._remote:
                 self._todo.popleft()
                 continue
+            if self._lends_files:
+                return
             if self._ahead and self._loading_bytes + record.size > self._most_loading_bytes:
                 return
             slot = self._ram.reserve(self._claim(record, source))

@@ -11,6 +11,7 @@ from kvstore.ram.arena import Slot, Span, chunks
 from kvstore.ram.room import Claim
 from kvstore.ram.staging import LANE_BYTES
 from kvstore.ram.tier import RamTier
+from kvstore.ssd.lending import Located
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MIB
 
@@ -35,6 +36,16 @@ class Transfer:
     """Memory for the client to read or to fill. It is the client's until the next step is asked for."""
 
     loans: Sequence[Loan]
+
+
+@dataclass
+class FileTransfer:
+    """Payloads for the client to read from the SSD itself. They are those of the parts from `first_part` on."""
+
+    first_part: int
+    located: Sequence[Located]
+    was_read: bool = False
+    """The client's answer, set before the next step is asked for."""
 
 
 class Waiting:

@@ -12,6 +12,7 @@ from kvstore.engine import getting, putting
 from kvstore.engine.claims import Claim
 from kvstore.engine.parts import Parts
 from kvstore.engine.worker import Job
+from kvstore.format.layout import check_model
 from kvstore.ram import memory
 from kvstore.ram.arena import Slot
 from kvstore.ram.pressure import PressureGovernor
@@ -75,13 +76,19 @@ class Store:
         self._ticker = threading.Thread(target=self._keep_ticking, name="kvstore-tick", daemon=True)
         self._ticker.start()
         parts.worker.start()
+        parts.ahead.start()
         parts.worker.submit(self._fit_disk(None))
 
-    def get(self, query: pb.Query) -> Generator[getting.GetStep, None, None]:
-        return getting.get(self.parts, query)
+    def get(self, query: pb.Query, client_reads_files: bool) -> Generator[getting.GetStep, None, None]:
+        return getting.get(self.parts, query, client_reads_files)
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         return getting.lookup(self.parts, query)
+
+    def read_ahead(self, model: pb.Model) -> pb.ReadAheadResponse:
+        check_model(model)
+        self.parts.ahead.for_model(model)
+        return pb.ReadAheadResponse()
 
     def claim(self, request: pb.ClaimRequest) -> AbstractContextManager[Claim]:
         return self.parts.claims.open(request, self.parts.tiers.tree)
@@ -148,6 +155,7 @@ class Store:
         """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
         parts = self.parts
         parts.worker.end_jobs()
+        is_unused = parts.ahead.stop(_STALL_SECONDS)
         problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
         parts.back.write_all()  # The flush may not have got so far.
         lost = problem if not parts.disk.is_off and (self.ram.has_unwritten() or parts.roles.owed) else None
@@ -161,7 +169,7 @@ class Store:
         self._stopping.set()
         self._ticker.join()
         parts.loaders.shutdown(cancel_futures=True)
-        if parts.worker.stop(_STALL_SECONDS):
+        if parts.worker.stop(_STALL_SECONDS) and is_unused:
             parts.disk.close()
         return lost
 

@@ -131,9 +131,15 @@ class Tidying:
         recent = rules.recent(points)
         for index in range(len(rules.tips(points)), len(points)):
             point = points[index]
-            if back.is_needed(point.key) and rules.is_shared(points, index, line.branches):
-                continue
-            if point in recent and not point.is_durable:
+            if point.is_durable:
+                back.release(point.key)
+            elif point in rules.last_user_turn(points) or (
+                not point.is_spent and rules.is_shared(points, index, line.branches)
+            ):
+                # The last user turn is held anew, so that it falls idle only with its conversation.
+                if point.role == pb.Checkpoint.USER or not back.is_needed(point.key):
+                    back.hold(line.prompt.state_keys(line.records[point.key]))
+            elif point in recent:
                 back.hold(line.prompt.state_keys(line.records[point.key]), is_needed=False)
             else:
                 back.release(point.key)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvstore.format.layout import Geometry, check_model, check_tokens
 from kvstore.format.records import CELL_BYTES, Chain, Kind, cell_of, scope_key
@@ -35,8 +36,15 @@ class Question:
         if query.HasField("max_length"):
             self.max_length = min(self.num_tokens, query.max_length)
         self.held = range(query.held.start, query.held.end)
+        self.wants_lasting = query.lasting
         self._kinds = set(query.kinds)
         self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
+
+    def held_of(self, length: int) -> int:
+        """How many leading rows of a hit need not be sent: all, or some whole blocks."""
+        if length in self.held:
+            return length
+        return self.held[-1] // BLOCK_TOKENS * BLOCK_TOKENS if self.held and length > self.held[-1] else 0
 
     def admits(self, chain: Chain) -> bool:
         return (
@@ -56,12 +64,12 @@ class Plan:
     chain: Chain | None
     uses: list[Use]
     checkpoint: pb.Checkpoint | None
-    without_rows: bool = False
+    first_row: int = 0
     is_loading: bool = False
 
     @property
     def to_send(self) -> list[Use]:
-        return [use for use in self.uses if not (self.without_rows and use.record.kind == Kind.BLOCK)]
+        return [use for use in self.uses if use.record.kind != Kind.BLOCK or use.end > self.first_row]
 
     def message(self) -> pb.Plan:
         return pb.Plan(
@@ -71,7 +79,7 @@ class Plan:
             layout=self.chain.geometry.layout if self.chain else None,
             checkpoint=self.checkpoint,
             parts=[use.part() for use in self.to_send if use.record.size],
-            without_rows=self.without_rows,
+            first_row=self.first_row,
             loading=self.is_loading,
         )
 
@@ -98,11 +106,19 @@ class Search:
         uses, checkpoint = self._best.uses(self.length)
         return Plan(self.length, self.matched, self._reason(), self._best.chain, uses, checkpoint)
 
+    def _restorable(self, prompt: Prompt, start: int, end: int) -> NDArray[np.bool_]:
+        restorable = prompt.restorable(start, end)
+        if self._question.wants_lasting and prompt.chain.geometry.has_state:
+            roles = (pb.Checkpoint.PUT, pb.Checkpoint.BRANCH)
+            lasting = [each.end for each in prompt.checkpoints(0, end) if each.checkpoint().role in roles]
+            restorable &= np.isin(np.arange(start, end + 1), lasting)
+        return restorable
+
     def lookup(self) -> pb.LookupResponse:
         start, end = self._question.min_length, self.length
         lengths = []
         if end:
-            restorable = np.logical_or.reduce([prompt.restorable(start, end) for prompt in self._prompts])
+            restorable = np.logical_or.reduce([self._restorable(prompt, start, end) for prompt in self._prompts])
             edges = np.flatnonzero(np.diff(restorable, prepend=False, append=False)) + start
             lengths = [pb.Lengths(start=a, end=b) for a, b in edges.reshape(-1, 2).tolist()]
         return pb.LookupResponse(matched=self.matched, lengths=lengths, reason=self._reason())

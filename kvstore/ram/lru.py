@@ -8,6 +8,7 @@ from kvstore.format.worth import Probation, Worth
 from kvstore.ram.entries import Entry
 
 _SLACK_ITEMS = 1024
+_SHARE_FOR_RECENT_STATE = 0.5
 
 _Item = tuple[int, int, bytes]
 """An entry's stamp, place and key."""
@@ -64,12 +65,12 @@ class EvictionOrder:
                 return entry
         return None
 
-    def first(self, may_go: Callable[[Entry], bool], has_too_much_state: bool) -> Entry | None:
+    def first(self, may_go: Callable[[Entry], bool], share_of_state: float) -> Entry | None:
         firsts = {worth: self._oldest_in(heap) for worth, heap in self._heaps.items()}
         oldest = {worth: entry for worth, entry in firsts.items() if entry and may_go(entry)}
-        if Worth.SPENT not in oldest and (has_too_much_state or not oldest):
-            state = self._oldest_in(self._recent_state)
-            if state and may_go(state):
+        if Worth.SPENT not in oldest and (state := self._oldest_in(self._recent_state)) and may_go(state):
+            share = _SHARE_FOR_RECENT_STATE if state.worth == Worth.REUSED else _SHARE_FOR_RECENT_STATE / 2
+            if share_of_state > share or not oldest:
                 return state
         if not oldest:
             return None

@@ -17,7 +17,6 @@ from kvstore.wire.limits import CHUNK_BYTES, MIB
 # Bookkeeping up to this much comes out of the daemon's fixed allowance; the rest, out of the budget.
 _FREE_OVERHEAD_BYTES = 16 * MIB
 _FREE_QUEUED_RECORDS = 1000
-_SHARE_FOR_RECENT_STATE = 0.5
 
 
 @dataclass(eq=False)
@@ -122,7 +121,7 @@ class Room:
                 self.order.offer(self._entries.by_key[key])
         return self.order.first(
             lambda entry: entry.used_at < since or entry.state in (State.WRITTEN, State.DEFERRED),
-            has_too_much_state=self._entries.recent_state_bytes > self.limit_bytes * _SHARE_FOR_RECENT_STATE,
+            share_of_state=self._entries.recent_state_bytes / max(self.limit_bytes, 1),
         )
 
     def evict(self, entry: Entry) -> None:

@@ -117,6 +117,14 @@ class RamTier:
                 slot = self._room.reserve(claim)
             return slot
 
+    def reserve_free(self, size: int) -> Slot | None:
+        """Likewise, but it evicts nothing, and takes nothing under memory pressure or ahead of a claim."""
+        with self._changed:
+            room = self._room
+            slot = None if room.waiting or room.pressure_cap_bytes else room.allocate(size)
+            room.busy_bytes += size if slot else 0
+            return slot
+
     def room_may_come(self, claim: Claim) -> bool:
         with self._changed:
             return self._room.may_come(claim)

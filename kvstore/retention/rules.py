@@ -15,6 +15,7 @@ UNSAVED_TOKENS = 16_000
 RECENT_CHECKPOINTS = 4  # One turn's: at its last message, near its end, at its opener, and after its reply.
 _REWRITTEN_TOKENS = 512
 _LONG_TOKENS = 8192
+_MOST_REPLACED_TURNS = 2
 _REPLY_SPREAD_TOKENS = 256  # A reply that was cancelled has a few checkpoints near its end.
 
 
@@ -95,7 +96,7 @@ def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | No
     It may yet be another conversation. So it is never thinned, but its state is the first to be evicted.
     """
     asked_for = (point for point in line if not is_automatic(point.role))
-    if not _LONG_TOKENS <= branch.fork <= line[0].length - _REWRITTEN_TOKENS or any(
+    if not _LONG_TOKENS <= branch.fork <= tips(line)[-1].length - _REWRITTEN_TOKENS or any(
         0 <= branch.fork - point.length <= _REWRITTEN_TOKENS for point in asked_for
     ):
         return None
@@ -119,6 +120,8 @@ def _replaced_turns(line: Sequence[Point], branches: Iterable[Branch]) -> list[P
         if points is None:
             return None
         turns += points
+        if sum(point.role != pb.Checkpoint.REPLY for point in turns) > _MOST_REPLACED_TURNS:
+            return None  # So many are questions on one document.
     return turns
 
 
@@ -141,14 +144,14 @@ def tips(line: Sequence[Point]) -> Sequence[Point]:
     return line[: next((index + 1 for index, point in enumerate(line) if point.role != pb.Checkpoint.REPLY), None)]
 
 
-def _last_user_turn(line: Sequence[Point]) -> list[Point]:
+def last_user_turn(line: Sequence[Point]) -> list[Point]:
     """Templates drop a tool loop's reasoning once the user speaks again, and the prompt then parts here."""
     return [point for point in line if point.role == pb.Checkpoint.USER][:1]
 
 
 def recent(line: Sequence[Point]) -> list[Point]:
     """Where the next turn may start, if it changes the end of this one."""
-    return [*line[:RECENT_CHECKPOINTS], *_last_user_turn(line)]
+    return [*line[:RECENT_CHECKPOINTS], *last_user_turn(line)]
 
 
 def _fallbacks(line: Sequence[Point]) -> Sequence[Point]:
@@ -170,7 +173,7 @@ def spent(line: Sequence[Point], branches: Branches) -> list[Point]:
     near = [
         point for point in recent(line) if not point.is_durable or line[0].length - point.length < 2 * _REWRITTEN_TOKENS
     ]
-    kept = {*near, *tips(line), *_last_user_turn(line), *_fallbacks(line)}
+    kept = {*near, *tips(line), *last_user_turn(line), *_fallbacks(line)}
     return [
         point
         for index, point in enumerate(line)
@@ -188,8 +191,10 @@ def has_taken_another_turn(line: Sequence[Point], branches: Branches) -> bool:
     """Whether the line goes on from a reply or a put that no other conversation goes on from."""
     for later, point in itertools.pairwise(line):
         replies = dropped_replies(line, branches(point.length, later.length - 1))
-        if replies is None or point.role == pb.Checkpoint.BRANCH:
+        if point.role == pb.Checkpoint.BRANCH:
             return False
+        if replies is None:
+            return _replaced_turns(line, branches(point.length, later.length - 1)) is not None
         is_past_the_turn = later.role != pb.Checkpoint.REPLY
         if is_past_the_turn and (replies or not _is_turn(point.role)):
             return True

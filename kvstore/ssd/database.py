@@ -1,20 +1,29 @@
 """One LMDB file, with the guards that LMDB lacks."""
 
+import ctypes
 import itertools
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 import lmdb.verify
+import numpy as np
 
 from kvstore.ssd.directory import allocated_bytes, full_sync
 from kvstore.wire.errors import Damage
 from kvstore.wire.limits import MAX_CALLS
 
 Transaction = Any
+
+# A leaf page of LMDB 0.9: a header, then the offsets of its nodes. A node is a header, a key and a value.
+_PAGE_HEADER = struct.Struct("<12xH2x")  # Where the offsets end.
+_NODE = struct.Struct("<IHH")  # The value's size, flags, the key's size.
+_HAS_OWN_PAGES = 1  # The value is then the number of the first of them.
+_MAX_OFFSET = 2**62
 
 
 def verify_structure(path: Path) -> None:
@@ -34,6 +43,15 @@ def unlink(path: Path) -> None:
 
 def disk_bytes(path: Path) -> int:
     return allocated_bytes(path) + allocated_bytes(Path(f"{path}-lock"))
+
+
+class Extent(NamedTuple):
+    """Where a value lies in its file."""
+
+    offset: int
+    size: int
+    data: bytes = b""
+    """A small value shares its page with others, and is given as it is."""
 
 
 class Database:
@@ -105,6 +123,30 @@ class Database:
         except lmdb.Error:
             with self._translated():
                 raise
+
+    def locate(self, cursor: Any, key: bytes) -> dict[bytes, Extent]:
+        """Where that key's value lies, and those of its neighbours. The cursor's transaction must have `buffers`.
+
+        LMDB goes to the disk for each value that it finds, so the neighbours are read from the key's page.
+        """
+        if not cursor.set_key(key):
+            return {}
+        address = np.frombuffer(cursor.key(), np.uint8).ctypes.data
+        page = ctypes.string_at(address - address % self.page_bytes, self.page_bytes)
+        extents = {}
+        try:
+            (pointers_end,) = _PAGE_HEADER.unpack_from(page)
+            for (node,) in struct.iter_unpack("<H", page[_PAGE_HEADER.size : pointers_end]):
+                size, flags, key_size = _NODE.unpack_from(page, node)
+                value = node + _NODE.size + key_size
+                extent = Extent(0, size, page[value : value + size])
+                if flags & _HAS_OWN_PAGES:
+                    first_page = int.from_bytes(page[value : value + 8], "little")
+                    extent = Extent((first_page * self.page_bytes + _PAGE_HEADER.size) % _MAX_OFFSET, size)
+                extents[page[value - key_size : value]] = extent
+        except struct.error as error:
+            raise Damage(f"{self.path.name} has a malformed page") from error
+        return extents
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:

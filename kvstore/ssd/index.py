@@ -5,6 +5,7 @@ child that leaves. So tails go first, and a hit needs to stamp only the tip of i
 """
 
 import functools
+import itertools
 import struct
 from collections import Counter
 from collections.abc import Callable, Container, Generator, Iterator
@@ -102,6 +103,18 @@ class Index:
 
     def with_key_prefix(self, prefix: bytes) -> list[Record]:
         return [Placed.unpack(key, sealed).record for key, sealed in self.db.scan(self.records, prefix)]
+
+    def latest_leaves(self, count: int) -> list[tuple[bytes, LastUse]]:
+        """The keys of childless records that are not spent, the latest used first."""
+        found = []
+        with self.db.read() as txn:
+            cursor = txn.cursor(self.order)
+            for worth in (Worth.ONCE, Worth.REUSED):
+                has_later = cursor.set_range(_STAMP.pack(_WORTH_BITS[worth] + 1 << _WORTH_SHIFT))
+                if cursor.prev() if has_later else cursor.last():
+                    keys = itertools.islice(cursor.iterprev(values=False), count)
+                    found += [(key[-32:], use) for key in keys if (use := _unpacked(key)).worth == worth]
+        return sorted(found, key=lambda leaf: -leaf[1].stamp)
 
     def forget_pinned(self) -> None:
         self.first_unpinned = {worth: _STAMP.pack(_packed(LastUse(0, worth))) for worth in Worth}
@@ -284,12 +297,15 @@ class Edit:
     def victims(
         self, pinned: Container[bytes], probation: Probation, may_go: Callable[[Record], bool], before: int
     ) -> Iterator[Placed]:
-        """Childless records that were last used before a stamp, in eviction order. The caller removes each."""
-        starts = dict.fromkeys(Worth, b"")
+        """Childless records that were last used before a stamp, in eviction order. The caller removes each.
+
+        If any is spent, it ends with those. A caller that evicts more than it must should not pay with conversations.
+        """
+        starts, only_spent = dict.fromkeys(Worth, b""), False
         while True:
             firsts = {worth: key for worth in Worth if (key := self._next_unpinned(worth, starts[worth], pinned))}
             stamps = {worth: stamp for worth, key in firsts.items() if (stamp := _unpacked(key).stamp) < before}
-            if not stamps:
+            if not stamps or (only_spent and Worth.SPENT not in stamps):
                 return
             worth = probation.first_to_go(stamps)
             placed = self.placed(key := firsts[worth][-32:])
@@ -298,6 +314,7 @@ class Edit:
             if not may_go(placed.record):
                 starts[worth] = firsts[worth] + b"\0"
                 continue
+            only_spent = worth == Worth.SPENT
             yield placed
             if parent := self.placed(placed.record.parent):  # It may now be childless, and older than some passed.
                 use = self._last_use(parent.record.key)

@@ -1,6 +1,6 @@
 """Keeps the directory within its budget: what to evict, where to write, which volume to give back."""
 
-from collections.abc import Callable, Container, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 
 from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Record
@@ -124,7 +124,13 @@ class Space:
     def note_arrival(self, stamp: int, num_bytes: int) -> None:
         self._probation.note_arrival(stamp, num_bytes, int(self.budget_bytes * _FILL))
 
-    def evict(self, num_bytes: int, before: int, may_go: Callable[[Record], bool]) -> list[Record]:
+    def evict(
+        self,
+        num_bytes: int,
+        before: int,
+        may_go: Callable[[Record], bool],
+        also_freed: Mapping[bytes, int] | None = None,
+    ) -> list[Record]:
         """Evicts about that much, or one slice, of what was last used before a stamp."""
         files, removed = self._files, list[Placed]()
         if self._pin_releases != self._pinned.releases:
@@ -137,6 +143,7 @@ class Space:
                 edit.remove(placed)
                 removed.append(placed)
                 num_bytes -= placed.cost_bytes(files.sound_index.db.page_bytes)
+                num_bytes -= (also_freed or {}).get(placed.record.key, 0)
                 if num_bytes <= 0 or len(removed) == _RECORDS_PER_EVICTION:
                     break
         if removed:

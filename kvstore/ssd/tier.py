@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from kvstore.format.interfaces import Notes, PayloadReader, Pinned
 from kvstore.format.records import Kind, Record
 from kvstore.format.totals import Totals
 from kvstore.format.worth import NEVER_USED, LastUse
-from kvstore.ssd import repair
+from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files, Reader, ToWrite, Wiring
 from kvstore.ssd.space import Space, default_budget_bytes
@@ -18,6 +19,7 @@ from kvstore.wire.limits import MIB
 
 _NEVER = 2**63
 _NOTES_BYTES = 4 * MIB
+_RECENT_LEAVES = 5000
 
 
 class Usage(NamedTuple):
@@ -75,6 +77,16 @@ class SsdTier:
 
     def chain_roots(self) -> list[bytes]:
         return list(self._files.ask(lambda index: index.chains()) or ())
+
+    def latest_ends(self, roots: Container[bytes]) -> Iterator[tuple[Record, LastUse]]:
+        """The last records of the prompts in those chains, the latest used first."""
+        for key, use in self._files.ask(lambda index: index.latest_leaves(_RECENT_LEAVES)) or ():
+            record = self.find(key)
+            if record and record.root in roots and record.kind in (Kind.BLOCK, Kind.CHECKPOINT):
+                yield record, use
+
+    def lend(self, records: Iterable[Record]) -> AbstractContextManager[list[lending.Located]]:
+        return lending.lend(self._files, records)
 
     def open(self, record: Record) -> PayloadReader:
         return Reader(self._files, record)
@@ -178,9 +190,18 @@ class SsdTier:
         self._files.remove(keys)
         self._space.keep_reserve()
 
-    def evict(self, may_go: Callable[[Record], bool], before: int = _NEVER, num_bytes: int = _NEVER) -> list[Record]:
-        """One slice, in eviction order, of what was last used before a stamp."""
-        return self._space.evict(num_bytes, before, may_go)
+    def evict(
+        self,
+        may_go: Callable[[Record], bool],
+        before: int = _NEVER,
+        num_bytes: int = _NEVER,
+        also_freed: Mapping[bytes, int] | None = None,
+    ) -> list[Record]:
+        """One slice, in eviction order, of what was last used before a stamp.
+
+        `also_freed` counts towards `num_bytes`: by key, the bytes elsewhere that go with a record.
+        """
+        return self._space.evict(num_bytes, before, may_go, also_freed)
 
     def wipe(self) -> None:
         """Removes everything. The listener is not told."""

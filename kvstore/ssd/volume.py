@@ -5,7 +5,7 @@ import itertools
 import mmap
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from kvstore.format import payload
 from kvstore.format.payload import Bytes
 from kvstore.format.records import Kind, Record, seal, unseal
 from kvstore.ssd import database
-from kvstore.ssd.database import Database
+from kvstore.ssd.database import Database, Extent
 from kvstore.wire.errors import Damage
 from kvstore.wire.limits import GIB, MIB
 
@@ -186,6 +186,27 @@ class Volume:
                     yield piece[max(offset - index * PIECE_BYTES, 0) :]
 
             yield pieces()
+
+    @contextmanager
+    def lending(self) -> Iterator[tuple[int, Callable[[Placed], list[Extent]]]]:
+        """A read-only descriptor, and a way to locate payloads. No write reuses their pages inside the `with`."""
+        with self._open() as db, db.read(buffers=True) as txn, open(self.path, "rb", buffering=0) as file:
+            cursor, known = txn.cursor(db.tables[1]), dict[bytes, Extent]()
+
+            def locate(placed: Placed) -> list[Extent]:
+                keys = (_piece_key(placed.record.key, index) for index in range(-(-placed.stored_bytes // PIECE_BYTES)))
+                extents = []
+                for key in keys:
+                    if key not in known:
+                        known.update(db.locate(cursor, key))
+                    extents.append(known.get(key, Extent(0, 0)))
+                sealed = txn.get(placed.record.key, db=db.tables[0])
+                is_the_same = sealed is not None and Placed.unpack(placed.record.key, bytes(sealed)) == placed
+                if not is_the_same or sum(extent.size for extent in extents) != placed.stored_bytes:
+                    raise Damage(f"{self.path.name} lacks part of a payload")
+                return extents
+
+            yield file.fileno(), locate
 
     def holds_state(self) -> bool:
         """Whether it is for windows and checkpoints' state, and not for blocks."""

@@ -212,8 +212,34 @@ class Lease(_message.Message):
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
 
+class FileLease(_message.Message):
+    __slots__ = ("parts",)
+    class Extent(_message.Message):
+        __slots__ = ("offset", "size", "data")
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        offset: int
+        size: int
+        data: bytes
+        def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    class Stored(_message.Message):
+        __slots__ = ("part", "key", "file", "extents")
+        PART_FIELD_NUMBER: _ClassVar[int]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        FILE_FIELD_NUMBER: _ClassVar[int]
+        EXTENTS_FIELD_NUMBER: _ClassVar[int]
+        part: int
+        key: bytes
+        file: int
+        extents: _containers.RepeatedCompositeFieldContainer[FileLease.Extent]
+        def __init__(self, part: _Optional[int] = ..., key: _Optional[bytes] = ..., file: _Optional[int] = ..., extents: _Optional[_Iterable[_Union[FileLease.Extent, _Mapping]]] = ...) -> None: ...
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[FileLease.Stored]
+    def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
+
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "lasting")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +247,7 @@ class Query(_message.Message):
     KINDS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    LASTING_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
@@ -228,7 +255,8 @@ class Query(_message.Message):
     kinds: _containers.RepeatedScalarFieldContainer[str]
     layout: Layout
     held: Lengths
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ...) -> None: ...
+    lasting: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., lasting: bool = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")
@@ -261,14 +289,16 @@ class Reason(_message.Message):
     def __init__(self, kind: _Optional[_Union[Reason.Kind, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class GetStart(_message.Message):
-    __slots__ = ("query", "session", "misses_while_away")
+    __slots__ = ("query", "session", "misses_while_away", "reads_files")
     QUERY_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     MISSES_WHILE_AWAY_FIELD_NUMBER: _ClassVar[int]
+    READS_FILES_FIELD_NUMBER: _ClassVar[int]
     query: Query
     session: bytes
     misses_while_away: int
-    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ...) -> None: ...
+    reads_files: bool
+    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ..., reads_files: bool = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("start", "copied")
@@ -279,7 +309,7 @@ class GetRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[GetStart, _Mapping]] = ..., copied: bool = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts", "loading", "without_rows")
+    __slots__ = ("length", "matched", "reason", "layout", "checkpoint", "parts", "loading", "first_row")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MATCHED_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -287,7 +317,7 @@ class Plan(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
-    WITHOUT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     length: int
     matched: int
     reason: Reason
@@ -295,20 +325,22 @@ class Plan(_message.Message):
     checkpoint: Checkpoint
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     loading: bool
-    without_rows: bool
-    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., loading: bool = ..., without_rows: bool = ...) -> None: ...
+    first_row: int
+    def __init__(self, length: _Optional[int] = ..., matched: _Optional[int] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., loading: bool = ..., first_row: _Optional[int] = ...) -> None: ...
 
 class GetResponse(_message.Message):
-    __slots__ = ("plan", "piece", "lease", "done")
+    __slots__ = ("plan", "piece", "lease", "done", "files")
     PLAN_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
     plan: Plan
     piece: Piece
     lease: Lease
     done: Tier
-    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., done: _Optional[_Union[Tier, str]] = ...) -> None: ...
+    files: FileLease
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., done: _Optional[_Union[Tier, str]] = ..., files: _Optional[_Union[FileLease, _Mapping]] = ...) -> None: ...
 
 class Lengths(_message.Message):
     __slots__ = ("start", "end")
@@ -327,6 +359,10 @@ class LookupResponse(_message.Message):
     lengths: _containers.RepeatedCompositeFieldContainer[Lengths]
     reason: Reason
     def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
+
+class ReadAheadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class PutStart(_message.Message):
     __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only")
@@ -383,20 +419,24 @@ class PutResponse(_message.Message):
     def __init__(self, wanted: _Optional[_Union[Wanted, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., result: _Optional[_Union[PutResult, _Mapping]] = ...) -> None: ...
 
 class ClaimRequest(_message.Message):
-    __slots__ = ("model", "tokens", "worker", "computed", "saved", "tokens_per_second")
+    __slots__ = ("model", "tokens", "worker", "computed", "saved", "tokens_per_second", "earliest_stop", "planned")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    EARLIEST_STOP_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     worker: bytes
     computed: int
     saved: int
     tokens_per_second: float
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., worker: _Optional[bytes] = ..., computed: _Optional[int] = ..., saved: _Optional[int] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+    earliest_stop: int
+    planned: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., worker: _Optional[bytes] = ..., computed: _Optional[int] = ..., saved: _Optional[int] = ..., tokens_per_second: _Optional[float] = ..., earliest_stop: _Optional[int] = ..., planned: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ClaimResponse(_message.Message):
     __slots__ = ("wait", "progress", "stops")

@@ -54,6 +54,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
                 _registered_method=True)
+        self.ReadAhead = channel.unary_unary(
+                '/kvstore.v1.KVStore/ReadAhead',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
+                _registered_method=True)
         self.Evict = channel.unary_unary(
                 '/kvstore.v1.KVStore/Evict',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
@@ -122,6 +127,13 @@ class KVStoreServicer(object):
 
     def Claim(self, request_iterator, context):
         """Computes a long prompt once across workers. Each request gets one response; the claim ends with the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadAhead(self, request, context):
+        """Says that a worker is starting. The daemon may bring the model's latest prompts into RAM.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -203,6 +215,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Claim,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.SerializeToString,
+            ),
+            'ReadAhead': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadAhead,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Model.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.SerializeToString,
             ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
@@ -353,6 +370,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Claim',
             kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadAhead(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/ReadAhead',
+            kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
             options,
             channel_credentials,
             insecure,

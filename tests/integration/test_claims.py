@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import grpc
 import mlx_lm
@@ -169,6 +170,8 @@ def test_prefill_stores_what_is_missing_for_good(daemon):
     assert (replies[0].cached_tokens, [reply.token for reply in replies]) == (3000, cold("qwen3_next", question(0)))
     with pytest.raises(InvalidInput, match="no tokens"):
         store.prefill([])
+    with pytest.raises(InvalidInput, match="vocabulary"):
+        store.prefill([128])
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next"])
@@ -187,8 +190,42 @@ def test_checkpoints_that_the_caller_names_last(daemon, family, is_stored):
         assert (replies[0].cached_tokens, [reply.token for reply in replies]) == (length, cold(family, asked))
 
 
-@pytest.mark.parametrize(("given", "cause"), [([0], "outside"), ([51], "outside"), ([1.5], "whole"), (7, "list")])
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [([0], "outside"), ([51], "outside"), ([1.5], "whole"), (7, "list"), ([5] * 300 + [7], "at most")],
+)
 def test_checkpoints_that_cannot_be_are_refused(daemon, given, cause):
     store = daemon.client().for_model(tiny.model("llama"))
     with pytest.raises(InvalidInput, match=cause):
         next(store.stream_generate(tiny.tokenizer(), prompt(50), checkpoints=given))
+
+
+def test_nobody_waits_for_a_checkpoint_that_the_holder_cannot_take(claim):
+    holder = claim([*DOCUMENT, *prompt(2000, 9)])
+    holder.ask(earliest_stop=4096, planned=[1000])
+    second = claim(question(1))
+    assert second.first.wait and list(holder.ask(earliest_stop=4096, planned=[1000]).stops) == [1000]
+    holder.ask(computed=4096, saved=4096, earliest_stop=5000)
+    answer = second.ask()
+    assert (answer.wait, list(answer.stops)) == (False, [3000])  # For those that come after it.
+    second.ask(earliest_stop=3041)
+    assert claim(question(2)).first.wait
+
+
+def test_nobody_waits_long_for_a_holder_that_has_ended_its_prefill(claim, monkeypatch):
+    monkeypatch.setattr("kvstore.engine.claims._LAST_SAVES_SECONDS", 0)
+    claim(question(0)).ask(computed=len(question(0)))
+    assert not claim(question(1)).first.wait
+
+
+def test_a_holder_that_cannot_save_lets_go_of_its_claim(in_process, monkeypatch):
+    site, open_claims = in_process(), []
+    store = site.client().for_model(tiny.model("llama"))
+    monkeypatch.setattr("kvstore_client.scope.Scope.describe", Mock(side_effect=InvalidInput("no codec")))
+
+    def progress(done, total):
+        time.sleep(0.1)
+        open_claims.append(len(site.core.parts.claims._claims))
+
+    list(store.stream_generate(tiny.tokenizer(), DOCUMENT, 1, prefill_step_size=512, prompt_progress_callback=progress))
+    assert open_claims[:3] == [1, 0, 0]

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -314,6 +315,9 @@ def test_the_last_user_turn_outlasts_a_tool_loop(daemon, launch, saved, starts_c
         if step >= 5 or not starts_cold:
             ours.answer(history)
     history += [assistant("done") | {"reasoning": "so"}, user("thanks")]
+    if starts_cold:
+        until(lambda: daemon.stats()["puts"] == (time.sleep(0.3) or daemon.stats()["puts"]))
+        daemon.restart()
     answer = ours.answer(history)
     assert answer.cached_tokens == unchanged
     assert_same_answer(answer, stock.answer(history))

@@ -120,3 +120,30 @@ def test_evicting_a_conversation_leaves_none_of_it_once_its_old_state_is_gone(da
     daemon.restart()
     assert store.evict([*history, *OPENER]).records
     assert daemon.stats()["models"] == []
+
+
+@pytest.mark.parametrize(("length", "question"), [(9000, 30), (2048, 300)])
+def test_a_checkpoint_that_many_questions_start_from_is_written(daemon, model, length, question):
+    store, document = open_store(daemon, model), prompt(length)
+    for seed in range(6):
+        asked = [*document, seed + 3, *prompt(question, seed), *OPENER]
+        list(store.stream_generate(tiny.tokenizer(), asked, 600 if seed == 5 else 4))
+    daemon.restart()
+    assert turn(store, [*document, 100, *prompt(question)]) == length
+
+
+def test_a_named_checkpoint_lasts_where_an_automatic_one_stood(daemon, model):
+    store, history = open_store(daemon, model), prompt(1400)
+    for options in ({}, {"checkpoints": [1024]}):
+        list(store.stream_generate(tiny.tokenizer(), history, 4, **options))
+    daemon.restart()
+    assert store.lookup(history[:1024]).longest == 1024
+
+
+def test_a_quota_takes_spare_state_before_any_conversation(daemon, model):
+    store = open_store(daemon, model, name="capped")
+    histories = [chat(store, 4000, seed=seed) for seed in range(4)]
+    assert daemon.cli("quota", "capped", "10M").returncode == 0
+    assert [store.lookup(history).longest for history in histories] == [4000] * 4
+    assert daemon.cli("quota", "capped", "4M").returncode == 0
+    assert [store.lookup(history).longest for history in histories[::3]] == [0, 4000]

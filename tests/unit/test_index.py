@@ -87,4 +87,5 @@ def test_what_is_spent_goes_first_and_what_was_reused_last(index):
     with index.edit() as edit:
         edit.touch(reused[-1], LastUse(0, Worth.REUSED))
         edit.mark_spent(spent[-1])
-    assert evict(index, 9) == [spent[1], *once[::-1], spent[0], *reused[::-1], ROOT]
+    assert evict(index, 9) == [spent[1]]
+    assert evict(index, 9) == [*once[::-1], spent[0], *reused[::-1], ROOT]

@@ -65,6 +65,10 @@ class Backup:
         return [checkpoint for checkpoint in self._checkpoints if checkpoint.state is not None]
 
     @property
+    def is_paused(self) -> bool:
+        return self._paused
+
+    @property
     def is_busy(self) -> bool:
         return self._sending is not None and not self._sending.done()
 

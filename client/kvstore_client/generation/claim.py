@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 
 from kvstore.v1 import kvstore_pb2 as pb
@@ -75,10 +75,13 @@ class Claim:
             self._ask(pb.ClaimRequest(tokens_per_second=speeds.get(self._scope.model.id, 0)))
         return self._answer.wait
 
-    def report(self, computed: int, is_saved: bool = False) -> Sequence[int]:
-        """Returns the lengths that other workers are waiting for."""
-        self._ask(pb.ClaimRequest(computed=computed, saved=computed if is_saved else 0))
-        return self._answer.stops
+    @property
+    def stops(self) -> Sequence[int]:
+        """The lengths at which other workers' prompts part from this one, as of the last answer."""
+        return list(self._answer.stops)
+
+    def report(self, computed: int, saved: int, earliest_stop: int, planned: Iterable[int]) -> None:
+        self._ask(pb.ClaimRequest(computed=computed, saved=saved, earliest_stop=earliest_stop, planned=planned))
 
     def close(self) -> None:
         with self._lock:

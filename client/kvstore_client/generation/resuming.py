@@ -1,19 +1,20 @@
 """Finds the cache that a prompt starts from: in the worker, in the daemon, or part in each."""
 
+import dataclasses
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvstore_client.generation.backup import Backup
-from kvstore_client.generation.checkpoints import State, cache_at
+from kvstore_client.generation.checkpoints import cache_at
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.results import Reason
 from kvstore_client.scope import Restored, Scope
 from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, only_known_layers
-from kvstore_client.tensors.room import capacity_for, move_to_new_buffers
+from kvstore_client.tensors.room import append_rows, capacity_for, fits, move_to_new_buffers
 from kvstore_client.tokens import Tokens, common_length
 
 
@@ -31,6 +32,8 @@ class _Found(NamedTuple):
     restored: Restored
     shares_buffers: bool
     """With the conversation that it was cut from."""
+    rest: Sequence[Any] = ()
+    """A cache with the rows that are still to be appended to those."""
 
 
 class _Search:
@@ -62,35 +65,29 @@ class _Search:
             return None
         match = scope.lookup(scope.query(prompt, len(prompt) - 1))
         if scope.ranks.least(match.longest) > reach:
-            # Another worker has taken the conversation further. Let ours go before that is restored.
-            self.source, self._state, self._reach = None, None, 0
+            # Another worker has taken the conversation further. If ours cannot be added to, let it go first.
+            if not scope.ranks.all(self.source is not None and only_known_layers(self.source.cache)):
+                self.source, self._state, self._reach = None, None, 0
             return None
         reason = Reason(f"the stored prompt ends at token {reach}; the rest is new", "new_tokens")
         return self._from_the_worker(reason, scope.ranks.least(match.matched))
 
     def _ask_the_daemon(self) -> _Found:
-        """It sends only windows and state, if the source has the rows."""
+        """It sends none of the rows that the source has."""
         scope, prompt, source = self._scope, self._prompt, self.source
         held = source.row_lengths(prompt) if source and only_known_layers(source.cache) else range(0)
         restored = scope.restore_prompt(prompt, self.room_after, held)
-        state = self._fitting_state(restored)
-        if scope.ranks.any(restored.without_rows and state is None):
-            restored, state = scope.restore_prompt(prompt, self.room_after), None
+        if scope.ranks.any(restored.first_row > 0 and not (source and fits(source.cache, restored.cache))):
+            restored = scope.restore_prompt(prompt, self.room_after)
         matched = max(restored.matched, self._shared)
         if restored.length < self._reach:
             return self._from_the_worker(self._why_no_further(), matched)
-        cache = cache_at(restored.length, state, source.cache) if source and state is not None else restored.cache
+        if not (source and restored.first_row):
+            return _Found(dataclasses.replace(restored, matched=matched), shares_buffers=False)
+        state = [None if keeps_all_rows(layer) else layer for layer in leaves(restored.cache)]
+        cache = cache_at(restored.first_row, state, source.cache)
         whole = Restored(restored.reason, matched, restored.length, cache, restored.tier)
-        return _Found(whole, shares_buffers=state is not None)
-
-    def _fitting_state(self, restored: Restored) -> State | None:
-        """The state of a cache that came without its rows, unless its layers are others than the source's."""
-        if not (restored.without_rows and self.source):
-            return None
-        theirs, ours = list(leaves(restored.cache)), list(leaves(self.source.cache))
-        if list(map(keeps_all_rows, theirs)) != list(map(keeps_all_rows, ours)):
-            return None
-        return [None if keeps_all_rows(layer) else layer for layer in theirs]
+        return _Found(whole, shares_buffers=True, rest=restored.cache)
 
     def _from_the_worker(self, reason: Reason, matched: int) -> _Found:
         assert self.source and self._state is not None
@@ -121,7 +118,7 @@ def resume(
     """
     started = time.perf_counter()
     search = _Search(live, scope, prompt, running)
-    found, shares_buffers = search.run()
+    found, shares_buffers, rest = search.run()
     source, length = search.source, found.length
     backup = Backup(scope, length if found.tier else 0)
     if source and shares_buffers and not found.tier:
@@ -138,6 +135,8 @@ def resume(
         source.cache = []
     elif shares_buffers:
         move_to_new_buffers(found.cache, length + search.room_after(length))
+    if rest:
+        append_rows(found.cache, rest, len(prompt))
     where = found.tier.upper() if found.tier else "live in this worker" if length else None
     scope.report(len(prompt), length, where, time.perf_counter() - started, found.reason, hit_log_level)
     conversation = Conversation(scope, prompt[:length], found.cache if length else new_cache(), backup)

@@ -88,12 +88,7 @@ def _store_ids(tokens: Tokens, options: Options) -> Tokens:
 
 def _asked_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
     try:
-        lengths = sorted(
-            {
-                operator.index(length)
-                for length in itertools.islice(() if given is None else given, _MAX_CHECKPOINTS + 1)
-            }
-        )
+        lengths = [*map(operator.index, itertools.islice(() if given is None else given, _MAX_CHECKPOINTS + 1))]
     except TypeError:
         raise InvalidInput("checkpoints must be a list of whole numbers, each a count of tokens") from None
     if len(lengths) > _MAX_CHECKPOINTS:
@@ -105,7 +100,7 @@ def _asked_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
             )
         if ends_inside_image(ids, length):
             raise InvalidInput(f"a checkpoint at {length} is inside an image")
-    return lengths
+    return sorted(set(lengths))
 
 
 def _read_prompt(tokenizer: Any, given: Any, options: Options) -> Prompt:
@@ -196,10 +191,12 @@ def _wait_for_other_workers(claim: Claim, runner: Runner, scope: Scope, total: i
 
 
 def _furthest_start(scope: Scope, prompt: Prompt, prefill_end: int) -> int:
-    """A checkpoint that was asked for and is not stored has to be computed, even if a later one is."""
+    """A checkpoint that was asked for and is not stored for good has to be put, even if a later one is stored."""
     if not prompt.asked:
         return prefill_end
-    match = scope.lookup(scope.query(prompt.ids, len(prompt.ids)))
+    query = scope.query(prompt.ids, len(prompt.ids))
+    query.lasting = True
+    match = scope.lookup(query)
     lacking = [length for length in prompt.asked if length not in match and match.reason.kind != "daemon_away"]
     return scope.ranks.least(min([prefill_end, *lacking]))
 
@@ -277,6 +274,9 @@ def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, options
         raise InvalidInput("there are no tokens to prefill")
     if (ids < 0).any():
         raise InvalidInput("prefill takes text alone, and these tokens have a negative id")
+    size = getattr(getattr(runner.model, "args", None), "vocab_size", None)
+    if size and ids.max() >= size:  # MLX does not check indices.
+        raise InvalidInput(f"the token {ids.max()} is outside this model's vocabulary of {size}")
     run, _ = _begin(runner, scope, live, Prompt(ids, ids, opener=len(ids)), options, None)
     run.turn.stops.pop(len(ids), None)
     with wired_limit(runner.model, [options.stream]), closing(run):

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -104,7 +105,7 @@ class Turn:
         ranks = conversation.scope.ranks  # In a pipeline each has other layers, and all must take the same steps.
         cuts_anywhere = ranks.all(layers.cuts_anywhere(cache))
         self.stops = plan_stops(prompt, self.length, matched, runner.step_size, cuts_anywhere)
-        self._cuts_anywhere = cuts_anywhere
+        self._cuts_anywhere, self._saved_for_others = cuts_anywhere, 0
         self._rewinds = ranks.all(layers.rewinds(cache))
         self._is_float = ranks.any(settings.will_quantize(cache))
         self._marks: deque[Checkpoint] = deque(maxlen=_MARKS)
@@ -185,6 +186,8 @@ class Turn:
 
     def prefill_step(self, may_wait: bool = True) -> None:
         """With `may_wait`, a small share of the step's time goes to letting the daemon keep up."""
+        if self.length == self._start:
+            self._report_to_other_workers()
         started, conversation = time.monotonic(), self.conversation
         start, end = self.length, self.length + self.next_step_size
         room = max(self._float_end, end) if self._quantizes_in_prefill else len(self.prompt.ids)
@@ -217,7 +220,7 @@ class Turn:
             self._catch_up(_SECONDS_FOR_AN_AWAITED_STOP)
         elif may_wait and any(stop.is_spare for stop in passed) and conversation.backup.holds_large_state:
             self._catch_up(_SECONDS_FOR_A_SPARE_STOP)
-        self._serve_other_workers()
+        self._serve_other_workers(may_wait)
 
     def _catch_up(self, patience: float) -> bool:
         """False if the rows are about to be quantized, and so are not sent yet."""
@@ -231,18 +234,36 @@ class Turn:
         """Another prompt will start from there."""
         self.stops[length] = Stop(self.stops.get(length, Stop()).role)
 
-    def _serve_other_workers(self) -> None:
-        """Takes checkpoints where they part from this prompt, and sends those without delay."""
-        awaited = self.claim.report(self.length)
-        for length in awaited:
+    def _report_to_other_workers(self) -> None:
+        """Takes up the stops that they ask for."""
+        self._add_stops(self.claim.stops)
+        step_end = self.length + self.next_step_size
+        self.claim.report(self.length, self._saved_for_others, 0 if self._cuts_anywhere else step_end, self.stops)
+        self._add_stops(self.claim.stops)
+
+    def _add_stops(self, lengths: Sequence[int]) -> None:
+        for length in lengths:
             if length > self.length:
                 self.stop_for_another(length)
-        if not any(length <= self.length for length in awaited):
+
+    def _serve_other_workers(self, may_wait: bool) -> None:
+        """After a step: sends without delay what they are waiting for."""
+        backup = self.conversation.backup
+        if backup.is_paused:
+            self.claim.close()
+        self._report_to_other_workers()
+        due = [length for length in self.claim.stops if length <= self.length]
+        if not due:
             return
-        if self._cuts_anywhere:  # They may have come after their stop was passed, and any later one serves.
-            self.conversation.backup.add(Checkpoint(self.length, pb.Checkpoint.TURN, state_of(self.conversation.cache)))
-        if self._catch_up(_SECONDS_FOR_AN_AWAITED_STOP):
-            self.claim.report(self.length, is_saved=True)
+        # They may have come while the step was running.
+        if (self._cuts_anywhere or self.length in due) and self.length not in self.stops:
+            backup.add(Checkpoint(self.length, pb.Checkpoint.TURN, state_of(self.conversation.cache)))
+        if (
+            self._catch_up(_SECONDS_FOR_AN_AWAITED_STOP if may_wait else _SECONDS_FOR_A_SPARE_STOP)
+            and not backup.waiting
+        ):
+            self._saved_for_others = self.length
+            self._report_to_other_workers()
 
     @property
     def is_quantized(self) -> bool:

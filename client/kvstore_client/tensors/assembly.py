@@ -1,63 +1,74 @@
 """The cache that a plan describes, while its bytes arrive."""
 
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import mlx.core as mx
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage
-from kvstore.wire.limits import MIB
 from kvstore_client.codecs.base import Codec, Run, Stored
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.tensors.arrays import DTYPES, Bytes, writable_bytes
-from kvstore_client.tensors.copying import STATE, Tensor, Tracks, check_parts
+from kvstore_client.tensors.copying import STATE, Tensor, Tracks, check_parts, threads
+from kvstore_client.tensors.unfilled import Spec, unfilled
 
-_ALLOCATION_BYTES = 8 * MIB
+
+@dataclass
+class _Buffer:
+    """One new array."""
+
+    spec: Spec
+    outer: int
+    row_bytes: int
+    runs: Sequence[Run]
+    array: Any = None
+    view: Bytes | None = None
+
+    def matrix(self) -> Bytes:
+        if self.view is None:
+            self.view = writable_bytes(self.array).reshape(self.outer, -1)
+        return self.view
+
+    def finish(self) -> Any:
+        self.view = None  # One that outlived the restore would make MLX copy the buffer at its first update.
+        return self.array
+
+    def spare_rows(self) -> Iterator[Bytes]:
+        """The plan's parts fill all the others, or the restore fails."""
+        matrix, filled_to = self.matrix(), 0
+        for run in sorted(self.runs, key=lambda run: run.row):
+            if run.row * self.row_bytes > filled_to:
+                yield matrix[:, filled_to : run.row * self.row_bytes]
+            filled_to = max(filled_to, (run.row + run.length) * self.row_bytes)
+        if filled_to < matrix.shape[1]:
+            yield matrix[:, filled_to:]
 
 
-class _Buffers:
-    """The new arrays of one track. They take memory in groups, each while the one before is being filled."""
+def _clear(views: list[Bytes]) -> None:
+    while views:  # The list may outlive the restore, and its views must not.
+        views.pop()[...] = 0
 
-    def __init__(self) -> None:
-        self.arrays: list[mx.array] = []
-        self._bytes: list[Bytes | None] = []
-        self._started = 0
 
-    def _start_group(self) -> None:
-        """Each evaluation has a fixed cost, so small arrays go together."""
-        first, size = self._started, 0
-        while self._started < len(self.arrays) and size < _ALLOCATION_BYTES:
-            size += self.arrays[self._started].nbytes
-            self._started += 1
-        mx.async_eval(self.arrays[first : self._started])
-
-    def matrix(self, index: int, outer: int) -> Bytes:
-        while index >= len(self._bytes):
-            if self._started == len(self._bytes):
-                self._start_group()
-            group = self.arrays[len(self._bytes) : self._started]
-            self._start_group()
-            mx.eval(group)
-            self._bytes += [writable_bytes(array) if array.size else None for array in group]
-        flat = self._bytes[index]
-        assert flat is not None
-        return flat.reshape(outer, -1)
+class _Layer(NamedTuple):
+    codec: Codec
+    stored: Stored
+    buffers: dict[str, _Buffer]
+    num_children: int
 
 
 class Assembly:
-    """Raises Damage for a plan that does not describe a cache. A layer whose rows it leaves out comes back empty."""
+    """Raises Damage for a plan that does not describe a cache.
+
+    The layers of track 0 come back with the rows from the plan's `first_row` on, as if those were all.
+    """
 
     def __init__(self, plan: pb.Plan, room: int, like: Any) -> None:
         self._plan, self._like = plan, like
         self.parts = list(plan.parts)
         self.tracks: Tracks = {}
-        self._buffers: dict[int, _Buffers] = defaultdict(_Buffers)
-        self._layers: list[tuple[Codec, Stored, dict[str, mx.array], int]] = []
+        self._layers: list[_Layer] = []
         try:
             states = plan.checkpoint.layers or [pb.LayerState()] * len(plan.layout.layers)
             for layer, state in zip(plan.layout.layers, states, strict=True):
@@ -65,8 +76,11 @@ class Assembly:
         except (ValueError, KeyError, IndexError) as error:
             raise Damage(f"a stored layer is inconsistent: {error}") from error
         check_parts(self.tracks, self.parts, complete=True)
-        if plan.loading:
-            mx.async_eval([buffers.arrays for buffers in self._buffers.values()])
+        buffers = [buffer for layer in self._layers for buffer in layer.buffers.values()]
+        for buffer, array in zip(buffers, unfilled([buffer.spec for buffer in buffers]), strict=True):
+            buffer.array = array
+        spare = [view for buffer in buffers if buffer.array.size for view in buffer.spare_rows()]
+        self._clearing = threads().submit(_clear, spare) if spare else None
 
     def _first_row(self, track: int) -> int:
         if not track:
@@ -78,33 +92,34 @@ class Assembly:
 
     def _add(self, layer: pb.Layer, state: pb.LayerState, room: int) -> None:
         codec = BY_KIND[layer.kind] if self._like is None else STACKED
-        first_row = self._first_row(layer.track)
-        stored = Stored(self._plan.length, dict(layer.params), dict(state.scalars), first_row, room, self._like)
-        arrays = {}
-        sent_rows = [] if self._plan.without_rows and layer.track == 0 else layer.rows
-        capacity, runs = codec.place(stored) if sent_rows else (0, [])
-        for rows in sent_rows:
-            shape, outer = (*rows.outer, capacity, *rows.inner), math.prod(rows.outer)
-            arrays[rows.name] = self._allocate(layer.track, shape, rows.dtype, outer, math.prod(rows.inner), runs)
+        left_out = self._plan.first_row if layer.rows and layer.track == 0 else 0
+        length, first_row = self._plan.length - left_out, self._first_row(layer.track)
+        stored = Stored(length, dict(layer.params), dict(state.scalars), first_row, 0 if left_out else room, self._like)
+        buffers = {}
+        if layer.rows and length > 0:
+            capacity, runs = codec.place(stored)
+            runs = [run._replace(position=run.position + left_out) for run in runs]
+            for rows in layer.rows:
+                shape, outer = (*rows.outer, capacity, *rows.inner), math.prod(rows.outer)
+                buffers[rows.name] = self._allocate(layer.track, shape, rows.dtype, outer, math.prod(rows.inner), runs)
         for array in state.arrays:
             shape = tuple(array.shape)
-            arrays[array.name] = self._allocate(STATE, shape, array.dtype, 1, math.prod(shape), [Run(0, 0, 1)])
-        self._layers.append((codec, stored, arrays, layer.num_children))
+            buffers[array.name] = self._allocate(STATE, shape, array.dtype, 1, math.prod(shape), [Run(0, 0, 1)])
+        self._layers.append(_Layer(codec, stored, buffers, layer.num_children))
 
     def _allocate(
         self, track: int, shape: Sequence[int], dtype: Any, outer: int, row_items: int, runs: list[Run]
-    ) -> mx.array:
-        array = mx.zeros(shape, DTYPES[dtype])  # Lazy: it takes memory when its turn comes.
-        buffers = self._buffers[track]
-        matrix = functools.partial(buffers.matrix, len(buffers.arrays), outer)
-        buffers.arrays.append(array)
-        self.tracks.setdefault(track, []).append(Tensor(outer, row_items * array.dtype.size, runs, matrix))
-        return array
+    ) -> _Buffer:
+        row_bytes = row_items * DTYPES[dtype].size
+        buffer = _Buffer((shape, DTYPES[dtype]), outer, row_bytes, runs)
+        self.tracks.setdefault(track, []).append(Tensor(outer, row_bytes, runs, buffer.matrix))
+        return buffer
 
     def finish(self) -> Any:
-        mx.eval([buffers.arrays for buffers in self._buffers.values()])
+        """Only once every byte of the parts has been copied."""
+        if self._clearing:
+            self._clearing.result()
         self.tracks.clear()
-        self._buffers.clear()  # A view that outlived this would make MLX copy the buffer at its first update.
         layers = iter(self._layers)
         try:
             cache = [self._build(layer, layers) for layer in layers]
@@ -112,6 +127,8 @@ class Assembly:
             raise Damage(f"a stored layer is inconsistent: {error}") from error
         return cache if self._like is None else cache[0]
 
-    def _build(self, layer: tuple[Codec, Stored, dict[str, mx.array], int], rest: Iterator[Any]) -> Any:
-        codec, stored, arrays, num_children = layer
-        return codec.build(stored, arrays, [self._build(next(rest), rest) for _ in range(num_children)])
+    def _build(self, layer: _Layer, rest: Iterator[_Layer]) -> Any:
+        arrays = {name: buffer.finish() for name, buffer in layer.buffers.items()}
+        return layer.codec.build(
+            layer.stored, arrays, [self._build(next(rest), rest) for _ in range(layer.num_children)]
+        )

@@ -165,7 +165,7 @@ def _run(pairs: list[tuple[Bytes, Bytes]], into_cache: bool) -> None:
 
 
 def copy(tracks: Tracks, stretches: Sequence[Stretch], into_cache: bool) -> None:
-    """Array by array, so that each new buffer is filled while the next is being made."""
+    """Array by array, in tasks of a few MiB."""
     running: list[Future[None]] = []
     task: list[tuple[Bytes, Bytes]] = []
     task_bytes = 0

@@ -13,7 +13,7 @@ from mlx_lm.models import cache as lm
 
 from kvstore.wire.limits import BLOCK_TOKENS, MIB
 from kvstore_client.codecs.classes import BatchableQuantizedKVCache
-from kvstore_client.tensors.layers import leaves
+from kvstore_client.tensors.layers import keeps_all_rows, leaves
 
 _RESIZABLE = (lm.KVCache, lm.QuantizedKVCache, BatchableQuantizedKVCache)
 _LARGE_LAYER_BYTES = 8 * MIB
@@ -62,6 +62,37 @@ def make_room(cache: Sequence[Any], length: int) -> None:
     for layer in _resizable(cache):
         if layer.keys is not None and _capacity(layer) < length:
             _move(layer, capacity_for(length))
+
+
+def _buffers(layer: Any) -> list[mx.array]:
+    if layer.keys is None:
+        return []
+    return [layer.keys, layer.values] if isinstance(layer.keys, mx.array) else [*layer.keys, *layer.values]
+
+
+def _row_form(layer: Any) -> list[Any]:
+    return [(buffer.dtype, buffer.shape[:2], buffer.shape[3:]) for buffer in _buffers(layer)]
+
+
+def fits(cache: Sequence[Any], rest: Sequence[Any]) -> bool:
+    """Whether `append_rows` can join the two."""
+    ours, theirs = list(leaves(cache)), list(leaves(rest))
+    if list(map(keeps_all_rows, ours)) != list(map(keeps_all_rows, theirs)):
+        return False
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if keeps_all_rows(b) and b.keys is not None]
+    return all(type(a) in _RESIZABLE and _row_form(a) == _row_form(b) for a, b in pairs)
+
+
+def append_rows(cache: Sequence[Any], rest: Sequence[Any], room: int) -> None:
+    """Moves the rows of `rest` to the end of the layers that keep every row, one layer at a time."""
+    for layer, more in zip(leaves(cache), leaves(rest), strict=True):
+        if keeps_all_rows(more) and more.keys is not None:
+            start, end = layer.offset, layer.offset + more.offset
+            make_room([layer], max(room, end))
+            for buffer, rows in zip(_buffers(layer), _buffers(more), strict=True):
+                buffer[:, :, start:end] = rows[:, :, : more.offset]
+            layer.offset, more.keys, more.values = end, None, None
+            mx.eval(layer.keys, layer.values)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from kvstore.wire.limits import CHUNK_BYTES
 from kvstore.wire.pieces import serialize_piece
 from kvstore_client.tensors.assembly import Assembly
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
+from kvstore_client.tensors.from_files import read_files
 from kvstore_client.tensors.snapshot import Snapshot
 from kvstore_client.transport.connection import Exchange, Response
 from kvstore_client.transport.link import Link
@@ -59,7 +60,9 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
     """`room_after` gives the spare rows for a hit of some length. Raises Unavailable or Unusable."""
     with link.get() as exchange:
         mappings, missed = exchange.mappings, link.unreported_misses
-        start = pb.GetStart(query=query, session=mappings.id if mappings else b"", misses_while_away=missed)
+        start = pb.GetStart(
+            query=query, session=mappings.id if mappings else b"", misses_while_away=missed, reads_files=True
+        )
         exchange.send([pb.GetRequest(start=start)])
         response = _next_response(exchange, len(query.tokens))
         link.unreported_misses = max(link.unreported_misses - missed, 0)
@@ -74,6 +77,11 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
                     copy(assembly.tracks, stretches, into_cache=True)
                     exchange.send([pb.GetRequest(copied=True)])
                     awaited -= sum(stretch.data.size for stretch in stretches)
+                elif response.HasField("files") and mappings:
+                    was_read = read_files(assembly.tracks, assembly.parts, response.files, mappings.take_file)
+                    exchange.send([pb.GetRequest(copied=was_read)])
+                    if was_read:
+                        awaited -= sum(assembly.parts[each.part].size for each in response.files.parts)
                 else:
                     stretch = _stretch_of(response.piece, assembly.parts)
                     copy(assembly.tracks, [stretch], into_cache=True)

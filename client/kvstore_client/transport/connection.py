@@ -30,6 +30,7 @@ log = logging.getLogger("kvstore_client")
 Response = TypeVar("Response", pb.GetResponse, pb.PutResponse, pb.ClaimResponse)
 
 _SLOWEST_BYTES_PER_SECOND = 2 * MIB
+_HINT_SECONDS = 0.25
 _PING = "/grpc.health.v1.Health/Check"
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -234,6 +235,12 @@ class Connection:
         with self._attempt() as channel:
             timeout = self._timeout + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
             return method(channel.stub)(request, timeout=timeout, metadata=self._metadata)
+
+    def hint(self, method: Method, request: Message) -> None:
+        """A call whose outcome is of no concern. It waits only briefly, and logs nothing."""
+        if not self._silent:
+            with suppress(KVStoreError), self._using_channel() as channel:
+                method(channel.stub)(request, timeout=_HINT_SECONDS, metadata=self._metadata)
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """For work of unknown length. It waits only for as long as the daemon answers pings."""

@@ -1,5 +1,7 @@
 """The daemon's verbs, with their types."""
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -7,6 +9,9 @@ from contextlib import AbstractContextManager
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import Connection, Exchange
 from kvstore_client.transport.saver import Saver
+
+_SECONDS_BETWEEN_HINTS = 60.0
+_REMEMBERED_STORES = 64
 
 
 class Link:
@@ -16,6 +21,7 @@ class Link:
         self.connection = connection
         self.shared_memory = shared_memory
         self.saver = Saver()
+        self._opened_at: dict[tuple[str, str, str], float] = {}
         self.misses: Counter[str] = Counter()
         self.unreported_misses = 0
         """Gets that did not reach the daemon. The next one that does reports them."""
@@ -30,6 +36,13 @@ class Link:
 
     def claim(self) -> AbstractContextManager[Exchange[pb.ClaimResponse]]:
         return self.connection.exchange("/kvstore.v1.KVStore/Claim", pb.ClaimResponse, shared_memory=False)
+
+    def read_ahead(self, model: pb.Model) -> None:
+        """It does nothing for a store that was opened a moment ago."""
+        name, now = (model.id, model.salt, model.settings), time.monotonic()
+        if now > self._opened_at.get(name, -math.inf) + _SECONDS_BETWEEN_HINTS:
+            self._opened_at = dict([*self._opened_at.items()][-_REMEMBERED_STORES:]) | {name: now}
+            self.connection.hint(lambda stub: stub.ReadAhead, model)
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)

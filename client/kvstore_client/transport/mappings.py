@@ -8,6 +8,7 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from kvstore.wire.errors import Unavailable
 from kvstore.wire.notices import NOTICE, Notice
@@ -38,6 +39,7 @@ class Mappings:
     def __init__(self, path: Path, timeout: float) -> None:
         self._timeout = timeout
         self._segments: dict[int, memoryview] = {}
+        self._files: dict[int, int] = {}
         self._changed = threading.Condition()
         self._users = 0
         self.usable, self._ended = True, False
@@ -72,6 +74,9 @@ class Mappings:
                         if kind == Notice.MAP:
                             self._segments[number] = _map(descriptors[0], size)
                             self._changed.notify_all()
+                        elif kind == Notice.FILE:
+                            self._files[number] = descriptors.pop()
+                            self._changed.notify_all()
                         else:
                             self._segments.pop(number, None)
                 finally:
@@ -80,6 +85,8 @@ class Mappings:
         with self._changed:
             self.usable, self._ended = False, True
             self._segments.clear()
+            while self._files:
+                os.close(self._files.popitem()[1])
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._users)
             self._socket.close()
@@ -90,6 +97,14 @@ class Mappings:
             if number not in self._segments:
                 raise Unavailable("the shared-memory session has ended")
             return self._segments[number]
+
+    def take_file(self, number: int) -> BinaryIO:
+        """A file of the store that the daemon has lent. The caller closes it."""
+        with self._changed:
+            self._changed.wait_for(lambda: number in self._files or self._ended, self._timeout)
+            if number not in self._files:
+                raise Unavailable("the shared-memory session has ended")
+            return open(self._files.pop(number), "rb", buffering=0)
 
     def acquire(self) -> bool:
         with self._changed:

@@ -1,0 +1,156 @@
+"""Brings records from the SSD into RAM while no request is running."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import Record, scope_key
+from kvstore.format.worth import LastUse
+from kvstore.matching.planner import chains_of
+from kvstore.matching.prompt import prompt_of
+from kvstore.ram.arena import chunks
+from kvstore.ram.room import Claim
+from kvstore.v1 import kvstore_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_DELAY_SECONDS = 0.5
+"""It leaves the cores to a worker that asks at once, and to the first tokens after a hit."""
+_PAUSE_SECONDS = 0.02
+_CONVERSATIONS = 8
+_MAX_WAITING = 16
+_THREADS = 2
+_SHARE_FOR_ONE_HIT = 0.95
+
+
+@dataclass
+class _Wish:
+    records: Iterator[tuple[Record, LastUse]]
+    not_before: float
+    may_evict: bool = False
+    has_begun: bool = False
+
+
+class ReadAhead:
+    """It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the wishes."""
+
+    def __init__(self, tiers: LocalTiers, is_busy: Callable[[], bool]) -> None:
+        self._tiers, self._is_busy = tiers, is_busy
+        self._changed = threading.Condition()
+        self._wishes: OrderedDict[bytes, _Wish] = OrderedDict()
+        self._choosing = threading.Lock()
+        self._loading: set[bytes] = set()
+        self._is_stopping = False
+        self._threads = [threading.Thread(target=self._run, name="kvstore-ahead", daemon=True) for _ in range(_THREADS)]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self, timeout: float) -> bool:
+        """False if a thread is stuck on the disk."""
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join(timeout)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def _wish(self, name: bytes, wish: _Wish) -> None:
+        with self._changed:
+            self._wishes.setdefault(name, wish)
+            if len(self._wishes) > _MAX_WAITING:
+                self._wishes.popitem(last=False)
+            self._changed.notify_all()
+
+    def for_model(self, model: pb.Model) -> None:
+        """A worker has opened that model's store."""
+        self._wish(scope_key(model), _Wish(self._latest_of(model), time.monotonic() + _DELAY_SECONDS))
+
+    def note_get(self, model: pb.Model) -> None:
+        """That worker has started, and now says for itself what it needs."""
+        with self._changed:
+            wish = self._wishes.get(name := scope_key(model))
+            if wish and not wish.has_begun:
+                del self._wishes[name]
+
+    def promote(self, records: Iterable[Record], uses: dict[bytes, LastUse]) -> None:
+        """For a hit that did not pass through RAM. As with any hit, older records make room for it."""
+        room, pairs = self._tiers.ram.usage().limit_bytes * _SHARE_FOR_ONE_HIT, []
+        for record in records:
+            room -= record.size
+            if room < 0:
+                break
+            pairs.append((record, uses[record.key]))
+        if pairs:
+            self._wish(pairs[-1][0].key, _Wish(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True))
+
+    def forget_all(self) -> None:
+        with self._changed:
+            self._wishes.clear()
+
+    def _latest_of(self, model: pb.Model) -> Iterator[tuple[Record, LastUse]]:
+        """What would restore each of its latest conversations. Their last uses stay as they are."""
+        ssd, tree = self._tiers.ssd, self._tiers.tree()
+        roots = {chain.root.key for chain in chains_of(tree, model) if chain.settings == model.settings}
+        conversations: set[bytes] = set()
+        for end, use in ssd.latest_ends(roots) if ssd and roots else ():
+            conversations.add(end.parent)
+            if len(conversations) > _CONVERSATIONS:
+                return
+            prompt = prompt_of(tree, end)
+            if prompt and (length := prompt.longest(1, prompt.length)):
+                # As after a get, the head has the latest stamp.
+                for index, each in enumerate(prompt.uses(length)[0]):
+                    yield each.record, use._replace(stamp=use.stamp - index)
+
+    def _run(self) -> None:
+        while not self._is_stopping:
+            with self._changed:
+                name, wish = next(iter(self._wishes.items()), (b"", None))
+                if wish is None or self._is_busy() or time.monotonic() < wish.not_before:
+                    if not self._is_stopping:
+                        self._changed.wait(_PAUSE_SECONDS if wish else None)
+                    continue
+                wish.has_begun = True
+            try:
+                goes_on = self._load_next(wish)
+            except Exception:
+                log.exception("reading ahead failed")
+                goes_on = False
+            with self._changed:
+                if not goes_on and self._wishes.get(name) is wish:
+                    del self._wishes[name]
+
+    def _load_next(self, wish: _Wish) -> bool:
+        """Whether to go on with the wish."""
+        ram, ssd = self._tiers.ram, self._tiers.ssd
+        with self._choosing:
+            record, use = next(wish.records, (None, None))
+            if not (record and use and ssd):
+                return False
+            if ram.entry(record.key) or record.key in self._loading or not record.size:
+                return True
+            slot = ram.reserve_free(record.size)
+            if slot is None and wish.may_evict and not ram.usage().is_under_pressure:
+                slot = ram.reserve(Claim(record.size, use.stamp, will_be_queued=False))
+            if slot is None:
+                return False
+            self._loading.add(record.key)
+        entry = None
+        try:
+            with closing(ssd.open(record)) as reader:
+                if reader.read(list(chunks(slot))):
+                    entry = self._tiers.admit_loaded(record, slot, use)
+        finally:
+            self._loading.discard(record.key)
+            if entry:
+                ram.release([entry])
+            else:
+                ram.free(slot)
+        return entry is not None
