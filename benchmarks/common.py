@@ -144,12 +144,12 @@ def arrays_of(layer):
     return [*layer.keys, *layer.values] if isinstance(layer, lm.QuantizedKVCache) else [layer.keys, layer.values]
 
 
-def append_one(cache):
+def append_one(cache, heads=HEADS, widths=(WIDTH, WIDTH)):
     """A restore is not over until the model could take a step."""
-    row = mx.zeros((1, HEADS, 1, WIDTH), mx.bfloat16)
+    keys, values = (mx.zeros((1, heads, 1, width), mx.bfloat16) for width in widths)
     for layer in cache:
         if not isinstance(layer, lm.ArraysCache):
-            layer.update_and_fetch(row, row)
+            layer.update_and_fetch(keys, values)
     mx.eval([arrays_of(layer) for layer in cache])
     return cache
 

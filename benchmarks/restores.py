@@ -13,6 +13,7 @@ from common import (
     MIB,
     OUTPUT,
     WARM_POOL_BYTES,
+    append_one,
     arrays_of,
     build,
     digest,
@@ -146,16 +147,12 @@ def shapes(_):
 
 def _through_each_interface(daemon, tokens, cache):
     file, expected = str(daemon.folder / "cache.safetensors"), digest(cache, len(tokens))
+    heads, widths = cache[0].keys.shape[1], [array.shape[3] for array in arrays_of(cache[0])]
     store, streaming = daemon.store(), daemon.store(shared_memory=False)
     lm.save_prompt_cache(file, cache)
 
     def checked(restore):
-        def evaluated():
-            restored = restore()
-            mx.eval([arrays_of(layer) for layer in restored])
-            return restored
-
-        seconds, restored = timed(evaluated)
+        seconds, restored = timed(lambda: append_one(restore(), heads, widths))
         assert digest(restored, len(tokens)) == expected
         return seconds
 

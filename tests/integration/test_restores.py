@@ -16,7 +16,7 @@ from harness import MIB, until
 from kvstore.ssd.volume import Volume
 from kvstore_client.tensors import transfer
 from kvstore_client.tensors.arrays import DTYPES, writable_bytes
-from kvstore_client.tensors.unfilled import unfilled
+from kvstore_client.tensors.unfilled import is_left_unfilled, unfilled
 
 POISON = 0xA5
 
@@ -24,11 +24,12 @@ POISON = 0xA5
 @pytest.fixture
 def poisoned(monkeypatch):
     """Every unfilled array holds stale bytes, whatever MLX's pool had. Lists their sizes."""
+    monkeypatch.setattr("kvstore_client.tensors.unfilled._LEAST_BYTES", 1)
     sizes = []
 
     def stale(specs):
         arrays = unfilled(specs)
-        for array in arrays:
+        for array in (array for array, spec in zip(arrays, specs, strict=True) if is_left_unfilled(spec)):
             writable_bytes(array)[:] = POISON
             sizes.append(array.nbytes)
         return arrays
@@ -40,8 +41,8 @@ def poisoned(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_an_unfilled_array_has_its_shape_and_is_updated_in_place(dtype):
     with mx.stream(mx.cpu):  # Metal has no float64.
-        (array,) = unfilled([((3, 1, 70_000), dtype)])
-        assert (array.shape, array.dtype) == ((3, 1, 70_000), dtype)
+        (array,) = unfilled([((3, 1, 700_000), dtype)])
+        assert (array.shape, array.dtype) == ((3, 1, 700_000), dtype)
         address = writable_bytes(array).ctypes.data
         array[:, :, 5:6] = mx.ones((3, 1, 1), dtype)
         mx.eval(array)
@@ -60,7 +61,7 @@ def test_no_stale_byte_reaches_the_caller(store, poisoned):
     cache += [cache[0].to_quantized(64, 8), with_state(tokens, MIB)[0]]
     assert store.put(tokens, cache)
     hit = assert_hit(store, tokens, cache)
-    assert len(poisoned) == 13
+    assert len(poisoned) == 12
     for buffer in (hit.cache[0].keys, hit.cache[0].values, *hit.cache[3].keys, *hit.cache[3].values):
         assert buffer.shape[2] > 1100 and not np.array(buffer[:, :, 1100:].astype(mx.float32)).any()
 

@@ -12,7 +12,7 @@ from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.tensors.arrays import DTYPES, Bytes, writable_bytes
 from kvstore_client.tensors.copying import STATE, Tensor, Tracks, check_parts, threads
-from kvstore_client.tensors.unfilled import Spec, unfilled
+from kvstore_client.tensors.unfilled import Spec, is_left_unfilled, unfilled
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Assembly:
         buffers = [buffer for layer in self._layers for buffer in layer.buffers.values()]
         for buffer, array in zip(buffers, unfilled([buffer.spec for buffer in buffers]), strict=True):
             buffer.array = array
-        spare = [view for buffer in buffers if buffer.array.size for view in buffer.spare_rows()]
+        spare = [view for buffer in buffers if is_left_unfilled(buffer.spec) for view in buffer.spare_rows()]
         self._clearing = threads().submit(_clear, spare) if spare else None
 
     def _first_row(self, track: int) -> int:

@@ -68,6 +68,8 @@ def read_files(
     tracks: Tracks, parts: Sequence[pb.Part], lease: pb.FileLease, take_file: Callable[[int], BinaryIO]
 ) -> bool:
     """False if any part could not be read whole. Raises Unavailable if the disk stalls."""
+    for tensor in (tensor for tensors in tracks.values() for tensor in tensors if tensor.outer * tensor.row_bytes):
+        tensor.matrix()  # Views are made on the thread that made the arrays.
     reading, threads = _Reading(tracks), ThreadPoolExecutor(_THREADS, "kvstore-read")
     with ExitStack() as stack:
         files = {number: stack.enter_context(take_file(number)) for number in {each.file for each in lease.parts}}

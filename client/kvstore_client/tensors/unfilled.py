@@ -17,7 +17,7 @@ Spec = tuple[Sequence[int], mx.Dtype]
 
 _NAMES = {mx.bfloat16: "BF16", mx.float16: "F16", mx.float32: "F32", mx.uint32: "U32", mx.uint8: "U8"}
 # Below this, filling an array with zeros takes less time.
-_LEAST_BYTES = 128 * 1024
+_LEAST_BYTES = 1536 * 1024
 
 
 class _HeaderOnly(io.BytesIO):
@@ -34,12 +34,17 @@ class _HeaderOnly(io.BytesIO):
         return super().readinto(buffer) or len(buffer)
 
 
+def is_left_unfilled(spec: Spec) -> bool:
+    shape, dtype = spec
+    return dtype in _NAMES and math.prod(shape) * dtype.size >= _LEAST_BYTES
+
+
 def unfilled(specs: Sequence[Spec]) -> list[mx.array]:
-    """They are evaluated, and may hold whatever their memory held before: the caller must write every byte."""
+    """They are evaluated. Of one that `is_left_unfilled` the caller must write every byte; any other holds zeros."""
     header, end = {}, 0
     for index, (shape, dtype) in enumerate(specs):
         size = math.prod(shape) * dtype.size
-        if size >= _LEAST_BYTES and dtype in _NAMES:
+        if is_left_unfilled((shape, dtype)):
             header[str(index)] = {"dtype": _NAMES[dtype], "shape": list(shape), "data_offsets": [end, end + size]}
             end += size
     loaded: Any = mx.load(_HeaderOnly(json.dumps(header).encode(), end), format="safetensors") if header else {}
