@@ -13,6 +13,7 @@ from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.ranks import Ranks
 from kvstore_client.results import Match, Reason, Saved
 from kvstore_client.tensors import transfer
+from kvstore_client.tensors.from_files import Stalled
 from kvstore_client.tensors.layers import evaluate, is_ring, leaves, rewound
 from kvstore_client.tensors.snapshot import Description, Snapshot
 from kvstore_client.tokens import Tokens, ends_inside_image
@@ -91,22 +92,28 @@ class Scope:
             except Unavailable as error:
                 self.link.unreported_misses += 1
                 return Restored(Reason(str(error), "daemon_away"))
+            except Stalled as error:  # The next attempt has the daemon read, which gives what it can in time.
+                damage = Reason(str(error), "busy")
+                continue
             except transfer.Unusable as error:
                 damage, query.max_length = Reason(str(error), "damaged"), max(error.length - 1, 0)
                 continue
             tier_name = pb.Tier.Name(tier).lower() if plan.length else None
-            reason = damage or Reason.of(plan.reason)
+            reason = damage if damage and damage.kind == "damaged" else Reason.of(plan.reason)
             return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.first_row)
         assert damage
         return Restored(damage)
 
-    def restore_prompt(self, ids: Tokens, room_after: Callable[[int], int], held: range = range(0)) -> Restored:
+    def restore_prompt(
+        self, ids: Tokens, room_after: Callable[[int], int], held: range = range(0), can_append: bool = False
+    ) -> Restored:
         """As much as can be had of all but the last token, which the model needs for its first logits.
 
-        `held` are the lengths for which the caller has the rows of the layers that keep every row.
+        `held` are the lengths for which the caller has the rows of the layers that keep every row. If it
+        `can_append`, a longer hit comes without those too.
         """
         query = self.query(ids, len(ids) - 1)
-        query.held.start, query.held.end = held.start, held.stop
+        query.held.start, query.held.end, query.can_append = held.start, held.stop, can_append
         restored = self.restore(query, room_after)
         lacks_window = restored.reason.kind == "no_checkpoint" and restored.matched == len(ids)
         if lacks_window and self.ranks.size == 1:

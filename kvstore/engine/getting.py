@@ -56,8 +56,10 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
         while True:
             plan = search.plan()
             plan.reason = reason or plan.reason
-            # What comes from the bucket is kept only below its blocks, so those are fetched in any case.
-            plan.first_row = 0 if remote else question.held_of(plan.length)
+            plan.first_row = question.held_of(plan.length)
+            left_out = (use.record for use in plan.uses if use.record.kind == Kind.BLOCK and use.end <= plan.first_row)
+            if remote and not all(tiers.tree().find(block.key) for block in left_out):
+                plan.first_row = 0  # What comes from the bucket is kept only below its blocks, so those are needed.
             records = [use.record for use in plan.to_send]
             plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
             uses = parts.recency.touch(plan.uses, Worth.REUSED)
@@ -73,7 +75,7 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
                 failed.append(stop.record.key)
                 search = Search(tiers.tree(remote) if remote else tiers.tree(), question, parts.ghosts)
     tier = reading.tier if plan.length else pb.TIER_NONE
-    parts.ahead.promote(reading.read_by_client, uses)
+    parts.ahead.promote(reading.read_by_client, uses, sum(record.size for record in records))
     if plan.chain:
         parts.recency.note_use(plan.uses, Worth.REUSED)
         parts.recency.note_hit(plan.chain.root.key)

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -52,13 +52,15 @@ class ReadAhead:
         for thread in self._threads:
             thread.start()
 
-    def stop(self, timeout: float) -> bool:
-        """False if a thread is stuck on the disk."""
+    def stop(self) -> None:
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
+
+    def join(self, timeout: float) -> bool:
+        """False if a thread is stuck on the disk."""
         for thread in self._threads:
-            thread.join(timeout)
+            thread.join(timeout / _THREADS)
         return not any(thread.is_alive() for thread in self._threads)
 
     def _wish(self, name: bytes, wish: _Wish) -> None:
@@ -79,9 +81,10 @@ class ReadAhead:
             if wish and not wish.has_begun:
                 del self._wishes[name]
 
-    def promote(self, records: Iterable[Record], uses: dict[bytes, LastUse]) -> None:
+    def promote(self, records: Sequence[Record], uses: dict[bytes, LastUse], hit_bytes: int) -> None:
         """For a hit that did not pass through RAM. As with any hit, older records make room for it."""
-        room, pairs = self._tiers.ram.usage().limit_bytes * _SHARE_FOR_ONE_HIT, []
+        resident_bytes = hit_bytes - sum(record.size for record in records)
+        room, pairs = self._tiers.ram.usage().limit_bytes * _SHARE_FOR_ONE_HIT - resident_bytes, []
         for record in records:
             room -= record.size
             if room < 0:

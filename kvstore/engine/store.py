@@ -155,7 +155,7 @@ class Store:
         """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
         parts = self.parts
         parts.worker.end_jobs()
-        is_unused = parts.ahead.stop(_STALL_SECONDS)
+        parts.ahead.stop()
         problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
         parts.back.write_all()  # The flush may not have got so far.
         lost = problem if not parts.disk.is_off and (self.ram.has_unwritten() or parts.roles.owed) else None
@@ -169,7 +169,7 @@ class Store:
         self._stopping.set()
         self._ticker.join()
         parts.loaders.shutdown(cancel_futures=True)
-        if parts.worker.stop(_STALL_SECONDS) and is_unused:
+        if parts.worker.stop(_STALL_SECONDS) and parts.ahead.join(_STALL_SECONDS):
             parts.disk.close()
         return lost
 

@@ -69,13 +69,13 @@ class WriteBack:
             entry = self._ram.entry(held.keys[-1])
             if not (entry and entry.state in (State.DEFERRED, State.SPARE)):
                 # RAM may have had the checkpoint written. It then counts as durable, so its windows must be too.
-                self._ram.requeue_deferred(held.keys)
+                self._ram.write_back(held.keys)
             self._ram.defer(_count_down(self._needs, held.keys), False)
         self._ram.set_recent(_count_down(self._holds, held.keys), False)
 
     def write(self, keys: Sequence[bytes]) -> None:
         """Queues a checkpoint for the SSD."""
-        self._ram.requeue(keys)
+        self._ram.write_back(keys)
         self.release(keys[-1])
         self._on_written(keys[-1])
 

@@ -117,6 +117,9 @@ class WriteBehind:
         ):
             entries = []
         self._ram.set_state(entries, State.WRITTEN)
+        if ssd.has_evicted and num_bytes <= ssd.budget_bytes // 4:
+            # State that is written late may be older than all that a full SSD still has. It counts as evicted.
+            self._ram.set_state([e for e in batch if e.is_written_back and e.state == State.QUEUED], State.SPARE)
         self._set_problem(self.problem and ssd.obstacle(self._blocked_bytes))
         return entries
 

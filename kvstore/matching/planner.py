@@ -36,7 +36,7 @@ class Question:
         if query.HasField("max_length"):
             self.max_length = min(self.num_tokens, query.max_length)
         self.held = range(query.held.start, query.held.end)
-        self.wants_lasting = query.lasting
+        self.wants_lasting, self._can_append = query.lasting, query.can_append
         self._kinds = set(query.kinds)
         self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
 
@@ -44,7 +44,11 @@ class Question:
         """How many leading rows of a hit need not be sent: all, or some whole blocks."""
         if length in self.held:
             return length
-        return self.held[-1] // BLOCK_TOKENS * BLOCK_TOKENS if self.held and length > self.held[-1] else 0
+        return (
+            self.held[-1] // BLOCK_TOKENS * BLOCK_TOKENS
+            if self._can_append and self.held and length > self.held[-1]
+            else 0
+        )
 
     def admits(self, chain: Chain) -> bool:
         return (

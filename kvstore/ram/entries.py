@@ -42,6 +42,8 @@ class Entry:
     worth: Worth = Worth.ONCE
     is_recent_state: bool = False
     """Of a running conversation. Rows can be read again from the SSD, and this cannot, so it is evicted last."""
+    is_written_back: bool = False
+    """State of an automatic save, which nobody has asked to keep."""
     was_written: bool = False
     """To a drive that has gone away since."""
     leases: int = 0

@@ -163,7 +163,9 @@ class RamTier:
             if entry:
                 room.arena.free(slot)
             else:
-                entry = Entry(record, record.path, slot, use.stamp, worth=use.worth)
+                entry = Entry(
+                    record, record.path, slot, use.stamp, worth=use.worth, is_written_back=state == State.DEFERRED
+                )
                 entries.add(entry, state)
                 entries.set_recent(entry, state == State.DEFERRED)
                 room.order.probation.note_arrival(use.stamp, record.size + entry.overhead_bytes, room.limit_bytes)
@@ -224,10 +226,11 @@ class RamTier:
                 if entry.state in (State.SPARE, State.DEFERRED):
                     self._set_state(entry, State.DEFERRED if is_needed else State.SPARE)
 
-    def requeue_deferred(self, keys: Iterable[bytes]) -> None:
+    def write_back(self, keys: Iterable[bytes]) -> None:
+        """Queues those that are in RAM alone. Unlike `requeue`, it brings back no rows that the SSD has evicted."""
         with self._changed:
             for entry in self._resident(keys):
-                if entry.state == State.DEFERRED:
+                if entry.state in (State.DEFERRED, State.SPARE):
                     self._set_state(entry, State.QUEUED)
 
     def set_recent(self, keys: Iterable[bytes], is_recent: bool) -> None:
@@ -295,6 +298,7 @@ class RamTier:
             chosen = self._entries.owed if keys is None else (by_key[key] for key in keys if key in by_key)
             lacking = [entry for entry in chosen if entry.state in (State.REFUSED, State.DEFERRED, State.SPARE)]
             for entry in sorted(lacking, key=lambda entry: dependency_order(entry.record)):
+                entry.is_written_back &= keys is None
                 line = [entry]
                 while (parent := by_key.get(line[-1].record.parent)) and parent.state in (State.REFUSED, State.SPARE):
                     line.append(parent)

@@ -95,6 +95,10 @@ class SsdTier:
     def budget_bytes(self) -> int:
         return self._space.budget_bytes
 
+    @property
+    def has_evicted(self) -> bool:
+        return self._files.wiring.counters.evictions > 0
+
     def usage(self) -> Usage:
         files = self._files
         records = sum(totals.records for totals in files.live.values())

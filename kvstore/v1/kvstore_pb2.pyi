@@ -239,7 +239,7 @@ class FileLease(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "lasting")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -247,6 +247,7 @@ class Query(_message.Message):
     KINDS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    CAN_APPEND_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
@@ -255,8 +256,9 @@ class Query(_message.Message):
     kinds: _containers.RepeatedScalarFieldContainer[str]
     layout: Layout
     held: Lengths
+    can_append: bool
     lasting: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., lasting: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest.mock import Mock
 
 import mlx.core as mx
 import mlx_lm
@@ -14,6 +15,7 @@ import tiny
 from caches import assert_hit, assert_same, feed, heavy, noise, plain, prompt, to_ssd, with_state
 from harness import MIB, until
 from kvstore.ssd.volume import Volume
+from kvstore_client import Unavailable
 from kvstore_client.tensors import transfer
 from kvstore_client.tensors.arrays import DTYPES, writable_bytes
 from kvstore_client.tensors.unfilled import is_left_unfilled, unfilled
@@ -227,3 +229,46 @@ def test_a_worker_that_holds_part_of_a_hit_fetches_only_the_rest(daemon, monkeyp
     cold = list(mlx_lm.stream_generate(model, tiny.tokenizer(), tokens, 4, **settings))
     assert [reply.token for reply in ours] == [reply.token for reply in cold]
     assert mx.allclose(ours[0].logprobs, cold[0].logprobs, atol=0.05 if settings else 1e-3).item()
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
+def test_an_unsent_checkpoint_does_not_follow_its_cache_into_another_history(daemon, monkeypatch, family):
+    model, tokens = tiny.model(family), prompt(1000)
+    first, second, third = (daemon.client().for_model(model) for _ in range(3))
+
+    def turn(store, asked):
+        return list(store.stream_generate(tiny.tokenizer(), asked, 4))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transfer, "save", Mock(side_effect=Unavailable("it is away")))
+        turn(first, [*tokens[:300], 1, 2, 1, 2])
+    turn(second, tokens[:900])
+    turn(first, tokens)
+    asked = [*tokens[:308], 1]
+    cold = next(mlx_lm.stream_generate(model, tiny.tokenizer(), asked, 1))
+    assert mx.allclose(turn(third, asked)[0].logprobs, cold.logprobs, atol=1e-3).item()
+
+
+def test_a_float_cache_does_not_have_a_quantized_hit_fetched_twice(daemon, monkeypatch):
+    settings, tokens = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 600}, prompt(1400)
+    first, second = (daemon.client().for_model(tiny.model("llama"), **settings) for _ in range(2))
+    list(first.stream_generate(tiny.tokenizer(), tokens[:400], 4))
+    list(second.stream_generate(tiny.tokenizer(), tokens[:1300], 4))
+    monkeypatch.setattr(transfer, "restore", restore := Mock(wraps=transfer.restore))
+    assert next(first.stream_generate(tiny.tokenizer(), tokens, 1)).cached_tokens >= 1296
+    assert restore.call_count == 1
+
+
+def test_while_a_read_of_its_own_is_stuck_a_client_lets_the_daemon_read(lending, monkeypatch):
+    (site, _), tokens, go_on = lending, prompt(700), threading.Event()
+    store = site.store()
+    store.put(tokens, heavy(tokens))
+    monkeypatch.setattr("kvstore_client.tensors.from_files._STALL_SECONDS", 0.2)
+    monkeypatch.setattr("os.preadv", stuck := Mock(side_effect=lambda *args: go_on.wait()))
+    try:
+        for _ in range(3):
+            to_ssd(site.client())
+            assert_hit(store, tokens, heavy(tokens), "ssd")
+        assert stuck.call_count == 3  # The first get's three blocks.
+    finally:
+        go_on.set()

@@ -3,7 +3,7 @@
 import pytest
 
 import tiny
-from caches import prompt
+from caches import noise, prompt
 from harness import MIB, until
 from kvstore.v1 import kvstore_pb2 as pb
 from traces import Filler
@@ -147,3 +147,13 @@ def test_a_quota_takes_spare_state_before_any_conversation(daemon, model):
     assert [store.lookup(history).longest for history in histories] == [4000] * 4
     assert daemon.cli("quota", "capped", "4M").returncode == 0
     assert [store.lookup(history).longest for history in histories[::3]] == [0, 4000]
+
+
+def test_state_that_a_full_ssd_has_outlived_fails_no_flush(start_daemon, model):
+    daemon = start_daemon("--disk-budget", "16M")
+    chat(open_store(daemon, model), 2000)
+    for seed in range(12):
+        assert daemon.store().put(prompt(512, seed), noise(512)) and daemon.store().get(prompt(512, seed))
+        until(lambda: not daemon.stats()["unwritten_bytes"])
+    assert daemon.flush()
+    assert [daemon.store().lookup(prompt(512, seed)).longest for seed in (10, 11)] == [512, 512]

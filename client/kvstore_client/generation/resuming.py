@@ -13,7 +13,7 @@ from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.results import Reason
 from kvstore_client.scope import Restored, Scope
-from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, only_known_layers
+from kvstore_client.tensors.layers import Cache, is_quantized, keeps_all_rows, leaves, only_known_layers
 from kvstore_client.tensors.room import append_rows, capacity_for, fits, move_to_new_buffers
 from kvstore_client.tokens import Tokens, common_length
 
@@ -66,18 +66,25 @@ class _Search:
         match = scope.lookup(scope.query(prompt, len(prompt) - 1))
         if scope.ranks.least(match.longest) > reach:
             # Another worker has taken the conversation further. If ours cannot be added to, let it go first.
-            if not scope.ranks.all(self.source is not None and only_known_layers(self.source.cache)):
+            if not scope.ranks.all(self._can_be_added_to()):
                 self.source, self._state, self._reach = None, None, 0
             return None
         reason = Reason(f"the stored prompt ends at token {reach}; the rest is new", "new_tokens")
         return self._from_the_worker(reason, scope.ranks.least(match.matched))
 
+    def _can_be_added_to(self) -> bool:
+        """Whether a longer hit can go into the source's own buffers. Quantized rows cannot follow float ones."""
+        if not (self.source and only_known_layers(self.source.cache)):
+            return False
+        return is_quantized(self.source.cache) or not 0 < self._scope.quantized_from < len(self._prompt)
+
     def _ask_the_daemon(self) -> _Found:
         """It sends none of the rows that the source has."""
         scope, prompt, source = self._scope, self._prompt, self.source
         held = source.row_lengths(prompt) if source and only_known_layers(source.cache) else range(0)
-        restored = scope.restore_prompt(prompt, self.room_after, held)
+        restored = scope.restore_prompt(prompt, self.room_after, held, self._can_be_added_to())
         if scope.ranks.any(restored.first_row > 0 and not (source and fits(source.cache, restored.cache))):
+            del restored
             restored = scope.restore_prompt(prompt, self.room_after)
         matched = max(restored.matched, self._shared)
         if restored.length < self._reach:
@@ -129,8 +136,10 @@ def resume(
         if not is_handed_over:
             live.keep(source)
     if source and is_handed_over:
+        # The hit may go on past where the two part, and a checkpoint from there on is of other tokens.
+        shared = min(length, common_length(source.ids, prompt))
         for checkpoint in source.backup.waiting:
-            if shares_buffers and checkpoint.length <= length:
+            if shares_buffers and checkpoint.length <= shared:
                 backup.add(checkpoint)
         source.cache = []
     elif shares_buffers:

@@ -6,23 +6,24 @@ the daemon has said where the bytes lie, and keeps them there.
 
 import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 import numpy as np
 
 from kvstore.format import payload
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import Damage, Unavailable
+from kvstore.wire.errors import Damage, KVStoreError
 from kvstore.wire.limits import CHUNK_BYTES
 from kvstore_client.tensors.arrays import Bytes
 from kvstore_client.tensors.copying import Stretch, Tracks, copy
 
 _THREADS = min((os.cpu_count() or 1) + 4, 14)  # Each waits for the disk part of the time.
-_STALL_SECONDS = 10.0
+_STALL_SECONDS = 5.0
+_stuck: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 class _ExtentReader(payload.Reader):
@@ -46,48 +47,73 @@ class _ExtentReader(payload.Reader):
         return target
 
 
-class _Reading:
-    def __init__(self, tracks: Tracks) -> None:
-        self._tracks, self._buffers = tracks, threading.local()
-        self.frames = 0
-        self.is_given_up = False
+class Stalled(KVStoreError):
+    """A read has not returned. The arrays that it was for must not be used."""
 
-    def read_part(self, part: pb.Part, key: bytes, reader: payload.Reader) -> None:
-        if not hasattr(self._buffers, "chunk"):
-            self._buffers.chunk = np.empty(CHUNK_BYTES, np.uint8)
-        for index, size in enumerate(payload.chunk_sizes(part.size)):
-            if self.is_given_up:
-                return
-            chunk = self._buffers.chunk[:size]
-            payload.decode(key, reader, [chunk], index)
-            copy(self._tracks, [Stretch.of(part, index * CHUNK_BYTES, chunk)], into_cache=True)
-            self.frames += 1
+
+class _Reading:
+    """Its threads are daemons, so that one that is stuck on the disk does not hold up the process's exit."""
+
+    def __init__(self, tracks: Tracks, todo: Iterable[tuple[pb.Part, bytes, payload.Reader]]) -> None:
+        self._tracks, self._todo = tracks, deque(todo)
+        self._frames = 0
+        self._error: Exception | None = None
+
+    def _read_parts(self) -> None:
+        buffer = np.empty(CHUNK_BYTES, np.uint8)
+        try:
+            for part, key, reader in self._take_turns():
+                for index, size in enumerate(payload.chunk_sizes(part.size)):
+                    if self._error:
+                        return
+                    payload.decode(key, reader, [buffer[:size]], index)
+                    copy(self._tracks, [Stretch.of(part, index * CHUNK_BYTES, buffer[:size])], into_cache=True)
+                    self._frames += 1
+        except Exception as error:
+            self._error = self._error or error
+
+    def _take_turns(self) -> Iterator[tuple[pb.Part, bytes, payload.Reader]]:
+        with suppress(IndexError):
+            while True:
+                yield self._todo.popleft()
+
+    def run(self) -> None:
+        """Raises the first error of any thread."""
+        threads = [threading.Thread(target=self._read_parts, name="kvstore-read", daemon=True) for _ in range(_THREADS)]
+        try:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive():
+                    frames = self._frames
+                    thread.join(_STALL_SECONDS)
+                    if thread.is_alive() and frames == self._frames:
+                        _stuck.update(threads)
+                        raise Stalled("the store's disk has stopped answering")
+            error = self._error
+        finally:
+            self._error = self._error or Stalled()  # Ends any thread that is left.
+        if error:
+            raise error
+
+
+def may_read_files() -> bool:
+    """Not while an earlier read is stuck."""
+    return not any(thread.is_alive() for thread in list(_stuck))
 
 
 def read_files(
     tracks: Tracks, parts: Sequence[pb.Part], lease: pb.FileLease, take_file: Callable[[int], BinaryIO]
 ) -> bool:
-    """False if any part could not be read whole. Raises Unavailable if the disk stalls."""
+    """False if any part could not be read whole. Raises Stalled."""
     for tensor in (tensor for tensors in tracks.values() for tensor in tensors if tensor.outer * tensor.row_bytes):
         tensor.matrix()  # Views are made on the thread that made the arrays.
-    reading, threads = _Reading(tracks), ThreadPoolExecutor(_THREADS, "kvstore-read")
     with ExitStack() as stack:
         files = {number: stack.enter_context(take_file(number)) for number in {each.file for each in lease.parts}}
-        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-        stack.callback(setattr, reading, "is_given_up", True)
-        reads = [
-            threads.submit(reading.read_part, parts[each.part], each.key, _ExtentReader(files[each.file], each.extents))
-            for each in sorted(lease.parts, key=lambda each: -parts[each.part].size)
-        ]
-        frames = None
-        while wait(reads, _STALL_SECONDS).not_done:
-            if frames == reading.frames:
-                raise Unavailable("the store's disk has stopped answering")
-            frames = reading.frames
-        threads.shutdown()
-    try:
-        for read in reads:
-            read.result()
-    except (Damage, OSError):
-        return False
+        largest_first = sorted(lease.parts, key=lambda each: -parts[each.part].size)
+        todo = ((parts[each.part], each.key, _ExtentReader(files[each.file], each.extents)) for each in largest_first)
+        try:
+            _Reading(tracks, todo).run()
+        except (Damage, OSError):
+            return False
     return True

@@ -12,7 +12,7 @@ from kvstore.wire.limits import CHUNK_BYTES
 from kvstore.wire.pieces import serialize_piece
 from kvstore_client.tensors.assembly import Assembly
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
-from kvstore_client.tensors.from_files import read_files
+from kvstore_client.tensors.from_files import may_read_files, read_files
 from kvstore_client.tensors.snapshot import Snapshot
 from kvstore_client.transport.connection import Exchange, Response
 from kvstore_client.transport.link import Link
@@ -61,7 +61,10 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
     with link.get() as exchange:
         mappings, missed = exchange.mappings, link.unreported_misses
         start = pb.GetStart(
-            query=query, session=mappings.id if mappings else b"", misses_while_away=missed, reads_files=True
+            query=query,
+            session=mappings.id if mappings else b"",
+            misses_while_away=missed,
+            reads_files=may_read_files(),
         )
         exchange.send([pb.GetRequest(start=start)])
         response = _next_response(exchange, len(query.tokens))

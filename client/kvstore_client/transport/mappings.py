@@ -84,12 +84,15 @@ class Mappings:
                         os.close(descriptor)
         with self._changed:
             self.usable, self._ended = False, True
-            self._segments.clear()
-            while self._files:
-                os.close(self._files.popitem()[1])
+            self._let_go()
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._users)
             self._socket.close()
+
+    def _let_go(self) -> None:
+        self._segments.clear()
+        while self._files:
+            os.close(self._files.popitem()[1])
 
     def segment(self, number: int) -> memoryview:
         with self._changed:
@@ -129,4 +132,4 @@ class Mappings:
     def forget(self) -> None:
         """In a forked child, whose copy of the socket would keep its parent's session alive."""
         self._socket.close()
-        self._segments.clear()
+        self._let_go()
