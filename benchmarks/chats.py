@@ -107,7 +107,7 @@ def _served(folder, args, settings, opener):
     return [*results, peak[0] / args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))]
 
 
-def serve(_):
+def serve():
     time_rows, memory_rows = [], []
     for name, (shape, settings) in LAYOUTS.items():
         with saved_model(**shape) as (folder, args):
@@ -161,7 +161,7 @@ def _generated(folder, args, settings, address, first=FIRST, turns=TURNS):
     return Times(seconds), peak[0] / args.kv_bytes(num_tokens, settings.get("kv_bits"))
 
 
-def generate(_):
+def generate():
     rows = []
     for name, (shape, settings) in LAYOUTS.items():
         with saved_model(**shape) as (folder, args), Daemon(*BUDGETS) as daemon:
@@ -177,7 +177,7 @@ def _tokenizing(chat):
     return Times(timed(lambda: tokenizer.apply_chat_template(chat.messages))[0] for _ in range(5)).median
 
 
-def growth(_):
+def growth():
     """At a quarter of the width, so that 120,000 tokens fit beside the daemon's copy."""
     rows = []
     for name, (shape, settings) in LAYOUTS.items():

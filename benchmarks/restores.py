@@ -55,7 +55,7 @@ def _ram_hits(layout, size, pools):
     mx.clear_cache()
 
 
-def ram(_):
+def ram():
     warm, rows = {"warm": WARM_POOL_BYTES}, []
     cases = [("plain", size) for size in (GIB, 16 * MIB, 32 * MIB, 128 * MIB, 4 * GIB)]
     cases += [(layout, size) for layout in ("4-bit", "window", "hybrid") for size in (GIB, 16 * MIB)]
@@ -118,7 +118,7 @@ def _first_hits(source):
             yield pool, interleave(contenders, rounds=3, warmups=0).values()
 
 
-def ssd(_):
+def ssd():
     rows = []
     for stored, source in (("raw", noise_rows), ("compressed", real_rows)):
         for pool, (peer, *ours) in _first_hits(source):
@@ -131,7 +131,7 @@ def ssd(_):
 SHAPES = {"2 heads of 512": (12, 2, 512, 512), "latent attention": (61, 1, 512, 64), "80 layers": (80, 4, 64, 64)}
 
 
-def shapes(_):
+def shapes():
     """On lengths that are no multiple of a block."""
     rows = []
     with Daemon("--budget", "2G", "--disk-budget", "8G") as daemon:

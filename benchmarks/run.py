@@ -41,9 +41,9 @@ if __name__ == "__main__":
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # It warns of the model without arithmetic in every process.
     OUTPUT.mkdir(parents=True, exist_ok=True)
     (OUTPUT / "results.md").write_text("")
-    default_pool_bytes = mx.set_cache_limit(WARM_POOL_BYTES)
+    mx.set_cache_limit(WARM_POOL_BYTES)
     machine = [platform.system(), mx.device_info()["device_name"], os.cpu_count(), mx.__version__]
     table("Machine", ["System", "Device", "Cores", "MLX"], [machine])
     for name in sys.argv[1:] or BENCHMARKS:
-        BENCHMARKS[name](default_pool_bytes)
+        BENCHMARKS[name]()
         mx.clear_cache()

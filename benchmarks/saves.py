@@ -32,7 +32,7 @@ def _put(daemon, store, tokens, cache):
     return seconds
 
 
-def first(_):
+def first():
     cache, length = build("plain", GIB)
     seeds = iter(range(1000))
     with (
@@ -63,7 +63,7 @@ def first(_):
     table("First put of 1 GiB: the caller's wait", ["", "ms", "Of save_prompt_cache's"], rows)
 
 
-def next_turn(_):
+def next_turn():
     """The longer context holds 4 GiB; the new block is 32 MiB in every case."""
     cache = [plain_layer(index, 33_024) for index in range(LAYERS)]
     seeds = iter(range(1, 1000))
@@ -90,7 +90,7 @@ def next_turn(_):
     )
 
 
-def disk(_):
+def disk():
     cache = real_cache()
     with Daemon("--disk-budget", "8G") as daemon:
         for seed in range(40):
@@ -126,7 +126,7 @@ def _extra_memory(work):
     return max(max(samples) - base, mx.get_peak_memory() - active, 0)  # The heap may reuse what it had.
 
 
-def memory(_):
+def memory():
     rows = []
     mx.set_cache_limit(0)
     with Daemon("--budget", "2G", "--disk-budget", "0") as daemon:

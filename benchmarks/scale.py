@@ -24,7 +24,7 @@ sys.stdin.read()
 """
 
 
-def streaming(_):
+def streaming():
     cache, length = build("plain", GIB)
     tokens, seeds, size = tokens_for(length), iter(range(1, 100)), 4 * MIB - 1024
     with Daemon("--budget", "3G", "--disk-budget", "0") as daemon:
@@ -54,7 +54,7 @@ def _narrow(length):
     return [plain_layer(0, length, heads=1, width=2)]
 
 
-def lookup(_):
+def lookup():
     tokens, rows = tokens_for(100_000), []
     asked, short, sibling = np.append(tokens[:-50], tokens_for(50, 1)), _narrow(300), _narrow(100_000)
     for shape in ("unrelated", "sharing its last parent"):
@@ -91,7 +91,7 @@ for seed in range(int(sys.argv[2]), 10**6, 2):
 """
 
 
-def contention(_):
+def contention():
     cache, length = build("plain", GIB)
     tokens, samples = tokens_for(length), {"idle": [], "busy": []}
     with Daemon("--budget", "4G", "--disk-budget", "8G") as daemon:
@@ -116,7 +116,7 @@ def contention(_):
     )
 
 
-def start(_):
+def start():
     def started(daemon):
         client, began = daemon.client(), time.perf_counter()
         daemon.process = subprocess.Popen(daemon.command(), stderr=subprocess.DEVNULL)

@@ -29,7 +29,7 @@ from harness import Daemon
 from servers import Server, user
 
 
-def serve(_):
+def serve():
     first, per_token = ({"stock": Times(), "kvstore": Times()} for _ in range(2))
     with Daemon() as daemon, Server(MODEL, stock=True) as stock, Server(MODEL, address=daemon.address) as ours:
         for number in range(12):
@@ -79,7 +79,7 @@ def _wait_beside_a_prefill(server, numbers):
     return max(np.diff(stream.result())), max(np.diff(steps))
 
 
-def concurrent(_):
+def concurrent():
     rows, waits, numbers = [], [], itertools.count(100)
     with tempfile.TemporaryDirectory() as folder:
         models = {"SmolLM2-135M": (MODEL, 24, 3)}
@@ -128,7 +128,7 @@ def _shared_hits(weed, source):
     return remote.values(), local.values(), asking.values()
 
 
-def shared(_):
+def shared():
     if not seaweed.AVAILABLE:
         print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
         return

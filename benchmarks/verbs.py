@@ -115,7 +115,7 @@ def _beside_pins():
         return _row(f"Put and flush {4096 * 4096 // MIB} MiB in a full store", interleave(contenders, rounds=31))
 
 
-def verbs(_):
+def verbs():
     with Daemon() as few, Daemon() as many:
         stores, rows = [Filled(few, 1), Filled(many, 10)], []
         for verb in ("get", "lookup", "put", "put_and_flush", "chat_turn", "pin_and_unpin", "evict_a_prompt", "stats"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvstore.format.records import common_tokens
 from kvstore.matching.planner import Question, Search
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
@@ -79,17 +80,14 @@ class Claim:
         has_ended_prefill = self.computed >= len(self.ids)
         if self.has_stalled or (has_ended_prefill and time.monotonic() > self.advanced_at + _LAST_SAVES_SECONDS):
             return 0
-        length = (
-            shared
-            if shared >= self.earliest_stop
-            else max((at for at in (*self.planned, *self.awaited) if at <= shared), default=0)
-        )
+        length = shared
+        if shared < self.earliest_stop:  # Too late for a new checkpoint there, so one that it takes anyway must do.
+            length = max((at for at in (*self.planned, *self.awaited) if at <= shared), default=0)
         return length if length > self.saved else 0
 
     def _shared_with(self, other: "Claim") -> int:
         """No more than a hit could serve: it never ends inside an image."""
-        size = min(len(self.ids), len(other.ids))
-        length = int(np.argmax(np.append(self.ids[:size] != other.ids[:size], True)))
+        length = common_tokens(self._question.tokens, other._question.tokens)
         for ids in (self.ids, other.ids):
             while 0 < length < len(ids) and ids[length - 1] == ids[length] < 0:
                 length -= 1

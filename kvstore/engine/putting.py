@@ -86,9 +86,10 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
             stack.enter_context(_written_back(parts, uses, key))
         if known:
             parts.recency.note_use(known, worth)
-        # The SSD may have evicted or refused some of them, or an automatic save may have deferred them.
-        owed = [use.record for use in known if (tiers.ssd if use.record.kind <= Kind.BLOCK else not defers_state)]
-        tiers.ram.requeue(record.key for record in owed)
+        # The SSD may have evicted or refused the rows that RAM has, and an automatic save may have deferred the state.
+        rows = [use.record.key for use in known if use.record.kind <= Kind.BLOCK] if tiers.ssd else []
+        state = [] if defers_state else [use.record.key for use in known if use.record.kind > Kind.BLOCK]
+        tiers.ram.requeue([*rows, *state])
         yield pb.Wanted(
             parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
         )

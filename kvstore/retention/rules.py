@@ -13,8 +13,8 @@ from kvstore.v1 import kvstore_pb2 as pb
 UNSAVED_TOKENS = 16_000
 """A conversation's state is written once it has gone this far past the last that was."""
 RECENT_CHECKPOINTS = 4  # One turn's: at its last message, near its end, at its opener, and after its reply.
-_REWRITTEN_TOKENS = 512
-_LONG_TOKENS = 8192
+_REWRITTEN_TOKENS = 512  # How much of a prompt's end an agent may rewrite.
+_LONG_TOKENS = 8192  # Before this, a short branch is more likely a new chat on the same system prompt.
 _MOST_REPLACED_TURNS = 2
 _REPLY_SPREAD_TOKENS = 256  # A reply that was cancelled has a few checkpoints near its end.
 
@@ -95,11 +95,12 @@ def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | No
 
     It may yet be another conversation. So it is never thinned, but its state is the first to be evicted.
     """
-    asked_for = (point for point in line if not is_automatic(point.role))
-    if not _LONG_TOKENS <= branch.fork <= tips(line)[-1].length - _REWRITTEN_TOKENS or any(
-        0 <= branch.fork - point.length <= _REWRITTEN_TOKENS for point in asked_for
-    ):
+    line_has_moved_on = tips(line)[-1].length >= branch.fork + _REWRITTEN_TOKENS
+    if branch.fork < _LONG_TOKENS or not line_has_moved_on:
         return None
+    asked_for = (point for point in line if not is_automatic(point.role))
+    if any(0 <= branch.fork - point.length <= _REWRITTEN_TOKENS for point in asked_for):
+        return None  # It follows a system prompt or a document, where conversations are expected to part.
     points = []
     for point in branch.points:
         points.append(point)
@@ -216,7 +217,7 @@ def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
         stretch = 1 << max((line[0].length - point.length).bit_length() - 2, 0)
         is_crowded = earlier is not None and earlier.length // stretch == point.length // stretch
         is_thinned = is_crowded and is_automatic(point.role) and point not in kept
-        # Replies go as soon as their turn is not recent. Nothing could tell them for replies once it has left RAM.
+        # Dropped replies go even if this checkpoint stays: once RAM has evicted it, they could not be recognized.
         if is_thinned or index < 2 * RECENT_CHECKPOINTS:
             replies = dropped_replies(line, branches(point.length, later.length - 1))
             if replies is not None:
