@@ -13,7 +13,7 @@ import numpy as np
 
 from kvstore.format.payload import Bytes
 from kvstore.ram import memory
-from kvstore.wire.limits import CHUNK_BYTES, GIB
+from kvstore.wire.limits import CHUNK_BYTES, GIB, SKEW_BYTES
 
 _ALIGNMENT = 64
 
@@ -30,10 +30,10 @@ class Segment:
         self.descriptor = memory.open_segment()
         # Closed with the object, so that whoever holds the segment holds a valid descriptor.
         weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, size)
-        self.mapping = mmap.mmap(self.descriptor, size)
+        os.ftruncate(self.descriptor, SKEW_BYTES + size)
+        self.mapping = mmap.mmap(self.descriptor, SKEW_BYTES + size)
         self.bytes: Bytes = np.frombuffer(self.mapping, np.uint8)
-        self.holes = [(0, size)]
+        self.holes = [(SKEW_BYTES, SKEW_BYTES + size)]
         self.used = 0
         self.draining = False
         self.last_freed = time.monotonic()

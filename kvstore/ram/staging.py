@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from kvstore.ram.arena import Segment, Span
-from kvstore.wire.limits import CHUNK_BYTES
+from kvstore.wire.limits import CHUNK_BYTES, SKEW_BYTES
 
 LANE_BYTES = 4 * CHUNK_BYTES
 _LANES = 4
@@ -22,11 +22,11 @@ class Staging:
         if not self._available.acquire(timeout=timeout):
             return None
         try:
-            return Span(self._idle.pop(), 0, LANE_BYTES)
+            return Span(self._idle.pop(), SKEW_BYTES, LANE_BYTES)
         except IndexError:
             pass
         try:
-            return Span(self._new_segment(LANE_BYTES), 0, LANE_BYTES)
+            return Span(self._new_segment(LANE_BYTES), SKEW_BYTES, LANE_BYTES)
         except OSError:
             self._available.release()
             return None

@@ -6,6 +6,9 @@ BLOCK_TOKENS = 256
 TOKEN_BYTES = 8
 # Payloads are allocated, compressed, checksummed and streamed in chunks of this size.
 CHUNK_BYTES = MIB
+# MLX's buffers begin at a page's start, or a few bytes past it. Some processors copy at under half their speed to an
+# address a few bytes past the source's place in its page. So what is copied into those buffers begins in mid-page.
+SKEW_BYTES = 2048
 
 MAX_TOKENS = 4 * MIB
 MAX_LAYERS = 8192

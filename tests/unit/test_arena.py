@@ -27,7 +27,7 @@ def test_slots_never_overlap_and_all_comes_back(steps):
         assert arena.audit() == []
     for _, _, slot in held:
         arena.free(slot)
-    assert all(segment.holes == [(0, segment.size)] for segment in arena.segments.values())
+    assert all([end - start for start, end in segment.holes] == [segment.size] for segment in arena.segments.values())
 
 
 def test_scattered_holes_serve_a_large_slot():

@@ -4,6 +4,7 @@ Each frame is read, checked, decoded and scattered while it is in the processor'
 the daemon has said where the bytes lie, and keeps them there.
 """
 
+import mmap
 import os
 import threading
 import weakref
@@ -17,7 +18,7 @@ import numpy as np
 from kvstore.format import payload
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, KVStoreError
-from kvstore.wire.limits import CHUNK_BYTES
+from kvstore.wire.limits import CHUNK_BYTES, SKEW_BYTES
 from kvstore_client.tensors.arrays import Bytes
 from kvstore_client.tensors.copying import Stretch, Tracks, copy
 
@@ -60,7 +61,7 @@ class _Reading:
         self._error: Exception | None = None
 
     def _read_parts(self) -> None:
-        buffer = np.empty(CHUNK_BYTES, np.uint8)
+        buffer = np.frombuffer(mmap.mmap(-1, SKEW_BYTES + CHUNK_BYTES, mmap.MAP_PRIVATE), np.uint8)[SKEW_BYTES:]
         try:
             for part, key, reader in self._take_turns():
                 for index, size in enumerate(payload.chunk_sizes(part.size)):
