@@ -24,8 +24,8 @@ lint: .venv/.dev
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/kvstore/v1 kvstore/v1
 
-bench: .venv/.dev .tools/bench
-	PYTHONPATH=.tools/bench:tests $(BIN)/python benchmarks/run.py $(ARGS)
+bench: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 traces: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py $(ARGS)
@@ -40,7 +40,7 @@ lock: $(UV)
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml -o requirements/run.txt
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
-		pyproject.toml --extra s3 --group dev -c requirements/run.txt -o requirements/dev.txt
+		pyproject.toml --extra s3 --extra vlm --group dev -c requirements/run.txt -o requirements/dev.txt
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -56,8 +56,4 @@ $(UV):
 	touch $@
 
 .tools/mlx-lm-0.31.3: | .venv/.run
-	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3
-
-.tools/bench: requirements/bench.txt | .venv/.run
-	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ -r requirements/bench.txt
-	touch $@
+	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0

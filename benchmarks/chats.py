@@ -11,6 +11,7 @@ import filler
 import tiny
 from common import MIB, Times, table, timed, tokens_for
 from harness import Daemon, private_bytes, python
+from restores import SHAPES
 from servers import Server
 
 FIRST, GROWTH, TURNS, REPLY = 12_000, 200, 6, 8
@@ -121,6 +122,16 @@ def serve():
     table("A later turn of a 12,000-token chat, in ms", [*header, "Times as fast"], time_rows)
     header = [*header[:2], "KV, MiB", *header[2:], "After its restart"]
     table("The server's peak memory, over the conversation's KV", header, memory_rows)
+
+
+def shapes():
+    rows = []
+    for name, (layers, heads, width, value_width) in SHAPES.items():
+        with saved_model(plain_layers=layers, heads=heads, width=width, value_width=value_width) as (folder, args):
+            stock, stock_peak, ours, peak, restarted = _served(folder, args, {}, opener=True)
+        rows.append([name, stock, ours, *(f"{each:.2f}" for each in (stock_peak, peak, restarted))])
+    header = ["Shape", "mlx_lm.server, ms", "kvstore-cli serve", "Stock's peak over KV", "Ours", "After its restart"]
+    table("A later turn on other shapes", header, rows)
 
 
 WORKER = """

@@ -1,6 +1,6 @@
 """A model with real caches and no arithmetic, so that only the handling of caches is measured.
 
-mlx-lm loads this file as a `model_file`. Every layer has 8 heads of 128 in bf16: 4 KiB a token.
+mlx-lm loads this file as a `model_file`. By default every layer has 8 heads of 128 in bf16: 4 KiB a token.
 """
 
 import json
@@ -24,12 +24,14 @@ class ModelArgs(BaseModelArgs):
     ring_layers: int = 0
     recurrent_layers: int = 0
     heads: int = 8
+    width: int = WIDTH
+    value_width: int = WIDTH
     window: int = 1024
     state_bytes: int = 2 << 20
 
     def kv_bytes(self, num_tokens, bits=None):
         """What a conversation's cache must hold."""
-        row_bytes = 2 * self.heads * WIDTH * 2
+        row_bytes = self.heads * (self.width + self.value_width) * 2
         plain_bytes = row_bytes * (bits + 0.5) / 16 if bits else row_bytes
         rings = self.ring_layers * min(self.window, num_tokens) * row_bytes
         return self.plain_layers * num_tokens * plain_bytes + rings + self.recurrent_layers * self.state_bytes
@@ -39,7 +41,7 @@ class Model(nn.Module):
     def __init__(self, args):
         super().__init__()
         self.args, self.model_type = args, args.model_type
-        self.embed_tokens = nn.Embedding(VOCABULARY, args.heads * WIDTH)
+        self.embed_tokens = nn.Embedding(VOCABULARY, args.heads * args.width)
         self.set_dtype(mx.bfloat16)
 
     @property
@@ -58,14 +60,16 @@ class Model(nn.Module):
 
     def __call__(self, inputs, cache):
         batch, length = inputs.shape
-        rows = mx.contiguous(self.embed_tokens(inputs).reshape(batch, length, -1, WIDTH).transpose(0, 2, 1, 3))
+        rows = mx.contiguous(
+            self.embed_tokens(inputs).reshape(batch, length, -1, self.args.width).transpose(0, 2, 1, 3)
+        )
         for layer in cache:
             if isinstance(layer, lm.ArraysCache):
                 last = rows[:, 0, -1:, :1].astype(mx.float32)
                 layer[0] = mx.contiguous(mx.broadcast_to(last, (batch, self.args.state_bytes // 4, 1)))
                 read = layer[0]
             else:
-                read = layer.update_and_fetch(rows, rows)
+                read = layer.update_and_fetch(rows, rows[..., : self.args.value_width])
             # Each layer waits for the one before, as it would with attention.
             rows = mx.depends(rows, [array for _, array in tree_flatten(read)])
         logits = mx.broadcast_to(mx.arange(VOCABULARY) == LETTER, (batch, length, VOCABULARY)).astype(mx.float32)

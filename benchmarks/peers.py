@@ -1,15 +1,15 @@
 """What kvstore is measured against."""
 
-import importlib.util
+import importlib
 import os
-import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from common import timed
+from kvstore.ram.arena import Segment
+from kvstore.wire.limits import SKEW_BYTES
 
 
 def memcpy(num_bytes):
@@ -19,13 +19,19 @@ def memcpy(num_bytes):
     return lambda: timed(lambda: list(pool.map(np.copyto, target, source)))[0]
 
 
-def _apc():
-    """mlx-vlm's cache alone. The package's own import needs its audio and image libraries."""
+def memcpy_into_new_pages(num_bytes):
+    """The least that a put into memory which the daemon has yet to touch can take."""
+    source, pool = np.ones((16, num_bytes // 16), np.uint8), ThreadPoolExecutor(2)
+
+    def contender():
+        target = Segment(0, num_bytes).bytes[SKEW_BYTES:].reshape(source.shape)
+        return timed(lambda: list(pool.map(np.copyto, target, source)))[0]
+
+    return contender
+
+
+def apc():
     os.environ["APC_DISK_RESTORE_CLEAR_EVERY"] = "0"  # Or it empties MLX's pool, for itself and for the others.
-    if "mlx_vlm" not in sys.modules:
-        package = types.ModuleType("mlx_vlm")
-        package.__path__ = list(importlib.util.find_spec("mlx_vlm").submodule_search_locations)
-        sys.modules["mlx_vlm"] = package
     return importlib.import_module("mlx_vlm.apc")
 
 
@@ -45,7 +51,7 @@ class VlmDiskCache:
 
     @staticmethod
     def _open(folder):
-        return _apc().APCManager(block_size=256, disk=_apc().DiskBlockStore(Path(folder)))
+        return apc().APCManager(block_size=256, disk=apc().DiskBlockStore(Path(folder)))
 
     def restore(self):
         cache, length = self._manager.lookup_prefix_disk_cache([*self._tokens, 1])

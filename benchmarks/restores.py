@@ -79,12 +79,15 @@ import sys, time
 sys.path.insert(0, "benchmarks")
 from common import *
 from kvstore_client import Client
-from peers import VlmDiskCache
+from peers import VlmDiskCache, apc
 who, where, length, pause = sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
+if who != "kvstore":
+    apc()
 mx.set_cache_limit(WARM_POOL_BYTES)
 if sys.argv[5] == "warm":
     mx.eval([mx.zeros((1, HEADS, rows, WIDTH), mx.bfloat16) for rows in [length + 256] * 2 * LAYERS])
 tokens = tokens_for(length)
+time.sleep(4 - pause)  # Memory that was freed a moment ago is quicker to touch, which would favour some turns.
 if who == "kvstore":
     restore = getter(Client(where).for_id("model"), tokens, "ram" if pause else "ssd")
 else:

@@ -12,12 +12,14 @@ import saves
 import scale
 import serving
 import verbs
+import vlm
 from common import OUTPUT, WARM_POOL_BYTES, table
 
 BENCHMARKS = {
     "ram": restores.ram,
     "ssd": restores.ssd,
     "shapes": restores.shapes,
+    "files": saves.files,
     "put": saves.first,
     "turn": saves.next_turn,
     "disk": saves.disk,
@@ -32,6 +34,8 @@ BENCHMARKS = {
     "chat": chats.serve,
     "generate": chats.generate,
     "growth": chats.growth,
+    "chat-shapes": chats.shapes,
+    "vlm": vlm.beside_stock,
     "shared": serving.shared,
 }
 

@@ -1,6 +1,7 @@
 """Puts, bytes on disk, and the worker's own memory."""
 
 import os
+import shutil
 import threading
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ from common import (
 )
 from harness import Daemon
 from kvstore.wire.text import format_size
+from peers import memcpy_into_new_pages
 
 
 def _put(daemon, store, tokens, cache):
@@ -56,6 +58,7 @@ def first():
                 "save_prompt_cache": save,
                 "kvstore, RAM tier in use": lambda: _put(daemon, store, tokens_for(length, next(seeds)), cache),
                 "kvstore, just started": into_new_memory,
+                "memcpy into new shared memory": memcpy_into_new_pages(GIB),
             }
         )
     base = times["save_prompt_cache"].median
@@ -88,6 +91,42 @@ def next_turn():
         ["Tokens", "ms", "Of the first put"],
         [[n, t, f"1/{base / t.median:.0f}"] for n, t in times.items()],
     )
+
+
+def files():
+    """Whole commands, their start included. Each ends with its bytes on the disk."""
+    rows = []
+    for size in (16 * MIB, GIB):
+        cache, length = build("plain", size)
+        with Daemon("--budget", "2G", "--disk-budget", "4G") as daemon:
+            assert daemon.store().put(tokens_for(length), cache) and daemon.flush()
+            times = interleave(_file_commands(daemon), rounds=3, warmups=0)
+        rows.append([format_size(size), *times.values()])
+    table("Moving prompts in a file, in ms", ["Size", *times], rows)
+
+
+def _file_commands(daemon):
+    file, copy = daemon.folder / "saved", daemon.folder / "copy"
+
+    def run(*arguments):
+        seconds, done = timed(lambda: daemon.cli(*arguments))
+        assert done.returncode == 0, done.stderr
+        return seconds
+
+    def save():
+        file.unlink(missing_ok=True)
+        return run("save", "model", file)
+
+    def load():
+        run("evict", "model")
+        return run("load", file)
+
+    return {
+        "save": save,
+        "load": load,
+        "Copying that file": lambda: timed(lambda: (shutil.copyfile(file, copy), os.sync()))[0],
+        "stats": lambda: run("stats"),
+    }
 
 
 def disk():

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from harness import EVERYTHING, Daemon, InProcess
 
-pytest.register_assert_rewrite("servers")
+pytest.register_assert_rewrite("mix", "servers")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -116,4 +116,4 @@ def launch():
     from servers import Server
 
     with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(Server(*args, **options))
+        yield lambda *args, kind=Server, **options: stack.enter_context(kind(*args, **options))

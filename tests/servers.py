@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
+import anthropic
 import httpx2
 import openai
 import pytest
@@ -44,7 +45,7 @@ class Answer(NamedTuple):
         choice, usage = response["choices"][0], response["usage"]
         return cls(
             text=choice.get("text") or choice.get("message", {}).get("content") or "",
-            tokens=[item["id"] for item in choice["logprobs"]["content"]],
+            tokens=[item.get("id", item.get("token")) for item in choice["logprobs"]["content"]],
             logprobs=[item["logprob"] for item in choice["logprobs"]["content"]],
             prompt_tokens=usage["prompt_tokens"],
             cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
@@ -60,11 +61,15 @@ def assert_same_answer(ours, cold, tolerance=1e-3):
 class Server:
     """Ours if given a daemon's address."""
 
+    OURS, STOCK = ("serve",), (BIN / "mlx_lm.server",)
+
     def __init__(self, model, *flags, address=None, env=None, stock=False):
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), "serve"]
-        command = [*([BIN / "mlx_lm.server"] if stock else ours), "--model", model, "--port", self.port, *flags]
-        self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=os.environ | (env or {}))
+        ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), *self.OURS]
+        command = [*(self.STOCK if stock else ours), "--model", model, "--port", self.port, *flags]
+        self.process = subprocess.Popen(
+            list(map(str, command)), stdout=self._log, stderr=self._log, env=os.environ | (env or {})
+        )
         self.api = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key="none",
@@ -127,3 +132,24 @@ class Server:
         self.process.wait()
         self.api.close()
         self._log.close()
+
+
+class VlmServer(Server):
+    OURS, STOCK = ("serve", "--engine", "mlx-vlm"), (BIN / "mlx_vlm.server", "--host", "127.0.0.1")
+    _is_loaded = False
+
+    def await_listening(self):
+        """It listens at once, and refuses requests until its model is loaded."""
+        super().await_listening()
+        if not self._is_loaded:
+            until(lambda: self.api.get(f"http://127.0.0.1:{self.port}/health", cast_to=object)["loaded_model"], 120)
+            until(lambda: "model ready" in self.log.lower() or "--log-level" in self.process.args)
+            self._is_loaded = True
+
+
+def anthropic_api(server):
+    server.await_listening()
+    http = httpx2.Client(trust_env=False, timeout=200)
+    return anthropic.Anthropic(
+        base_url=f"http://127.0.0.1:{server.port}", api_key="none", max_retries=0, http_client=http
+    )

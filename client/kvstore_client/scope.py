@@ -8,6 +8,7 @@ from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore_client.codecs import load_engine_codecs
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
 from kvstore_client.ranks import Ranks
@@ -52,7 +53,8 @@ class Scope:
     def query(self, ids: Tokens, max_length: int, like: Any = None) -> pb.Query:
         query = pb.Query(model=self.model, tokens=ids.tobytes(), max_length=max(max_length, 0))
         if like is None:
-            query.kinds.extend(BY_KIND)
+            load_engine_codecs()
+            query.kinds.extend(list(BY_KIND))
         elif STACKED.serves(like):
             query.layout.CopyFrom(Description(like, 0).layout)
             query.max_length = min(query.max_length, like.k.shape[2])
@@ -152,7 +154,7 @@ class Scope:
     def describe(self, cache: Any, length: int) -> Description:
         """Raises InvalidInput for a cache that cannot be stored."""
         description = Description(cache, length)
-        is_quantized = any(layer.kind == "QuantizedKVCache" for layer in description.layout.layers)
+        is_quantized = any(layer.kind.endswith("QuantizedKVCache") for layer in description.layout.layers)
         if is_quantized and length >= self.quantized_from:
             description.layout.min_length = self.quantized_from
         return description

@@ -12,10 +12,12 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore.wire.limits import GIB
 from kvstore.wire.text import parse_duration
+from kvstore_client.engines import MLX_LM, engine_of
 from kvstore_client.generation import stream
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.generation.settings import SETTING_NAMES, Settings
 from kvstore_client.generation.turn import Runner
+from kvstore_client.generation.verifying import origin_of, verified_cache
 from kvstore_client.identity.models import Identity, ModelDigest
 from kvstore_client.results import Evicted, Hit, Match, Saved
 from kvstore_client.scope import Scope
@@ -175,6 +177,8 @@ class ModelStore:
         model = self.identity.model if given is None else given
         if model is None or not (self.identity.model is None or model is self.identity.model):
             raise InvalidInput("a store runs the model of for_model; with for_id, pass it as model=")
+        if engine_of(model) != MLX_LM:
+            raise InvalidInput("this is one of mlx-vlm's models: use its own generate, with a StoreAPCManager")
         return model
 
     def _runner(self, model: Any, scope: Scope, step_size: int) -> Runner:
@@ -208,15 +212,23 @@ class ModelStore:
             self._runner(model, scope, prefill_step_size), scope, self._live, as_tokens(tokens), options
         )
 
-    def import_file(self, path: str | os.PathLike[str], tokens: Any, tokenizer: Any = None) -> Saved:
-        """Stores one of mlx-lm's prompt-cache files. `tokens` may be the prompt's text, with a tokenizer."""
-        ids = stream.encode(tokenizer, tokens)
-        return self.put(ids, files.read(path, ids))
+    def import_file(
+        self, path: str | os.PathLike[str], tokens: Any, tokenizer: Any = None, *, trust: bool = False
+    ) -> Saved:
+        """Stores a prompt-cache file. `tokens` may be the prompt's text, with a tokenizer.
+
+        The store of `for_model` checks the file against its model, and needs `trust` for one that it cannot check.
+        """
+        file, scope = files.CacheFile(path), self.current_scope()
+        ids = file.tokens_of(stream.encode(tokenizer, tokens))
+        if self.identity.model is None:
+            return self.put(ids, file.cache(example=None))
+        return self.put(ids, verified_cache(file, ids, self._model_to_run(None), self.settings, scope, trust))
 
     def export_file(self, path: str | os.PathLike[str], tokens: Any, metadata: dict[str, str] | None = None) -> Hit:
         """Writes the longest stored prefix as a prompt-cache file; nothing on a miss."""
         ids = as_tokens(tokens)
         hit = self.get(ids, allow_full=True)
         if hit:
-            files.write(path, ids[: hit.length], hit.cache, metadata or {})
+            files.write(path, ids[: hit.length], hit.cache, (metadata or {}) | origin_of(self.scope))
         return hit

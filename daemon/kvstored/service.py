@@ -62,6 +62,10 @@ def _streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -
 def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
     streams = Streams(store, sessions)
 
+    def read_ahead(request: pb.ReadAheadRequest) -> pb.ReadAheadResponse:
+        session = sessions.get(request.session)
+        return store.read_ahead(request.model, session.announce if session else None)
+
     def resize(request: pb.ResizeRequest) -> pb.ResizeResponse:
         return store.resize(
             request.budget_bytes if request.HasField("budget_bytes") else None,
@@ -73,7 +77,7 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Put": _streaming(pb.PutRequest, streams.put),
         "Lookup": _unary(pb.Query, store.lookup),
         "Claim": _streaming(pb.ClaimRequest, streams.claim),
-        "ReadAhead": _unary(pb.Model, store.read_ahead),
+        "ReadAhead": _unary(pb.ReadAheadRequest, read_ahead),
         "Evict": _unary(pb.EvictRequest, lambda request: Eviction(store, request).run()),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
         "Stats": _unary(pb.StatsRequest, lambda _: stats.stats(store.parts)),
@@ -81,6 +85,8 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Pin": _unary(pb.PinRequest, lambda request: pinning.pin(store, request)),
         "Quota": _unary(pb.QuotaRequest, lambda request: quotas.quota(store.parts, request)),
         "Resize": _unary(pb.ResizeRequest, resize),
+        "Save": _streaming(pb.Target, streams.save),
+        "Load": _streaming(pb.FilePiece, streams.load),
         "Check": _streaming(pb.CheckRequest, lambda requests, context: checking.check(store.parts)),
     }
     return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

@@ -16,7 +16,7 @@ from pathlib import Path
 from kvstore.ram.arena import Segment, Slot
 from kvstore.ram.tier import RamTier
 from kvstore.wire.limits import MAX_CONNECTIONS
-from kvstore.wire.notices import Notice, pack_notice
+from kvstore.wire.notices import PAGE_BYTES, Notice, pack_notice
 
 log = logging.getLogger("kvstored")
 
@@ -39,9 +39,18 @@ class Session:
         """Sends a segment unless the client has it. Raises OSError if the session is over."""
         with self._lock:
             if segment.number not in self._shared:
-                notice = pack_notice(Notice.MAP, segment.number, segment.size)
+                notice = pack_notice(Notice.MAP, segment.number, len(segment.bytes))
                 socket.send_fds(self._connection, [notice], [segment.descriptor])
                 self._shared.add(segment.number)
+
+    def announce(self, slot: Slot) -> None:
+        """Lets the client map those pages now, while it waits for nothing."""
+        with suppress(OSError):
+            for segment, address, size in slot:
+                self.share(segment)
+                pages = address // PAGE_BYTES << 32 | size // PAGE_BYTES
+                with self._lock:
+                    self._connection.sendall(pack_notice(Notice.TOUCH, segment.number, pages))
 
     def share_file(self, descriptor: int) -> int:
         """Returns the number that the client knows it by. Raises OSError if the session is over."""

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 
+from kvstore.admin import loading, saving
 from kvstore.engine.steps import Done, FileTransfer, Loan, Transfer, Waiting
 from kvstore.engine.store import Store
 from kvstore.format.payload import Bytes
@@ -27,6 +28,7 @@ LEASE_SECONDS = 10.0
 _SLOWEST_COPY_BYTES_PER_SECOND = 50 * MIB
 _DISK_SLOWER_THAN_MEMORY = 10
 _STREAM_WAIT_SECONDS = 10
+_FILE_SECONDS = 60  # For each piece of a saved file, which may lie on a disk that has to wake up.
 _CLAIM_SECONDS = 900  # Between two reports. The slowest prefill step takes less.
 
 
@@ -125,7 +127,7 @@ class _Filler:
 
 
 class Streams:
-    """The handlers of Get, Put and Claim."""
+    """The handlers of the calls that stream."""
 
     def __init__(self, store: Store, sessions: Sessions) -> None:
         self._store, self._sessions = store, sessions
@@ -192,6 +194,28 @@ class Streams:
                     for loan in step.loans:
                         filler.fill(loan)
                     yield pb.PutResponse()
+
+    def save(self, requests: Iterator[pb.Target], context: Any) -> Generator[pb.FilePiece | bytes, None, None]:
+        with self._watchdog.limit(LEASE_SECONDS, context.cancel):
+            target = next(requests, pb.Target())
+        with ExitStack() as stack:
+            yield from self._await_turn(stack)
+            for piece in stack.enter_context(closing(saving.save(self._store.parts, target))):
+                with self._watchdog.limit(_FILE_SECONDS, context.cancel):
+                    yield piece
+
+    def load(self, requests: Iterator[pb.FilePiece], context: Any) -> Generator[pb.LoadResponse | bytes, None, None]:
+        def pieces() -> Iterator[bytes]:
+            while True:
+                with self._watchdog.limit(_FILE_SECONDS, context.cancel):
+                    piece = next(requests, None)
+                if piece is None:
+                    return
+                yield piece.data
+
+        with ExitStack() as stack:
+            yield from self._await_turn(stack)
+            yield from loading.load(self._store.parts, pieces())
 
     def claim(self, requests: Iterator[pb.ClaimRequest], context: Any) -> Generator[pb.ClaimResponse, None, None]:
         with self._watchdog.limit(LEASE_SECONDS, context.cancel):

@@ -7,13 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Record, scope_key
 from kvstore.format.worth import LastUse
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
-from kvstore.ram.arena import chunks
+from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.room import Claim
 from kvstore.v1 import kvstore_pb2 as pb
 
@@ -28,9 +29,19 @@ _THREADS = 2
 _SHARE_FOR_ONE_HIT = 0.95
 
 
+Announce = Callable[[Slot], None]
+
+
+class _Wanted(NamedTuple):
+    record: Record
+    use: LastUse
+    announce: Announce | None = None
+    """Is told where the record lies in RAM."""
+
+
 @dataclass
 class _Wish:
-    records: Iterator[tuple[Record, LastUse]]
+    records: Iterator[_Wanted]
     not_before: float
     may_evict: bool = False
     has_begun: bool = False
@@ -70,9 +81,9 @@ class ReadAhead:
                 self._wishes.popitem(last=False)
             self._changed.notify_all()
 
-    def for_model(self, model: pb.Model) -> None:
-        """A worker has opened that model's store."""
-        self._wish(scope_key(model), _Wish(self._latest_of(model), time.monotonic() + _DELAY_SECONDS))
+    def for_model(self, model: pb.Model, announce: Announce | None) -> None:
+        """A worker has opened that model's store. `announce` is for the latest conversation."""
+        self._wish(scope_key(model), _Wish(self._latest_of(model, announce), time.monotonic() + _DELAY_SECONDS))
 
     def note_get(self, model: pb.Model) -> None:
         """That worker has started, and now says for itself what it needs."""
@@ -89,15 +100,15 @@ class ReadAhead:
             room -= record.size
             if room < 0:
                 break
-            pairs.append((record, uses[record.key]))
+            pairs.append(_Wanted(record, uses[record.key]))
         if pairs:
-            self._wish(pairs[-1][0].key, _Wish(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True))
+            self._wish(pairs[-1].record.key, _Wish(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True))
 
     def forget_all(self) -> None:
         with self._changed:
             self._wishes.clear()
 
-    def _latest_of(self, model: pb.Model) -> Iterator[tuple[Record, LastUse]]:
+    def _latest_of(self, model: pb.Model, announce: Announce | None) -> Iterator[_Wanted]:
         """What would restore each of its latest conversations. Their last uses stay as they are."""
         ssd, tree = self._tiers.ssd, self._tiers.tree()
         roots = {chain.root.key for chain in chains_of(tree, model) if chain.settings == model.settings}
@@ -110,7 +121,8 @@ class ReadAhead:
             if prompt and (length := prompt.longest(1, prompt.length)):
                 # As after a get, the head has the latest stamp.
                 for index, each in enumerate(prompt.uses(length)[0]):
-                    yield each.record, use._replace(stamp=use.stamp - index)
+                    yield _Wanted(each.record, use._replace(stamp=use.stamp - index), announce)
+                announce = None
 
     def _run(self) -> None:
         while not self._is_stopping:
@@ -132,26 +144,37 @@ class ReadAhead:
 
     def _load_next(self, wish: _Wish) -> bool:
         """Whether to go on with the wish."""
-        ram, ssd = self._tiers.ram, self._tiers.ssd
+        ram = self._tiers.ram
         with self._choosing:
-            record, use = next(wish.records, (None, None))
-            if not (record and use and ssd):
+            wanted = next(wish.records, None)
+            if wanted is None:
                 return False
-            if ram.entry(record.key) or record.key in self._loading or not record.size:
-                return True
-            slot = ram.reserve_free(record.size)
-            if slot is None and wish.may_evict and not ram.usage().is_under_pressure:
-                slot = ram.reserve(Claim(record.size, use.stamp, will_be_queued=False))
-            if slot is None:
-                return False
-            self._loading.add(record.key)
-        entry = None
+            record, slot = wanted.record, None
+            if record.size and not (ram.entry(record.key) or record.key in self._loading):
+                slot = ram.reserve_free(record.size)
+                if slot is None and wish.may_evict and not ram.usage().is_under_pressure:
+                    slot = ram.reserve(Claim(record.size, wanted.use.stamp, will_be_queued=False))
+                if slot is None:
+                    return False
+                self._loading.add(record.key)
+        if slot is not None and not self._load(wanted, slot):
+            return False
+        if wanted.announce and (entry := ram.lease(record.key)):
+            try:
+                wanted.announce(entry.slot)
+            finally:
+                ram.release([entry])
+        return True
+
+    def _load(self, wanted: _Wanted, slot: Slot) -> bool:
+        ram, ssd, entry = self._tiers.ram, self._tiers.ssd, None
         try:
-            with closing(ssd.open(record)) as reader:
-                if reader.read(list(chunks(slot))):
-                    entry = self._tiers.admit_loaded(record, slot, use)
+            if ssd:
+                with closing(ssd.open(wanted.record)) as reader:
+                    if reader.read(list(chunks(slot))):
+                        entry = self._tiers.admit_loaded(wanted.record, slot, wanted.use)
         finally:
-            self._loading.discard(record.key)
+            self._loading.discard(wanted.record.key)
             if entry:
                 ram.release([entry])
             else:

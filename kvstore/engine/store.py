@@ -85,9 +85,9 @@ class Store:
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         return getting.lookup(self.parts, query)
 
-    def read_ahead(self, model: pb.Model) -> pb.ReadAheadResponse:
+    def read_ahead(self, model: pb.Model, announce: Callable[[Slot], None] | None) -> pb.ReadAheadResponse:
         check_model(model)
-        self.parts.ahead.for_model(model)
+        self.parts.ahead.for_model(model, announce)
         return pb.ReadAheadResponse()
 
     def claim(self, request: pb.ClaimRequest) -> AbstractContextManager[Claim]:

@@ -362,6 +362,14 @@ class LookupResponse(_message.Message):
     reason: Reason
     def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
 
+class ReadAheadRequest(_message.Message):
+    __slots__ = ("model", "session")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    session: bytes
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., session: _Optional[bytes] = ...) -> None: ...
+
 class ReadAheadResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -552,6 +560,30 @@ class ResizeResponse(_message.Message):
     budget_bytes: int
     disk_budget_bytes: int
     def __init__(self, budget_bytes: _Optional[int] = ..., disk_budget_bytes: _Optional[int] = ...) -> None: ...
+
+class FilePiece(_message.Message):
+    __slots__ = ("data", "done_bytes", "total_bytes")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, data: _Optional[bytes] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+
+class LoadResponse(_message.Message):
+    __slots__ = ("done", "models", "new_bytes", "known_bytes", "problem")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    NEW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    models: _containers.RepeatedScalarFieldContainer[str]
+    new_bytes: int
+    known_bytes: int
+    problem: str
+    def __init__(self, done: bool = ..., models: _Optional[_Iterable[str]] = ..., new_bytes: _Optional[int] = ..., known_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class CheckRequest(_message.Message):
     __slots__ = ()

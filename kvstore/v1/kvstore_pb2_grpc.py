@@ -56,7 +56,7 @@ class KVStoreStub(object):
                 _registered_method=True)
         self.ReadAhead = channel.unary_unary(
                 '/kvstore.v1.KVStore/ReadAhead',
-                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
                 _registered_method=True)
         self.Evict = channel.unary_unary(
@@ -93,6 +93,16 @@ class KVStoreStub(object):
                 '/kvstore.v1.KVStore/Resize',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ResizeRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ResizeResponse.FromString,
+                _registered_method=True)
+        self.Save = channel.unary_stream(
+                '/kvstore.v1.KVStore/Save',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Target.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.FilePiece.FromString,
+                _registered_method=True)
+        self.Load = channel.stream_stream(
+                '/kvstore.v1.KVStore/Load',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.FilePiece.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LoadResponse.FromString,
                 _registered_method=True)
         self.Check = channel.unary_stream(
                 '/kvstore.v1.KVStore/Check',
@@ -186,6 +196,20 @@ class KVStoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Save(self, request, context):
+        """Streams a file of what a model or a prompt has stored. docs/format.md describes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Load(self, request_iterator, context):
+        """Takes in such a file. The last message has `done` set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Check(self, request, context):
         """Verifies the whole store and repairs it. The last message has `done` set.
         """
@@ -218,7 +242,7 @@ def add_KVStoreServicer_to_server(servicer, server):
             ),
             'ReadAhead': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadAhead,
-                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Model.FromString,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.SerializeToString,
             ),
             'Evict': grpc.unary_unary_rpc_method_handler(
@@ -255,6 +279,16 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Resize,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ResizeRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ResizeResponse.SerializeToString,
+            ),
+            'Save': grpc.unary_stream_rpc_method_handler(
+                    servicer.Save,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Target.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.FilePiece.SerializeToString,
+            ),
+            'Load': grpc.stream_stream_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.FilePiece.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LoadResponse.SerializeToString,
             ),
             'Check': grpc.unary_stream_rpc_method_handler(
                     servicer.Check,
@@ -395,7 +429,7 @@ class KVStore(object):
             request,
             target,
             '/kvstore.v1.KVStore/ReadAhead',
-            kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
             options,
             channel_credentials,
@@ -586,6 +620,60 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Resize',
             kvstore_dot_v1_dot_kvstore__pb2.ResizeRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ResizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Save(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Save',
+            kvstore_dot_v1_dot_kvstore__pb2.Target.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.FilePiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Load(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvstore.v1.KVStore/Load',
+            kvstore_dot_v1_dot_kvstore__pb2.FilePiece.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.LoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,6 +11,11 @@ class Notice(IntEnum):
     MAP = 2  # A segment's number and size; its descriptor is attached.
     UNMAP = 3  # A segment's number.
     FILE = 4  # A number for a file of the next FileLease; its descriptor is attached.
+    TOUCH = 5  # A segment's number, and a range of its pages that will soon be lent: the first << 32 | their count.
+
+
+PAGE_BYTES = 4096
+"""Of the pages in a TOUCH, whatever the system's are."""
 
 
 def pack_notice(kind: Notice, first: int, second: int) -> bytes:

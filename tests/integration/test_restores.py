@@ -13,7 +13,7 @@ from mlx_lm.models import cache as lm
 
 import tiny
 from caches import assert_hit, assert_same, feed, heavy, noise, plain, prompt, to_ssd, with_state
-from harness import MIB, until
+from harness import MIB, python, until
 from kvstore.ssd.volume import Volume
 from kvstore_client import Unavailable
 from kvstore_client.tensors import transfer
@@ -105,6 +105,21 @@ def test_it_reads_ahead_a_conversations_latest_state_and_nothing_of_another_salt
     until(lambda: ram_mib(site) > 4)
     assert_hit(store, tokens, with_state(tokens, 4 * MIB), "ram")
     assert store.with_salt("theirs").get([*tokens, 0]).tier == "ssd"
+
+
+def test_a_worker_maps_its_latest_prompt_before_it_asks_for_it(daemon):
+    assert daemon.store().put(prompt(16384), noise(16384))
+    daemon.restart()
+    code = "import sys; from kvstore_client import Client; c = Client(sys.argv[1]); c.for_id('other'); print(); input()"
+    with python(
+        f"{code}; c.for_id('model'); input()", daemon.address, bufsize=1, env={"PYTHONUNBUFFERED": "1"}
+    ) as worker:
+        worker.stdout.readline()
+        before = psutil.Process(worker.pid).memory_info().rss
+        print(file=worker.stdin)
+        until(lambda: psutil.Process(worker.pid).memory_info().rss > before + 56 * MIB)
+        print(file=worker.stdin)
+    assert daemon.stats()["gets"] == 0
 
 
 @pytest.mark.parametrize("obstacle", ["pressure", "request"])

@@ -27,6 +27,14 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 SIZE, DURATION = _Parsed("size", parse_size), _Parsed("duration", parse_duration)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+prompt_id_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
+
+
+def messages() -> Any:
+    """Imported when a command runs, so that --help and completion stay quick."""
+    from kvstore.v1 import kvstore_pb2
+
+    return kvstore_pb2
 
 
 def new_client() -> "Client":

@@ -9,7 +9,7 @@ from click.shell_completion import get_completion_class
 
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
-from kvstore_client.cli import demo, manage, models, reports, serve, service
+from kvstore_client.cli import archives, demo, manage, models, reports, serve, service
 
 
 class _Group(click.Group):
@@ -47,5 +47,13 @@ def completion(shell: str) -> None:
     click.echo(script(main, {}, "kvstore-cli", "_KVSTORE_CLI_COMPLETE").source())
 
 
-for _command in (*reports.COMMANDS, *manage.COMMANDS, *models.COMMANDS, serve.serve, demo.demo, service.service):
+for _command in (
+    *reports.COMMANDS,
+    *manage.COMMANDS,
+    *models.COMMANDS,
+    *archives.COMMANDS,
+    serve.serve,
+    demo.demo,
+    service.service,
+):
     main.add_command(_command)

@@ -10,16 +10,16 @@ import click
 
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import format_size, printable
-from kvstore_client.cli.common import DURATION, SIZE, connect, json_option, progress_bar, report
-
-_prompt_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
-
-
-def _messages() -> Any:
-    """Imported when a command runs, so that --help and completion stay quick."""
-    from kvstore.v1 import kvstore_pb2
-
-    return kvstore_pb2
+from kvstore_client.cli.common import (
+    DURATION,
+    SIZE,
+    connect,
+    json_option,
+    messages,
+    progress_bar,
+    prompt_id_option,
+    report,
+)
 
 
 def _facts(message: Any) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _facts(message: Any) -> dict[str, Any]:
 
 @click.command()
 @click.argument("model", required=False)
-@_prompt_option
+@prompt_id_option
 @click.option("--older-than", type=DURATION, help="Only what has not been used for this long, such as 7d.")
 @click.option("--ram-only", is_flag=True, help="Free the RAM, and keep the copies on SSD.")
 @click.option("--all", "everything", is_flag=True, help="Every model.")
@@ -54,7 +54,7 @@ def evict(
         raise click.UsageError("say what to evict: a MODEL, --older-than, --ram-only or --all")
     if older_than == 0:
         raise click.UsageError("--older-than must be a second or more")
-    pb, client = _messages(), connect()
+    pb, client = messages(), connect()
     if everything and not (yes or older_than or ram_only):
         where = ", here and in the shared tier" if shared else ""
         click.confirm(f"Evict every stored prompt{where}?", abort=True, err=True)
@@ -75,7 +75,7 @@ def evict(
 
 
 def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
-    pb = _messages()
+    pb = messages()
     done = connect().link.pin(pb.PinRequest(target=pb.Target(name=model, prompt=prompt), seconds=seconds))
     until = time.strftime("%Y-%m-%d %H:%M", time.localtime(time.time() + seconds))
     size = format_size(done.bytes)
@@ -84,7 +84,7 @@ def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
 
 @click.command()
 @click.argument("model")
-@_prompt_option
+@prompt_id_option
 @click.option("--for", "--expires", "seconds", type=DURATION, default="1d", help="How long. Default: 1d.")
 @json_option
 def pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
@@ -96,7 +96,7 @@ def pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
 
 @click.command()
 @click.argument("model")
-@_prompt_option
+@prompt_id_option
 @json_option
 def unpin(model: str, prompt: str | None, as_json: bool) -> None:
     """Release the pins of a MODEL, or of one of its prompts."""
@@ -116,7 +116,7 @@ def quota(model: str | None, size: str | None, as_json: bool) -> None:
         num_bytes = SIZE.convert(size, None, None)
         if not num_bytes:
             raise click.UsageError("a quota of 0 is ambiguous: `none` lifts the cap, and `evict` empties the model")
-    done = connect().link.quota(_messages().QuotaRequest(name=model, bytes=num_bytes))
+    done = connect().link.quota(messages().QuotaRequest(name=model, bytes=num_bytes))
     lines = [
         f"{each.name} ({each.id}): {format_size(each.used_bytes)} of {format_size(each.bytes)}" for each in done.quotas
     ]
@@ -143,7 +143,7 @@ def resize(budget: int | None, disk_budget: int | None, as_json: bool) -> None:
     """Change the budgets until the daemon stops."""
     if budget is None and disk_budget is None:
         raise click.UsageError("give --budget, --disk-budget or both")
-    done = connect().link.resize(_messages().ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
+    done = connect().link.resize(messages().ResizeRequest(budget_bytes=budget, disk_budget_bytes=disk_budget))
     sizes = format_size(done.budget_bytes), format_size(done.disk_budget_bytes)
     report(as_json, _facts(done), f"The budgets are {sizes[0]} of RAM and {sizes[1]} of SSD.")
 

@@ -1,4 +1,4 @@
-"""serve: mlx-lm's server, and a daemon for it if there is none."""
+"""serve: an engine's own server, and a daemon for it if there is none."""
 
 import os
 import subprocess
@@ -47,22 +47,30 @@ def _start_daemon(client: "Client") -> str:
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
+@click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
-def serve(context: click.Context, arguments: tuple[str, ...]) -> None:
-    """Run mlx_lm.server, with all its flags, on the store."""
-    from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
-
-    mlx_lm_engine.check_version()
-    client = new_client()
+def serve(context: click.Context, engine: str, arguments: tuple[str, ...]) -> None:
+    """Run mlx-lm's server, or with --engine mlx-vlm that one's, on the store."""
+    client, given = new_client(), context.find_root().params
 
     def find_daemon() -> None:
         address = client.connection.address
         if problem := client.connection.problem():
-            if context.find_root().params["address"] is None and isinstance(address, UnixAddress):
+            if given["address"] is None and isinstance(address, UnixAddress):
                 message = _start_daemon(client)
             else:
                 message = f"No daemon answers at {address} ({problem}). Serving without it until `kvstored` runs there."
             click.echo(printable(message), err=True)
 
-    mlx_lm_server.serve(client, list(arguments), find_daemon)
+    if engine == "mlx-vlm":
+        from kvstore_client.vlm import server
+
+        # With --reload the server is another process, so its client finds these where any client looks.
+        os.environ |= {f"KVSTORE_{name.upper()}": value for name, value in given.items() if value}
+        server.serve(list(arguments), find_daemon)
+    else:
+        from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
+
+        mlx_lm_engine.check_version()
+        mlx_lm_server.serve(client, list(arguments), find_daemon)

@@ -66,6 +66,10 @@ class Codec(ABC):
     fields: frozenset[str]
     """Every attribute that an object may have. One with others is refused."""
 
+    def unknown_fields(self, cache: Any) -> set[str]:
+        """The attributes that a round trip would lose."""
+        return set(getattr(cache, "__dict__", ())) - self.fields
+
     @abstractmethod
     def take_apart(self, cache: Any, length: int) -> Parts:
         """Must not change `cache`. Raises InvalidInput for one that cannot be stored."""

@@ -1,8 +1,11 @@
-"""The codecs of mlx-lm's classes. They use attributes, since `state` differs between its releases."""
+"""The codecs of mlx-lm's classes, and of other engines' classes of the same shape.
+
+They use attributes, since `state` differs between releases.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.models import cache as lm
@@ -12,45 +15,57 @@ from kvstore_client.codecs.base import AttributeCodec, Codec, Parts, Run, Stored
 from kvstore_client.codecs.classes import BatchableQuantizedKVCache, ShortRotatingKVCache
 from kvstore_client.codecs.registry import register_codec
 
-_KV_FIELDS = frozenset({"keys", "values", "offset", "step"})
+KV_FIELDS = frozenset({"keys", "values", "offset", "step"})
 _QUANTIZED_NAMES = ("packed", "scales", "biases")
 
 
-def _pair(cache: Any) -> dict[str, mx.array]:
+def pair(cache: Any) -> dict[str, mx.array]:
     if cache.keys is None:
         return {}
     check_single(cache, [cache.keys, cache.values])
     return {"keys": cache.keys, "values": cache.values}
 
 
-def _filled(cache: Any, stored: Stored, arrays: Mapping[str, mx.array]) -> Any:
+def filled(cache: Any, stored: Stored, arrays: Mapping[str, mx.array]) -> Any:
     if arrays:  # Or else it is a member of a CacheList that the model never uses.
         cache.keys, cache.values, cache.offset = arrays["keys"], arrays["values"], stored.length
     return cache
 
 
-class PlainCodec(Codec):
-    kind, fields = "KVCache", _KV_FIELDS
+class ClassCodec(Codec):
+    """It builds `cls`. Another engine gives its own class, and a kind to tell it by."""
+
+    cls: Any
+    memo_prefixes: tuple[str, ...] = ()
+    """Of the attributes in which a model keeps what it can work out again."""
+
+    def for_class(self, cls: type, kind: str, memo_prefixes: tuple[str, ...]) -> Self:
+        self.cls, self.kind, self.memo_prefixes = cls, kind, memo_prefixes
+        return self
+
+    def unknown_fields(self, cache: Any) -> set[str]:
+        return {name for name in super().unknown_fields(cache) if not name.startswith(self.memo_prefixes)}
+
+
+class PlainCodec(ClassCodec):
+    cls, kind, fields = lm.KVCache, "KVCache", KV_FIELDS
 
     def take_apart(self, cache: Any, length: int) -> Parts:
-        return Parts(cache.offset, rows=_pair(cache))
+        return Parts(cache.offset, rows=pair(cache))
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        return _filled(lm.KVCache(), stored, arrays)
+        return filled(self.cls(), stored, arrays)
 
 
 class ConcatenateCodec(PlainCodec):
-    kind = "ConcatenateKVCache"
+    cls, kind = lm.ConcatenateKVCache, "ConcatenateKVCache"
 
     def place(self, stored: Stored) -> tuple[int, list[Run]]:
         return stored.length, [Run(0, 0, stored.length)]  # It takes its offset from its buffer.
 
-    def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        return _filled(lm.ConcatenateKVCache(), stored, arrays)
 
-
-class QuantizedCodec(Codec):
-    kind, fields = "QuantizedKVCache", _KV_FIELDS | {"bits", "group_size"}
+class QuantizedCodec(ClassCodec):
+    cls, kind, fields = lm.QuantizedKVCache, "QuantizedKVCache", KV_FIELDS | {"bits", "group_size"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
         rows = {
@@ -63,7 +78,7 @@ class QuantizedCodec(Codec):
         return Parts(cache.offset, {"bits": cache.bits, "group_size": cache.group_size}, rows)
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        cache = lm.QuantizedKVCache(stored.params["group_size"], stored.params["bits"])
+        cache = self.cls(stored.params["group_size"], stored.params["bits"])
         if arrays:
             cache.keys, cache.values = (
                 tuple(arrays[f"{side}.{name}"] for name in _QUANTIZED_NAMES) for side in ("keys", "values")
@@ -87,15 +102,15 @@ def _ring_runs(offset: int, rows: int, index: int, size: int, keep: int) -> list
     return [run for run in runs if run.length]
 
 
-class RotatingCodec(Codec):
+class RotatingCodec(ClassCodec):
     """After a step of several tokens a ring is longer than its window. Nothing reads that front again, and
     mlx-lm's batches leave padding in it. So it is stored as state, which serves this length and no other.
     """
 
-    kind, fields = "RotatingKVCache", _KV_FIELDS | {"keep", "max_size", "_idx"}
+    cls, kind, fields = lm.RotatingKVCache, "RotatingKVCache", KV_FIELDS | {"keep", "max_size", "_idx"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
-        parts = Parts(cache.offset, {"max_size": cache.max_size, "keep": cache.keep}, _pair(cache))
+        parts = Parts(cache.offset, {"max_size": cache.max_size, "keep": cache.keep}, pair(cache))
         if parts.rows:
             parts.window, parts.scalars = (cache.max_size, cache.keep), {"_idx": cache._idx}
             try:
@@ -121,8 +136,10 @@ class RotatingCodec(Codec):
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
         size, rows = stored.params["max_size"], arrays["keys"].shape[2] if arrays else 0
-        cls = ShortRotatingKVCache if 0 < rows < min(stored.length, size) else lm.RotatingKVCache
-        cache = _filled(cls(size, stored.params["keep"]), stored, arrays)
+        is_short = 0 < rows < min(stored.length, size)
+        if is_short and self.cls is not lm.RotatingKVCache:
+            raise ValueError(f"a {self.kind} cannot hold less than its window")
+        cache = filled((ShortRotatingKVCache if is_short else self.cls)(size, stored.params["keep"]), stored, arrays)
         cache._idx = stored.scalars.get("_idx", rows)
         if "keys.front" in arrays:
             keep = cache.keep
@@ -135,49 +152,51 @@ class RotatingCodec(Codec):
         return cache
 
 
-class ChunkedCodec(Codec):
-    kind, fields = "ChunkedKVCache", _KV_FIELDS | {"chunk_size", "start_position"}
+class ChunkedCodec(ClassCodec):
+    cls, kind, fields = lm.ChunkedKVCache, "ChunkedKVCache", KV_FIELDS | {"chunk_size", "start_position"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
         runs = [Run(cache.start_position, 0, cache.offset - cache.start_position)]
         params = {"chunk_size": cache.chunk_size}
-        return Parts(cache.offset, params, _pair(cache), runs=runs, window=(cache.chunk_size, 0))
+        return Parts(cache.offset, params, pair(cache), runs=runs, window=(cache.chunk_size, 0))
 
     def place(self, stored: Stored) -> tuple[int, list[Run]]:
         rows = stored.length - stored.first_row
         return rows, [Run(stored.first_row, 0, rows)]
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        cache = _filled(lm.ChunkedKVCache(stored.params["chunk_size"]), stored, arrays)
+        cache = filled(self.cls(stored.params["chunk_size"]), stored, arrays)
         cache.start_position = stored.first_row
         return cache
 
 
-class ArraysCodec(Codec):
-    kind, fields = "ArraysCache", frozenset({"cache", "left_padding", "lengths"})
+class ArraysCodec(ClassCodec):
+    cls, kind, fields = lm.ArraysCache, "ArraysCache", frozenset({"cache", "left_padding", "lengths"})
 
     def take_apart(self, cache: Any, length: int) -> Parts:
         if cache.left_padding is not None or cache.lengths is not None:
             raise InvalidInput("this ArraysCache is part of a batch; put each prompt's own, from its extract(index)")
+        if getattr(cache, "is_speculating", False):
+            raise InvalidInput("this ArraysCache holds a draft that has been neither accepted nor taken back")
         arrays = {str(slot): array for slot, array in enumerate(cache.cache) if array is not None}
         check_single(cache, [array for array in arrays.values() if isinstance(array, mx.array)][:1])
         return Parts(params={"size": len(cache.cache)}, arrays=arrays, stateful=True)
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        cache = lm.ArraysCache(stored.params["size"])
+        cache = self.cls(stored.params["size"])
         for slot, array in arrays.items():
             cache[int(slot)] = array
         return cache
 
 
-class ListCodec(Codec):
-    kind, fields = "CacheList", frozenset({"caches"})
+class ListCodec(ClassCodec):
+    cls, kind, fields = lm.CacheList, "CacheList", frozenset({"caches"})
 
     def take_apart(self, cache: Any, length: int) -> Parts:
         return Parts(children=cache.caches)
 
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        return lm.CacheList(*children)
+        return self.cls(*children)
 
 
 class StackedCodec(Codec):

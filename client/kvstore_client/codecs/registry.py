@@ -21,6 +21,11 @@ def has_codec(cls: type) -> bool:
     return cls in _by_class
 
 
+def is_served_by(cache: Any, *codecs: type[Codec]) -> bool:
+    """Whether the object has the shape of one of these codecs, whichever engine its class is from."""
+    return type(_by_class.get(type(cache))) in codecs
+
+
 def codec_for(cache: Any) -> Codec:
     cls = type(cache)
     codec = _by_class.get(cls)
@@ -30,7 +35,7 @@ def codec_for(cache: Any) -> Codec:
         raise InvalidInput(
             f"there is no codec for {cls.__module__}.{cls.__qualname__}; add one with kvstore_client.register_codec"
         )
-    if unknown := sorted(getattr(cache, "__dict__", {}).keys() - codec.fields):
+    if unknown := sorted(codec.unknown_fields(cache)):
         raise InvalidInput(
             f"this {cls.__name__} has the field {unknown[0]!r}, which its codec would lose; "
             "add a codec that stores it, with kvstore_client.register_codec"

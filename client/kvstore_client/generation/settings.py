@@ -10,11 +10,18 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as lm
 
 from kvstore.wire.errors import InvalidInput
+from kvstore_client.codecs.builtin import PlainCodec, RotatingCodec
+from kvstore_client.codecs.registry import is_served_by
+from kvstore_client.engines import new_cache
 from kvstore_client.identity.models import REVISION
-from kvstore_client.tensors.layers import Cache, leaves
+from kvstore_client.tensors.layers import Cache, leaves, quantized_layers
 from kvstore_client.tensors.room import settle
 
 _DEFAULT_QUANTIZED_KV_START: int = inspect.signature(generate_step).parameters["quantized_kv_start"].default
+
+
+def _is_rotating(layer: Any) -> bool:
+    return isinstance(layer, lm.RotatingKVCache) or is_served_by(layer, RotatingCodec)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +61,12 @@ class Settings:
     def new_cache(self, model: Any) -> Cache:
         """As mlx-lm would make it: the draft model's layers follow the model's, and have no max_kv_size."""
         if self.draft_model is None:
-            return list(lm.make_prompt_cache(model, self.max_kv_size))
-        return [*lm.make_prompt_cache(model), *lm.make_prompt_cache(self.draft_model)]
+            return new_cache(model, self.max_kv_size)
+        return [*new_cache(model), *new_cache(self.draft_model)]
 
     def will_quantize(self, cache: Cache) -> bool:
         """Whether the cache has float layers that are to be quantized once they are long enough."""
-        return bool(self.kv_bits) and any(type(layer) is lm.KVCache for layer in cache)
+        return bool(self.kv_bits) and any(is_served_by(layer, PlainCodec) for layer in cache)
 
     def quantized(self, layer: Any) -> Any:
         """A plain layer as mlx-lm would quantize it. Rings stay float, where mlx-lm would raise."""
@@ -80,11 +87,13 @@ class Settings:
     def check(self, model: Any, cache: Cache, length: int) -> None:
         """Refuses a cache of `length` tokens that the model would not have under these settings."""
         self._check_layers(self.new_cache(model), cache)
-        quantized = [layer for layer in leaves(cache) if isinstance(layer, lm.QuantizedKVCache)]
+        quantized = quantized_layers(cache)
         for layer in quantized:
             for name, value in (("kv_bits", layer.bits), ("kv_group_size", layer.group_size)):
                 if value != getattr(self, name):
                     raise InvalidInput(f"the cache has {name}={value}, and the store {name}={getattr(self, name)}")
+        if any(hasattr(layer, "key_codec") for layer in leaves(cache)):
+            raise InvalidInput("for_model has no setting for TurboQuant; store such a cache under for_id")
         too_early = bool(quantized) and length < self.start and self.quantized_kv_start is not None
         too_late = not quantized and length >= self.start and self.will_quantize(cache)
         if too_early or too_late:
@@ -98,8 +107,8 @@ class Settings:
             whose = "the model makes" if self.draft_model is None else "the model and its draft_model make"
             raise InvalidInput(f"the cache has {len(cache)} layers, and {whose} {len(expected)}")
         for usual, layer in zip(leaves(expected), leaves(cache), strict=False):
-            usual_size = usual.max_size if isinstance(usual, lm.RotatingKVCache) else self.max_kv_size
-            if isinstance(layer, lm.RotatingKVCache) and layer.max_size != usual_size:
+            usual_size = usual.max_size if _is_rotating(usual) else self.max_kv_size
+            if _is_rotating(layer) and layer.max_size != usual_size:
                 raise InvalidInput(
                     f"the cache has a ring of {layer.max_size}, and the store max_kv_size={self.max_kv_size}"
                 )

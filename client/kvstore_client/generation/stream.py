@@ -76,14 +76,18 @@ def encode(tokenizer: Any, prompt: Any) -> Tokens:
     return as_tokens(prompt)
 
 
+def ids_of_rows(embeddings: mx.array) -> Tokens:
+    """Where nothing says which rows are not text, each row stands for itself."""
+    rows = as_matrix(raw_views([embeddings])[0], len(embeddings))
+    return as_tokens([negative_id(xxhash.xxh3_64_digest(row.data)) for row in rows])
+
+
 def _store_ids(tokens: Tokens, options: Options) -> Tokens:
     if options.images:
         return as_tokens(with_images(tokens, options.images))
     if options.input_embeddings is None or (tokens < 0).any():
         return tokens
-    # Nothing says which rows are not text, so each row stands for itself.
-    rows = as_matrix(raw_views([options.input_embeddings])[0], len(tokens))
-    return as_tokens([negative_id(xxhash.xxh3_64_digest(row.data)) for row in rows])
+    return ids_of_rows(options.input_embeddings)
 
 
 def _asked_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
@@ -268,15 +272,19 @@ def stream_generate(
         run.await_save()
 
 
-def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, options: Options) -> Saved:
-    """Computes and stores all of a prompt."""
+def check_vocabulary(model: Any, ids: Tokens) -> None:
     if not len(ids):
-        raise InvalidInput("there are no tokens to prefill")
+        raise InvalidInput("there are no tokens")
     if (ids < 0).any():
-        raise InvalidInput("prefill takes text alone, and these tokens have a negative id")
-    size = getattr(getattr(runner.model, "args", None), "vocab_size", None)
+        raise InvalidInput("this takes text alone, and these tokens have a negative id")
+    size = getattr(getattr(model, "args", None), "vocab_size", None)
     if size and ids.max() >= size:  # MLX does not check indices.
         raise InvalidInput(f"the token {ids.max()} is outside this model's vocabulary of {size}")
+
+
+def prefill(runner: Runner, scope: Scope, live: LiveCaches, ids: Tokens, options: Options) -> Saved:
+    """Computes and stores all of a prompt."""
+    check_vocabulary(runner.model, ids)
     run, _ = _begin(runner, scope, live, Prompt(ids, ids, opener=len(ids)), options, None)
     run.turn.stops.pop(len(ids), None)
     with wired_limit(runner.model, [options.stream]), closing(run):

@@ -1,4 +1,4 @@
-"""The code that a model runs, where mlx-lm's version does not stand for it."""
+"""The code that a model runs, where its engine's version does not stand for it."""
 
 import base64
 import functools
@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import mlx_lm
-from mlx_lm.models import cache as lm
 from mlx_lm.models.base import BaseModelArgs
 
-_STOCK_PACKAGES = sys.stdlib_module_names | {"mlx", "mlx_lm"}
+_MLX_PACKAGES = frozenset({"mlx", "mlx_lm", "mlx_vlm"})
+_STOCK_PACKAGES = sys.stdlib_module_names | _MLX_PACKAGES
 
 
 @functools.cache
@@ -62,11 +61,12 @@ def names_used(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def patches(classes: Iterable[type]) -> dict[str, Any]:
+def patches(classes: Iterable[type], engine: str) -> dict[str, Any]:
     """The functions that someone has put into these stock classes, into the cache classes, or into their modules."""
-    caches = (value for value in vars(lm).values() if isinstance(value, type))
-    bases = {base for each in (*classes, *caches, BaseModelArgs) for base in each.__mro__}
-    stock = [base for base in bases if base.__module__.partition(".")[0] in ("mlx", "mlx_lm")]
+    caches = (value for value in vars(sys.modules[f"{engine}.models.cache"]).values() if isinstance(value, type))
+    arguments = [BaseModelArgs] if engine == "mlx_lm" else []
+    bases = {base for each in (*classes, *caches, *arguments) for base in each.__mro__}
+    stock = [base for base in bases if base.__module__.partition(".")[0] in _MLX_PACKAGES]
     owners: set[Any] = {*stock, *(sys.modules[cls.__module__] for cls in stock if cls.__module__ in sys.modules)}
     return {
         f"{owner.__name__}.{name}": value
@@ -77,14 +77,16 @@ def patches(classes: Iterable[type]) -> dict[str, Any]:
 
 
 @functools.cache
-def edits_to_mlx_lm() -> str:
-    """A digest of the files in mlx-lm's models folder that are not as they were installed; empty if all are."""
-    installed = {str(file): file.hash.value for file in importlib.metadata.files("mlx-lm") or () if file.hash}
-    package = Path(mlx_lm.__file__).parent
+def version(engine: str) -> str:
+    """With a digest of the files in the engine's models folder that are not as they were installed, if any."""
+    name, module = engine.replace("_", "-"), sys.modules[engine]
+    installed = {str(file): file.hash.value for file in importlib.metadata.files(name) or () if file.hash}
+    package = Path(str(module.__file__)).parent
     edited = []
     for path in sorted((package / "models").rglob("*.py")):
-        name = path.relative_to(package.parent).as_posix()
+        relative = path.relative_to(package.parent).as_posix()
         digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).rstrip(b"=").decode()
-        if digest != installed.get(name):
-            edited.append((name, digest))
-    return hashlib.sha256(repr(edited).encode()).hexdigest() if edited else ""
+        if digest != installed.get(relative):
+            edited.append((relative, digest))
+    edits = f" {hashlib.sha256(repr(edited).encode()).hexdigest()}" if edited else ""
+    return f"{name} {module.__version__}{edits}"

@@ -12,6 +12,7 @@ from mlx_lm.models import cache as lm
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MIB
+from kvstore_client.engines import MLX_LM, engine_of
 from kvstore_client.identity import code
 from kvstore_client.identity.survey import Place, Survey
 from kvstore_client.ranks import Ranks
@@ -29,6 +30,8 @@ def trace(model: Any, cache: list[Any], num_tokens: int) -> Any:
 
 
 def _trace_a_turn(model: Any, prompt_tokens: int) -> None:
+    if engine_of(model) != MLX_LM:
+        return  # mlx-vlm's models would keep these tokens' positions for the next step.
     try:
         cache = lm.make_prompt_cache(model)
         trace(model, cache, prompt_tokens)
@@ -53,14 +56,14 @@ class ModelDigest:
 
     def _read_model(self, earlier: Survey | None) -> None:
         model = self._model
-        self._patches = code.patches({type(module) for module in model.modules()})
+        self._patches = code.patches({type(module) for module in model.modules()}, engine_of(model))
         _trace_a_turn(model, 2)
         first = Survey(model, self._patches, earlier=earlier)
         _trace_a_turn(model, 3)
         second = Survey(model, self._patches, earlier=first)
         self._restless: set[Place] = second.differences(first)
         self._survey = Survey(model, self._patches, self._restless, second) if self._restless else second
-        self.value = self._survey.digest()
+        self.value = self._survey.digest(code.version(engine_of(model)))
 
     def current(self) -> str:
         """Looks the model over. Only arrays that have been replaced or written to are read again."""
@@ -77,7 +80,7 @@ class ModelDigest:
 
 def _batches_may_have_spoiled(model: Any) -> bool:
     """Whether the model has rings, or recurrent state alone."""
-    if not hasattr(model, "make_cache"):
+    if engine_of(model) != MLX_LM or not hasattr(model, "make_cache"):
         return False
     layers = list(leaves(model.make_cache()))
     has_rings = any(isinstance(layer, lm.RotatingKVCache) for layer in layers)
@@ -107,7 +110,8 @@ class ModelIdentity(Identity):
         self.model, self.ranks, self.id = model, ranks, self._revised(self._digest.value)
         if name is None:
             size = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
-            name = f"{getattr(model, 'model_type', type(model).__name__)}-{max(size // MIB, 1)}MiB"
+            described = model if hasattr(model, "model_type") else getattr(model, "config", None)
+            name = f"{getattr(described, 'model_type', type(model).__name__)}-{max(size // MIB, 1)}MiB"
         self.name = name
         if ranks.size > 1:
             # A rank's rows depend on every other rank's weights too.

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx_lm
 import numpy as np
 import xxhash
 
@@ -94,6 +93,15 @@ def _class_members(cls: type) -> dict[str, Any]:
     return members
 
 
+def _without_scratch(members: dict[str, Any]) -> dict[str, Any]:
+    """mlx-vlm's models keep the last prompt's positions, and what they derive from their config, in private members."""
+    kept = {key: value for key, value in members.items() if not key.startswith("_") and key != "no_chunked_prefill"}
+    if "_paths" in members and "num_experts" in members:  # Experts that stay on disk are too large to read.
+        stats = (os.stat(path) for _, path in sorted(members["_paths"].items()))
+        kept["files"] = [(each.st_size, each.st_mtime_ns) for each in stats]
+    return kept
+
+
 def _members(value: Any) -> dict[str, Any]:
     if isinstance(value, type):
         return _class_members(value) if code.is_custom_class(value) else {}
@@ -157,6 +165,8 @@ class Survey:
             found = {**value, **vars(value)} if isinstance(value, nn.Module) else _members(value)
             if code.is_custom_class(type(value)):
                 found["class"] = type(value)
+            elif type(value).__module__.startswith("mlx_vlm."):
+                found = _without_scratch(found)
             for key, member in found.items():
                 if key not in _IGNORED and not (self._skipped and (number, key) in self._skipped):
                     members[key] = member if type(member) in _PLAIN_TYPES else self._record(member)
@@ -203,10 +213,9 @@ class Survey:
                 yield key
                 yield from self._facts(members[key], (*enclosing, value.id), told)
 
-    def digest(self) -> str:
+    def digest(self, version: str) -> str:
         told: set[int] = set()
         facts = [fact for root in self._roots for fact in self._facts(root, (), told)]
-        version = f"mlx-lm {mlx_lm.__version__} {code.edits_to_mlx_lm()}".rstrip()
         total = hashlib.sha256(repr([version, *(fact for fact in facts if isinstance(fact, str))]).encode())
         for fact in facts:
             if isinstance(fact, Weight):

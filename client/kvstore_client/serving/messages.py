@@ -1,5 +1,6 @@
 """Where in a chat's prompt the next request is likely to part from it, found by trying its template."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,11 @@ class Chat:
         more = [{"role": role, "content": _OTHER_TEXT} for role in ("assistant", "user")]
         return self._shared_chars(text, [*self.messages, *more])
 
-    def stops(self, start: int) -> Stops:
+    def _end_of_system_prompt(self, text: str) -> int | None:
+        system = list(itertools.takewhile(lambda each: each.get("role") in ("system", "developer"), self.messages))
+        return self._shared_chars(text, [*system, {"role": "user", "content": _OTHER_TEXT}])
+
+    def stops(self, start: int, finds_system_prompt: bool = False) -> Stops:
         text, stops = self.render(self.messages, True), {}
         for chars, role in (
             (self._last_message(text), pb.Checkpoint.TURN),
@@ -61,4 +66,7 @@ class Chat:
             is_ahead = chars and len(text) - chars <= (self.num_tokens - start) * _MOST_CHARS_IN_A_TOKEN
             if is_ahead and len(text[chars:]) > (_LONGEST_HEADER_CHARS if role == pb.Checkpoint.USER else 0):
                 stops[self.num_tokens - self.count_tokens(text[chars:])] = Stop(role, is_spare=True)
+        if finds_system_prompt and (chars := self._end_of_system_prompt(text)) and chars > start:
+            # Counted from the front, since images may follow. Its last token may join what comes next.
+            stops[self.count_tokens(text[:chars]) - 1] = Stop(pb.Checkpoint.BRANCH)
         return stops

@@ -20,18 +20,23 @@ import mlx.core as mx
 from mlx_lm import server
 
 from kvstore.wire.errors import InvalidInput, KVStoreError
-from kvstore.wire.limits import MAX_TEXT_CHARS
+from kvstore.wire.limits import MIB
 from kvstore_client.client import Client
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.ranks import Ranks
 from kvstore_client.serving.mlx_lm_engine import DEFAULT_MODEL, Body, MlxLmEngine, resolve_model
-from kvstore_client.serving.requests import End, Failure, Inbox, Progress, Request
+from kvstore_client.serving.requests import End, Failure, Inbox, Progress, Request, check_salt
 from kvstore_client.serving.scheduler import Limits, Scheduler
 
 log = logging.getLogger("kvstore_client")
 
 _HANG_UP_CHECK_SECONDS = 0.05
 _MAX_XTC_THRESHOLD = 0.5
+_MOST_UNREAD_BYTES = 64 * MIB
+_OTHER_ENGINE = (
+    "mlx-lm's server has neither the Messages nor the Responses API; "
+    "start `kvstore-cli serve --engine mlx-vlm` for them"
+)
 _LEAST = {
     "prefill_step_size": 1,
     "prompt_concurrency": 1,
@@ -118,6 +123,19 @@ class _Handler(server.APIHandler):  # type: ignore[misc]
     ) -> None:
         super().__init__(_Generator(flags, inbox, connection), connection, *rest, system_fingerprint=fingerprint)
 
+    def do_POST(self) -> None:
+        path = self.path.partition("?")[0]
+        if not path.removeprefix("/v1").startswith(("/messages", "/responses")):
+            super().do_POST()
+            return
+        with suppress(ValueError):  # A client that is still sending would miss the answer.
+            self.rfile.read(min(max(int(self.headers.get("Content-Length", 0)), 0), _MOST_UNREAD_BYTES))
+        # Not 404, which coding agents report as a missing model, without its text.
+        self._set_completion_headers(HTTPStatus.BAD_REQUEST)
+        self.end_headers()
+        error = {"type": "invalid_request_error", "message": _OTHER_ENGINE}
+        self.wfile.write(json.dumps({"type": "error", "error": error}).encode())
+
     def validate_model_parameters(self) -> None:
         try:
             super().validate_model_parameters()
@@ -125,9 +143,7 @@ class _Handler(server.APIHandler):  # type: ignore[misc]
             raise ValueError("logit_bias must be a dict of int to float") from None
         if self.xtc_probability and self.xtc_threshold > _MAX_XTC_THRESHOLD:
             raise ValueError(f"xtc_threshold must be at most {_MAX_XTC_THRESHOLD}")
-        salt = self.body.get("cache_salt")
-        if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_TEXT_CHARS):
-            raise ValueError(f"cache_salt must be text of 1 to {MAX_TEXT_CHARS} characters")
+        check_salt(self.body.get("cache_salt"))
         if self.body.get("n") not in (None, 1):
             raise ValueError("n must be 1: send the request once for each answer, and its prompt is computed once")
         stop = self.body.get("stop") or []

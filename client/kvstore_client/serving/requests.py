@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
+from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MAX_TEXT_CHARS
 from kvstore_client.generation.sampling import Sampler, Token
 from kvstore_client.generation.stops import Prompt
 from kvstore_client.ranks import Ranks
@@ -128,3 +130,8 @@ class Inbox:
             copies, cancelled = self._ranks.from_first((copies, cancelled))
             requests = requests if self._ranks.rank == 0 else copies
         return News(requests, cancelled, stop)
+
+
+def check_salt(salt: object, field: str = "cache_salt") -> None:
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_TEXT_CHARS):
+        raise InvalidInput(f"{field} must be text of 1 to {MAX_TEXT_CHARS} characters")

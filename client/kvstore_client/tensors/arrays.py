@@ -32,7 +32,14 @@ def raw_views(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
     else holds it, so the views keep these values whatever is done to the originals.
     """
     views = [array.view(_UNSIGNED[array.dtype.size]) if array.size else array for array in arrays]
-    mx.eval(arrays, views)
+    try:
+        mx.eval(arrays, views)
+    except RuntimeError as error:
+        if "in current thread" not in str(error):  # MLX has no other way to tell this error by.
+            raise
+        raise InvalidInput(
+            "an array is still lazy and belongs to another thread; call mx.eval on it there before handing it over"
+        ) from None
     return [np.asarray(view) if view.size else np.empty(view.shape, f"u{view.dtype.size}") for view in views]
 
 

@@ -8,19 +8,28 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as lm
 
+from kvstore_client.codecs.builtin import (
+    ArraysCodec,
+    ChunkedCodec,
+    ListCodec,
+    PlainCodec,
+    QuantizedCodec,
+    RotatingCodec,
+)
 from kvstore_client.codecs.classes import ShortRotatingKVCache
+from kvstore_client.codecs.registry import is_served_by
 
 Cache = list[Any]
 """mlx-lm's prompt cache: one object for each layer."""
 
-_RINGS = (lm.RotatingKVCache, ShortRotatingKVCache)
-_WINDOWS = (*_RINGS, lm.ChunkedKVCache)
+_REWINDABLE_WINDOWS = (lm.RotatingKVCache, ShortRotatingKVCache, lm.ChunkedKVCache)
+"""A ring that is rewound may be short of its window, which other engines' rings cannot be."""
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[Any]:
     """The layers, with each CacheList replaced by its members."""
     for layer in cache:
-        if type(layer) is lm.CacheList:
+        if is_served_by(layer, ListCodec):
             yield from leaves(layer.caches)
         else:
             yield layer
@@ -29,36 +38,46 @@ def leaves(cache: Sequence[Any]) -> Iterator[Any]:
 def map_leaves(change: Callable[[Any], Any], cache: Sequence[Any]) -> Cache:
     """A cache of the same structure, with `change` applied in the order of `leaves`."""
     return [
-        lm.CacheList(*map_leaves(change, layer.caches)) if type(layer) is lm.CacheList else change(layer)
+        type(layer)(*map_leaves(change, layer.caches)) if is_served_by(layer, ListCodec) else change(layer)
         for layer in cache
     ]
 
 
 def is_ring(layer: Any) -> bool:
-    return type(layer) in _RINGS and layer.keys is not None
+    return is_served_by(layer, RotatingCodec) and layer.keys is not None
 
 
 def keeps_all_rows(layer: Any) -> bool:
     """Whether the layer has a row for each token and nothing else, so that it can be cut at any length."""
-    return isinstance(layer, lm.KVCache | lm.QuantizedKVCache) and layer.is_trimmable()
+    is_stock = is_served_by(layer, PlainCodec, QuantizedCodec)
+    return (is_stock or isinstance(layer, lm.KVCache | lm.QuantizedKVCache)) and layer.is_trimmable()
 
 
 def cuts_anywhere(cache: Sequence[Any]) -> bool:
     return all(map(keeps_all_rows, leaves(cache)))
 
 
+def quantized_layers(cache: Sequence[Any]) -> list[Any]:
+    return [
+        layer
+        for layer in leaves(cache)
+        if isinstance(layer, lm.QuantizedKVCache) or is_served_by(layer, QuantizedCodec)
+    ]
+
+
 def is_quantized(cache: Sequence[Any]) -> bool:
-    return any(isinstance(layer, lm.QuantizedKVCache) for layer in leaves(cache))
+    return bool(quantized_layers(cache))
 
 
 def rewinds(cache: Sequence[Any]) -> bool:
     """Whether `rewound` works on it: every layer holds rows, and none holds recurrent state."""
-    return all(keeps_all_rows(layer) or type(layer) in _WINDOWS for layer in leaves(cache))
+    return all(keeps_all_rows(layer) or type(layer) in _REWINDABLE_WINDOWS for layer in leaves(cache))
 
 
 def only_known_layers(cache: Sequence[Any]) -> bool:
     """Whether the layers that `keeps_all_rows` picks are just those that are stored on track 0."""
-    return all(keeps_all_rows(layer) or type(layer) in (*_WINDOWS, lm.ArraysCache) for layer in leaves(cache))
+    others = (RotatingCodec, ChunkedCodec, ArraysCodec)
+    return all(keeps_all_rows(layer) or is_served_by(layer, *others) for layer in leaves(cache))
 
 
 def cut_to(layer: Any, length: int) -> Any:
@@ -105,7 +124,8 @@ def _last_window(ring: Any, num_dropped: int) -> Any:
 
     keys, values, offset = window(ring.keys), window(ring.values), ring.offset - num_dropped
     is_short = keys.shape[2] < min(offset, ring.max_size)
-    result = (ShortRotatingKVCache if is_short else lm.RotatingKVCache)(ring.max_size, ring.keep)
+    whole = lm.RotatingKVCache if type(ring) is ShortRotatingKVCache else type(ring)
+    result = (ShortRotatingKVCache if is_short else whole)(ring.max_size, ring.keep)
     result.keys, result.values, result.offset, result._idx = keys, values, offset, keys.shape[2]
     return result
 
@@ -126,7 +146,7 @@ def rewound_layer(layer: Any, num_tokens: int) -> Any:
     if is_ring(layer):
         return _last_window(layer, num_tokens)
     result = copy.deepcopy(layer)
-    if type(result) is lm.ArraysCache:
+    if is_served_by(result, ArraysCodec):
         # State is often a slice of a whole step's inputs, or of a batch, and would keep all of that alive.
         result.cache = [mx.contiguous(each) if isinstance(each, mx.array) else each for each in result.cache]
     elif num_tokens and result.keys is not None:

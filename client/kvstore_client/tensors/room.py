@@ -9,13 +9,13 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map
-from mlx_lm.models import cache as lm
 
 from kvstore.wire.limits import BLOCK_TOKENS, MIB
-from kvstore_client.codecs.classes import BatchableQuantizedKVCache
+from kvstore_client.codecs.builtin import PlainCodec, QuantizedCodec
+from kvstore_client.codecs.registry import is_served_by
 from kvstore_client.tensors.layers import keeps_all_rows, leaves
 
-_RESIZABLE = (lm.KVCache, lm.QuantizedKVCache, BatchableQuantizedKVCache)
+_RESIZABLE = (PlainCodec, QuantizedCodec)
 _LARGE_LAYER_BYTES = 8 * MIB
 
 
@@ -26,7 +26,7 @@ def capacity_for(length: int) -> int:
 
 
 def _resizable(cache: Sequence[Any]) -> list[Any]:
-    return [layer for layer in leaves(cache) if type(layer) in _RESIZABLE]
+    return [layer for layer in leaves(cache) if is_served_by(layer, *_RESIZABLE)]
 
 
 def _capacity(layer: Any) -> int:
@@ -80,7 +80,7 @@ def fits(cache: Sequence[Any], rest: Sequence[Any]) -> bool:
     if list(map(keeps_all_rows, ours)) != list(map(keeps_all_rows, theirs)):
         return False
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if keeps_all_rows(b) and b.keys is not None]
-    return all(type(a) in _RESIZABLE and _row_form(a) == _row_form(b) for a, b in pairs)
+    return all(is_served_by(a, *_RESIZABLE) and _row_form(a) == _row_form(b) for a, b in pairs)
 
 
 def append_rows(cache: Sequence[Any], rest: Sequence[Any], room: int) -> None:

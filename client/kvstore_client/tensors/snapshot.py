@@ -10,6 +10,7 @@ import mlx.core as mx
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MAX_LAYERS, MAX_NESTING
+from kvstore_client.codecs import load_engine_codecs
 from kvstore_client.codecs.base import Parts, Run
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import codec_for
@@ -57,6 +58,7 @@ class Description:
     """The layout and checkpoint of a cache of `length` tokens, and the arrays that they name."""
 
     def __init__(self, cache: Any, length: int) -> None:
+        load_engine_codecs()
         self.layout, self.checkpoint = pb.Layout(), pb.Checkpoint()
         self.arrays: list[Described] = []
         self._length = length

@@ -236,11 +236,17 @@ class Connection:
             timeout = self._timeout + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
             return method(channel.stub)(request, timeout=timeout, metadata=self._metadata)
 
-    def hint(self, method: Method, request: Message) -> None:
-        """A call whose outcome is of no concern. It waits only briefly, and logs nothing."""
-        if not self._silent:
-            with suppress(KVStoreError), self._using_channel() as channel:
-                method(channel.stub)(request, timeout=_HINT_SECONDS, metadata=self._metadata)
+    def read_ahead(self, model: pb.Model, shared_memory: bool) -> None:
+        """Its outcome is of no concern. It waits only briefly, and logs nothing."""
+        if self._silent:
+            return
+        with suppress(KVStoreError), self._using_channel() as channel:
+            self._ping(channel, _HINT_SECONDS)  # Opening a session would wait longer for a daemon that hangs.
+            request = pb.ReadAheadRequest(model=model)
+            if shared_memory and (mappings := self._acquire_mappings()):
+                request.session = mappings.id
+                mappings.release(retire=False)
+            channel.stub.ReadAhead(request, timeout=_HINT_SECONDS, metadata=self._metadata)
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """For work of unknown length. It waits only for as long as the daemon answers pings."""
@@ -254,7 +260,7 @@ class Connection:
             finally:
                 future.cancel()
 
-    def stream(self, method: Method, request: Message) -> Iterator[Any]:
+    def stream(self, method: Method, request: Message | Iterator[Message]) -> Iterator[Any]:
         with self._attempt() as channel:
             self._ping(channel, self._timeout)
             yield from method(channel.stub)(request, metadata=self._metadata)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import Connection, Exchange
@@ -42,7 +43,7 @@ class Link:
         name, now = (model.id, model.salt, model.settings), time.monotonic()
         if now > self._opened_at.get(name, -math.inf) + _SECONDS_BETWEEN_HINTS:
             self._opened_at = dict([*self._opened_at.items()][-_REMEMBERED_STORES:]) | {name: now}
-            self.connection.hint(lambda stub: stub.ReadAhead, model)
+            self.connection.read_ahead(model, self.shared_memory)
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)
@@ -75,6 +76,14 @@ class Link:
     def resize(self, request: pb.ResizeRequest) -> pb.ResizeResponse:
         response: pb.ResizeResponse = self.connection.call_patiently(lambda stub: stub.Resize, request)
         return response
+
+    def save(self, target: pb.Target) -> Iterator[pb.FilePiece]:
+        return self.connection.stream(lambda stub: stub.Save, target)
+
+    def load(self, pieces: Iterator[Any]) -> pb.LoadResponse:
+        responses: Iterator[pb.LoadResponse] = self.connection.stream(lambda stub: stub.Load, pieces)
+        (result,) = (response for response in responses if response.done)
+        return result
 
     def check(self) -> Iterator[pb.CheckProgress]:
         return self.connection.stream(lambda stub: stub.Check, pb.CheckRequest())

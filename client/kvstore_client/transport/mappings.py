@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvstore.wire.errors import Unavailable
-from kvstore.wire.notices import NOTICE, Notice
+from kvstore.wire.notices import NOTICE, PAGE_BYTES, Notice
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -31,6 +31,16 @@ def _map(descriptor: int, size: int) -> memoryview:
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # A save may still be copying at exit.
     return memoryview(memory)
+
+
+def _touch(segment: memoryview | None, first_page: int, num_pages: int) -> None:
+    """A process pays a fault for its first look at each shared page, which would double the time of its first hit."""
+    import numpy as np  # The command line never gets here, and starts without NumPy.
+
+    if segment is not None:
+        np.frombuffer(segment, np.uint8)[
+            first_page * PAGE_BYTES : (first_page + num_pages) * PAGE_BYTES : PAGE_BYTES
+        ].max(initial=0)
 
 
 class Mappings:
@@ -77,11 +87,13 @@ class Mappings:
                         elif kind == Notice.FILE:
                             self._files[number] = descriptors.pop()
                             self._changed.notify_all()
-                        else:
+                        elif kind == Notice.UNMAP:
                             self._segments.pop(number, None)
                 finally:
                     for descriptor in descriptors:
                         os.close(descriptor)
+                if kind == Notice.TOUCH and not self._users:  # A transfer may be waiting for the next notice.
+                    _touch(self._segments.get(number), size >> 32, size & 0xFFFFFFFF)
         with self._changed:
             self.usable, self._ended = False, True
             self._let_go()

@@ -1,0 +1,137 @@
+"""Checks that a cache from a file is what a model computes for some tokens, by computing a little of it again."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from kvstore.wire.errors import InvalidInput
+from kvstore_client.generation.settings import Settings
+from kvstore_client.generation.stream import check_vocabulary
+from kvstore_client.scope import Scope
+from kvstore_client.tensors.files import CacheFile
+from kvstore_client.tensors.layers import Cache, is_ring, keeps_all_rows, leaves, rewound_layer
+from kvstore_client.tensors.snapshot import Description
+from kvstore_client.tokens import Tokens
+
+_TOKENS_TO_COMPUTE = 32
+# The most that rows may differ, over their size. Other steps or another chip round otherwise, and that adds up.
+_TOLERANCE_32_BITS, _TOLERANCE_16_BITS = 0.005, 0.08
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _computed(model: Any, settings: Settings, tokens: Tokens, like: Cache | None = None) -> Cache:
+    """Lazily, and quantized where `like` is."""
+    cache, inputs = settings.new_cache(model), mx.array(tokens.astype(np.int32))[None]
+    num_layers = len(Settings().new_cache(model))
+    model(inputs, cache=cache[:num_layers])
+    if settings.draft_model is not None:
+        settings.draft_model(inputs, cache=cache[num_layers:])
+    return [settings.quantized(a) if hasattr(b, "bits") else a for a, b in zip(cache, like or cache, strict=True)]
+
+
+def _shapes(cache: Cache, length: int) -> list[Any]:
+    layers = Description(cache, length).layout.layers
+    return [(each.kind, dict(each.params), list(each.rows), each.num_children) for each in layers]
+
+
+def _rows(layer: Any, start: int, end: int) -> list[mx.array] | None:
+    """Its keys and values at those positions, as floats. None if it does not hold them all."""
+    if is_ring(layer):
+        has_wrapped = layer.offset > layer.max_size
+        if has_wrapped and start < layer.offset - (layer.max_size - layer.keep):
+            return None
+        layer = rewound_layer(layer, 0)
+        sides = [layer._temporal_order(side) for side in (layer.keys, layer.values)]
+        first = layer.offset - sides[0].shape[2]
+    elif keeps_all_rows(layer) and layer.keys is not None:
+        sides, first = [layer.keys, layer.values], 0
+    else:
+        return None
+    if hasattr(layer, "bits"):
+        parts = ([part[:, :, start:end] for part in side] for side in sides)
+        return [mx.dequantize(packed, scales, biases, layer.group_size, layer.bits) for packed, scales, biases in parts]
+    return [side[:, :, start - first : end - first] for side in sides]
+
+
+def _differ(layer: Any, theirs: Sequence[mx.array], ours: Sequence[mx.array], by_row: bool) -> bool:
+    for given, computed in zip(theirs, ours, strict=True):
+        if given.shape != computed.shape:
+            return True
+        tolerance = _TOLERANCE_32_BITS if computed.dtype.size >= 4 else _TOLERANCE_16_BITS
+        tolerance += 4 / 2**layer.bits if hasattr(layer, "bits") else 0
+        axes = (1, 3) if by_row else None
+        error, size = (
+            mx.square(each).sum(axes) for each in (given.astype(mx.float32) - computed, computed.astype(mx.float32))
+        )
+        if not mx.all(error <= tolerance**2 * size).item():  # Written so that a NaN differs.
+            return True
+    return False
+
+
+def _check_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> None:
+    """The first layer's rows depend on no other layer, so MLX computes all of them for next to nothing."""
+    first = cache[0]
+    start = max(len(tokens) - (first.max_size - first.keep), 0) if is_ring(first) else 0
+    if theirs := _rows(first, start, len(tokens)):
+        ours = _rows(_computed(model, settings, tokens, cache)[0], start, len(tokens))
+        if ours and _differ(first, theirs, ours, by_row=True):
+            raise _Mismatch("its rows are for other tokens")
+
+
+def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> bool:
+    """Raises _Mismatch if the model did not compute the cache. False if the cache has too little to tell by."""
+    count = min(len(tokens), _TOKENS_TO_COMPUTE)
+    computed = _computed(model, settings, tokens[:count], cache)
+    if _shapes(computed, count) != _shapes(cache, len(tokens)):
+        raise _Mismatch("its layers have other classes, shapes or types")
+    compared = 0
+    for index, (layer, ours) in enumerate(zip(leaves(cache), leaves(computed), strict=True)):
+        theirs, expected = _rows(layer, 0, count), _rows(ours, 0, count)
+        if count == len(tokens) and hasattr(layer, "cache"):  # Recurrent state, of a prompt that was computed whole.
+            theirs, expected = ([each for each in one.cache if each is not None] for one in (layer, ours))
+        if theirs and expected:
+            compared += 1
+            if len(theirs) != len(expected) or _differ(layer, theirs, expected, by_row=False):
+                raise _Mismatch(f"its first rows differ from what that computes for these tokens, in layer {index}")
+    _check_tokens(model, settings, tokens, cache)
+    return compared > 0
+
+
+def origin_of(scope: Scope) -> dict[str, str]:
+    """For the metadata of an export."""
+    identity = hashlib.sha256(repr((scope.model.id, scope.model.settings)).encode()).hexdigest()
+    return {"kvstore_model": identity, "kvstore_model_name": scope.model.name}
+
+
+def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settings, scope: Scope, trust: bool) -> Cache:
+    """Raises InvalidInput for a file that the model did not compute; and, without `trust`, if that cannot be told."""
+    check_vocabulary(model, tokens)
+    cache = file.cache(lambda: _computed(model, settings, np.zeros(2, np.int64)))
+    stated, ours = file.metadata.get("kvstore_model"), origin_of(scope)["kvstore_model"]
+    if stated == ours:
+        return cache
+    Description(cache, len(tokens))  # It refuses a cache of another length.
+    maker = file.metadata.get("kvstore_model_name") or file.metadata.get("model")
+    subject = f"{file.path}, made by {maker[:200]}," if maker else file.path
+    try:
+        settings.check(model, cache, len(tokens))
+        was_compared = _compare(model, settings, tokens, cache)
+    except (_Mismatch, InvalidInput) as error:
+        raise InvalidInput(f"{subject} does not fit {scope.model.name}: {error}") from None
+    if not trust and (stated or not was_compared):
+        doubt = (
+            "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
+            if was_compared
+            else "it holds no rows from the prompt's start"
+        )
+        raise InvalidInput(
+            f"{subject} cannot be checked against {scope.model.name}: {doubt}. "
+            "If you are sure of it, give --trust, or trust=True"
+        )
+    return cache

@@ -1,0 +1,176 @@
+"""The store behind mlx-vlm's `apc_manager=`."""
+
+import functools
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mlx_vlm import apc
+from mlx_vlm.apc_coordinator import APCCoordinator
+from mlx_vlm.generate import ar
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
+from kvstore_client.engines import MLX_VLM, engine_of, new_cache
+from kvstore_client.generation.backup import Backup
+from kvstore_client.generation.checkpoints import Checkpoint, state_of
+from kvstore_client.generation.live import LiveCaches
+from kvstore_client.generation.stops import Prompt, Stops, opener_start, plan_stops
+from kvstore_client.generation.stream import ids_of_rows
+from kvstore_client.generation.turn import DEFAULT_STEP_SIZE
+from kvstore_client.scope import Scope
+from kvstore_client.store import ModelStore
+from kvstore_client.tensors.layers import cuts_anywhere, leaves
+from kvstore_client.tensors.room import capacity_for
+from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
+from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, unknown_classes
+from kvstore_client.vlm.media import as_one_piece, media_spans
+from kvstore_client.vlm.turn import takes_text_in_chunks
+
+log = logging.getLogger("kvstore_client")
+
+_REMEMBERED_HASHES = 1024
+_stock_hash = apc.tenant_scoped_hash
+_hashed: OrderedDict[int, tuple[str, int]] = OrderedDict()
+"""The tenant and the digest of the media that went into each of the latest `extra_hash`es."""
+
+
+class StoreAPCManager(apc.APCManager):  # type: ignore[misc]
+    """Pass it as `apc_manager=` to mlx-vlm's `generate`, `stream_generate` or `batch_generate`.
+
+    `store` is that of `Client.for_model`, with the cache settings that the calls will use.
+    """
+
+    def __init__(self, store: ModelStore) -> None:
+        model = store.identity.model
+        if engine_of(model) != MLX_VLM or not hasattr(model, "language_model"):
+            raise InvalidInput("StoreAPCManager takes the store that for_model gives for a model from mlx_vlm.load")
+        if unknown := unknown_classes(model):
+            raise InvalidInput(f"this model's {unknown[0]} cannot be stored")
+        super().__init__(num_blocks=0)
+        self.store = store
+        # mlx-vlm makes these objects itself, and asks the manager for none of them.
+        apc.APCCoordinator, apc.tenant_scoped_hash, ar.BatchGenerator = _coordinator, _noting_hash, _AnyGenerator
+
+    def check_model(self, language_model: Any) -> None:
+        if language_model is not self.store.identity.model.language_model:
+            raise InvalidInput("this StoreAPCManager was made for another model")
+
+
+def _noting_hash(tenant: str | None, payload_hash: int = 0) -> int:
+    result: int = _stock_hash(tenant, payload_hash)
+    if tenant:
+        _hashed[result] = str(tenant), payload_hash
+        _hashed.move_to_end(result)
+        if len(_hashed) > _REMEMBERED_HASHES:
+            _hashed.popitem(last=False)
+    return result
+
+
+def _coordinator(manager: Any, model: Any) -> Any:
+    return (_Coordinator if isinstance(manager, StoreAPCManager) else APCCoordinator)(manager, model)
+
+
+class _Coordinator(APCCoordinator):  # type: ignore[misc]
+    """One call of `stream_generate`. That embeds only text after a hit, so no hit ends before a prompt's last image."""
+
+    def __init__(self, manager: StoreAPCManager, model: Any) -> None:
+        manager.check_model(model)
+        super().__init__(manager, model)
+        self._store = manager.store
+        self._scope: Scope | None = None
+        """None if the prompt is not to be stored."""
+        self._ids = as_tokens([])
+        self._stops: Stops | None = None
+        self._start = self._matched = 0
+
+    @property
+    def enabled(self) -> bool:
+        return True
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """mlx-vlm asks before the prefill, for checkpoints; and after the reply, which it commits on a no."""
+        return self._stops is None
+
+    def prepare_prefill(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def lookup(self, token_ids: Sequence[int], *, extra_hash: int, **options: Any) -> dict[str, Any] | None:
+        if "defer_on_pressure" in options:
+            raise InvalidInput("a StoreAPCManager serves generate, stream_generate and batch_generate alone")
+        started, store, ids = time.perf_counter(), self._store, as_tokens(token_ids)
+        tenant, media = _hashed.get(extra_hash, (None, extra_hash))
+        spans = media_spans(store.identity.model.config, ids)
+        if (media and not spans) or not takes_text_in_chunks(store.identity.model):
+            log.info("this prompt is not stored: the model computes it in one piece")
+            return None
+        if tenant:
+            self._store = store = store.with_salt(" ".join(filter(None, (store.salt, tenant))))
+        self._ids = as_one_piece(ids, spans[-1][1], str(media).encode()) if media else ids
+        scope = self._scope = store.current_scope()
+        found = scope.restore_prompt(self._ids, lambda length: capacity_for(len(ids)) - length)
+        where = found.tier.upper() if found.tier else None
+        scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
+        self._start, self._matched = found.length, found.matched
+        return {"prefix_len": found.length, "warm_cache": found.cache} if found.length else None
+
+    def materialize_single(self, hit: dict[str, Any], *, kv_quant_config: dict[str, Any] | None, **_: Any) -> Any:
+        settings = self._store.settings
+        ours = {"bits": settings.kv_bits, "group_size": settings.kv_group_size, "scheme": "uniform"}
+        if kv_quant_config != (ours if settings.kv_bits else None):
+            raise InvalidInput(f"this call quantizes otherwise than the store, which has kv_bits={settings.kv_bits}")
+        return hit["warm_cache"]
+
+    def checkpoint_lengths(self, token_ids: Sequence[int], *_: Any, **__: Any) -> list[int]:
+        self._stops = {}
+        if self._scope:
+            prompt = Prompt(self._ids, self._ids, opener_start(None, token_ids))
+            cuts = cuts_anywhere(new_cache(self._store.identity.model, self._store.settings.max_kv_size))
+            self._stops = plan_stops(prompt, self._start, self._matched, DEFAULT_STEP_SIZE, cuts)
+        return sorted(self._stops)
+
+    def _save(self, ids: Tokens, cache: list[Any], role: pb.Checkpoint.Role) -> None:
+        """It waits, since the next step would copy every buffer that a save still reads."""
+        if self._scope:
+            backup = Backup(self._scope)
+            backup.add(Checkpoint(len(ids), role, state_of(cache)))
+            backup.lend(ids, cache, functools.partial(self._store.check, self._scope))
+            backup.wait()
+
+    def store_checkpoint(self, token_ids: Sequence[int], prompt_cache: list[Any], **_: Any) -> None:
+        assert self._stops
+        self._save(self._ids[: len(token_ids)], prompt_cache, self._stops[len(token_ids)].role)
+
+    def commit(self, prompt_cache: list[Any], token_ids: Sequence[int], **_: Any) -> None:
+        ids = np.concatenate([self._ids, as_tokens(token_ids[len(self._ids) :])])
+        # A draft's last round may have left more in the cache than was given out.
+        if all(getattr(layer, "offset", len(ids)) in (0, len(ids)) for layer in leaves(prompt_cache)):
+            self._save(ids, prompt_cache, pb.Checkpoint.REPLY)
+
+
+class _AnyGenerator(StoredBatchGenerator):
+    """What `batch_generate` runs. It is the stock one, unless it is given a StoreAPCManager."""
+
+    def __init__(self, model: Any, *arguments: Any, apc_manager: Any = None, **options: Any) -> None:
+        is_ours = isinstance(apc_manager, StoreAPCManager)
+        super().__init__(model, *arguments, apc_manager=None if is_ours else apc_manager, **options)
+        if is_ours:
+            apc_manager.check_model(model)
+            apc_manager.store.current_scope()
+            self.attach(Worker(apc_manager.store, LiveCaches(max_size=0)))
+
+    def insert(self, *arguments: Any, **options: Any) -> Any:
+        """It is not told which tokens stand for images, so each position goes by its embedding."""
+        uids = super().insert(*arguments, **options)
+        for uid, token_ids, _, inputs, *_ in self._unprocessed_sequences:
+            embeddings, tokens = inputs.get("inputs_embeds"), as_tokens(token_ids)
+            if self.worker and uid in uids and embeddings is not None and embeddings.shape[1] == len(tokens):
+                spans = media_spans(self.worker.store.identity.model.config, tokens)
+                images = [Image(b"embedded", start, end - start) for start, end in spans]
+                ids = as_tokens(with_images(ids_of_rows(embeddings[0]), images))
+                self.asks[uid] = Ask(Prompt(tokens, ids, opener_start(None, tokens)), self.worker.store.salt)
+        return uids

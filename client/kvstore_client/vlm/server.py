@@ -1,0 +1,188 @@
+"""mlx-vlm's own server, with our batch generator in place of its prefix cache."""
+
+import functools
+import importlib
+import logging
+import signal
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+import mlx_vlm.server
+import uvicorn
+from fastapi import HTTPException
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_vlm import apc
+from mlx_vlm.prompt_utils import apply_chat_template
+from mlx_vlm.server import cli, generation, request_normalization
+from mlx_vlm.server.runtime import runtime
+from transformers import PreTrainedTokenizerBase
+
+from kvstore.wire.errors import InvalidInput
+from kvstore_client.client import Client
+from kvstore_client.generation.live import LiveCaches
+from kvstore_client.generation.stops import Prompt, Stop, Stops, opener_start
+from kvstore_client.serving.messages import Chat, Messages
+from kvstore_client.serving.requests import check_salt
+from kvstore_client.tokens import as_tokens
+from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, unknown_classes
+from kvstore_client.vlm.media import ids_of_request
+
+log = logging.getLogger("kvstore_client")
+
+_REMEMBERED_CHATS = 64
+_stock_arguments = request_normalization._build_gen_args
+
+Rendered = tuple[Messages, Callable[[Messages, bool], str]]
+
+
+class _Chats:
+    """mlx-vlm queues a prompt as text alone. This remembers the messages behind the latest, to place checkpoints by."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_text: OrderedDict[int, Rendered] = OrderedDict()
+
+    def apply_template(self, processor: Any, config: Any, messages: Any, *arguments: Any, **options: Any) -> Any:
+        def render(others: Messages, add_generation_prompt: bool) -> str:
+            changed = options | {"add_generation_prompt": add_generation_prompt}
+            return str(apply_chat_template(processor, config, list(others), **changed))
+
+        text = apply_chat_template(processor, config, messages, *arguments, **options)
+        if isinstance(text, str) and messages and all(isinstance(each, dict) for each in messages):
+            with self._lock:
+                self._by_text[hash(text)] = list(messages), render
+                if len(self._by_text) > _REMEMBERED_CHATS:
+                    self._by_text.popitem(last=False)
+        return text
+
+    def get(self, text: str) -> Rendered | None:
+        return self._by_text.get(hash(text))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._by_text.clear()
+
+
+_chats = _Chats()
+
+
+def _arguments(request: Any, processor: Any = None, tenant_id: str | None = None, **options: Any) -> Any:
+    """A tenant is named by mlx-vlm's headers, by `cache_salt` as on the other engine, or by both."""
+    salt = getattr(request, "cache_salt", None)
+    try:
+        check_salt(salt)
+        tenant = " ".join(filter(None, (tenant_id, salt))) or None
+        check_salt(tenant, "the tenant")
+    except InvalidInput as error:
+        raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from None
+    return _stock_arguments(request, processor, tenant, **options)
+
+
+class _Generator(generation.ResponseGenerator):  # type: ignore[misc]
+    """The thread of one loaded model. A swap or another adapter makes a new one, and so a new identity."""
+
+    _worker: Worker | None = None
+
+    def _initialize_model(self) -> None:
+        super()._initialize_model()
+        if runtime.distributed_worker is not None:
+            log.warning("nothing is stored by a distributed worker")
+        elif generation.is_diffusion_model(self.model):
+            log.warning("nothing is stored for a diffusion model")
+        elif unknown := unknown_classes(self.model):
+            log.warning("nothing is stored for this model: there is no codec for its %s", unknown[0])
+        else:
+            self._client = Client()
+            name = " + ".join(filter(None, (self.model_path, self.adapter_path)))
+            self._worker = Worker(self._client.for_model(self.model, name=name), LiveCaches())
+            is_usual = isinstance(self.tokenizer, PreTrainedTokenizerBase)
+            self._thinking = TokenizerWrapper(self.tokenizer) if is_usual else None
+
+    def _run_impl(self) -> None:
+        try:
+            super()._run_impl()
+        finally:
+            worker, self._worker = self._worker, None
+            _chats.clear()
+            if worker:
+                self._client.link.saver.drain()
+                worker.live.save_again()
+                self._client.close()
+                worker.live.trim_to(n_sequences=0)
+
+    def generate(self, prompt: str, images: Any = None, audio: Any = None, args: Any = None, **options: Any) -> Any:
+        if args is not None:
+            args.rendered = _chats.get(prompt)
+        return super().generate(prompt, images, audio, args, **options)
+
+    def _new_batch(self, args: Any) -> Any:
+        batch = super()._new_batch(args)
+        if self._worker:
+            batch.attach(self._worker)
+        return batch
+
+    def _start_batch_request(self, request: Any, batch_gen: Any, active: dict[int, Any]) -> Any:
+        ask, earlier = self._ask(request) if self._worker else None, set(active)
+        batch_gen = super()._start_batch_request(request, batch_gen, active)
+        if ask:
+            batch_gen.asks |= dict.fromkeys(active.keys() - earlier, ask)
+        return batch_gen
+
+    def _ask(self, request: Any) -> Ask | None:
+        inputs, arguments = request.raw_inputs, request.args
+        ids = ids_of_request(
+            self.model.config, inputs, len(request.images or ()), bool(request.audio or request.videos)
+        )
+        if ids is None:
+            log.info("this prompt is not stored: no tokens stand for its media")
+            return None
+        tokens, rendered = as_tokens(inputs["input_ids"]), getattr(arguments, "rendered", None)
+        prompt = Prompt(
+            tokens,
+            ids,
+            opener_start(self._thinking, tokens),
+            ends_with_user=rendered is not None and rendered[0][-1].get("role") == "user",
+            message_stops=functools.partial(self._stops, rendered, len(ids), arguments.cache_checkpoint_len),
+        )
+        return Ask(prompt, arguments.tenant_id)
+
+    def _stops(self, rendered: Rendered | None, num_tokens: int, stable_tokens: int, start: int) -> Stops:
+        """`stable_tokens` are those before a request's `transient_context`, or 0."""
+        stops = {stable_tokens: Stop()}
+        if rendered:
+            messages, render = rendered
+            chat = Chat(
+                messages, num_tokens, render, lambda text: len(self.tokenizer.encode(text, add_special_tokens=False))
+            )
+            with self._tokenizer_lock:
+                stops |= chat.stops(start, finds_system_prompt=True)
+        return stops
+
+
+def create_app() -> Any:
+    """For uvicorn, in the process that serves."""
+    importlib.import_module("mlx_vlm.server.app").ResponseGenerator = _Generator  # type: ignore[attr-defined]
+    generation.BatchGenerator = StoredBatchGenerator
+    request_normalization._build_gen_args = _arguments
+    mlx_vlm.server.apply_chat_template = _chats.apply_template
+    apc.from_env = lambda **_: None
+    return mlx_vlm.server.app
+
+
+def serve(arguments: list[str], find_daemon: Callable[[], None]) -> None:
+    """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
+
+    def run(_: str, **options: Any) -> None:
+        find_daemon()
+        signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down.
+        uvicorn.run(f"{__name__}:create_app", factory=True, **options)
+
+    # mlx-vlm's `main` is the only way to its flags. It parses them, and calls this.
+    cli.uvicorn, cli.DEFAULT_SERVER_HOST = SimpleNamespace(run=run), "127.0.0.1"
+    sys.argv = ["kvstore-cli serve --engine mlx-vlm", *arguments]
+    cli.main()

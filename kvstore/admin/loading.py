@@ -1,0 +1,87 @@
+"""Takes in a file that `saving` wrote. A record becomes visible only once all of it has passed its checksums."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+
+import numpy as np
+
+from kvstore.engine.parts import Parts
+from kvstore.engine.steps import Transfer
+from kvstore.engine.writing import Incomplete, Writing
+from kvstore.format import archive, payload
+from kvstore.format.records import Chain, Kind, Record
+from kvstore.format.worth import LastUse, Worth
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage, InvalidInput
+from kvstore.wire.limits import CHUNK_BYTES
+
+_MOST_NAMES = 100
+
+
+class _Loading:
+    def __init__(self, parts: Parts, reader: payload.Reader) -> None:
+        self._parts, self._reader = parts, reader
+        self._stamp = parts.clock.now()
+        self._chain: Chain | None = None
+        self.result = pb.LoadResponse(done=True)
+
+    def _is_known(self, record: Record) -> bool:
+        """Raises Damage for a record that does not fit where it claims to hang."""
+        tree = self._parts.tiers.tree()
+        if record.kind == Kind.ROOT:
+            self._chain = Chain.parse(record)
+            if self._chain.name not in self.result.models and len(self.result.models) < _MOST_NAMES:
+                self.result.models.append(self._chain.name)
+            return tree.find(record.key) is not None
+        if not (self._chain and record.root == self._chain.root.key and self._chain.is_sound(record)):
+            raise Damage("a record does not fit its model's layout")
+        parent = tree.find(record.parent)
+        if parent is None:
+            raise Incomplete("its beginning was evicted to make room for the rest")
+        if not (parent.is_anchor and (parent.root, parent.end) == (record.root, record.cell_start)):
+            raise Damage("a record does not follow from its parent")
+        stored = tree.find(record.key)
+        return stored is not None and self._chain.is_sound(stored)
+
+    def add(self, record: Record) -> Generator[None, None, None]:
+        """Yields while it waits for room."""
+        parts = self._parts
+        if self._is_known(record):
+            scratch = np.empty(CHUNK_BYTES, np.uint8)
+            payload.decode(record.key, self._reader, (scratch[:size] for size in payload.chunk_sizes(record.size)))
+            self.result.known_bytes += record.size
+            return
+        self._stamp -= 1  # As in a put, the head has the latest stamp, so that it outlives what depends on it.
+        uses = {record.key: LastUse(self._stamp, Worth.ONCE)}
+        writing = Writing(parts.tiers, parts.worker, parts.behind, [record], uses, defers_state=False)
+        try:
+            with closing(writing.steps(one_by_one=True)) as steps:
+                for step in steps:
+                    if isinstance(step, Transfer):
+                        for loan in step.loans:
+                            payload.decode(record.key, self._reader, loan.chunks(), loan.offset // CHUNK_BYTES)
+                    else:
+                        yield
+        finally:
+            writing.close(parts.tiers.ram.free)
+        self.result.new_bytes += record.size
+        if record.kind == Kind.CHECKPOINT:
+            parts.upload(record.key)
+
+
+def load(parts: Parts, pieces: Iterable[bytes]) -> Iterator[pb.LoadResponse]:
+    reader, magic = payload.Reader(np.frombuffer(piece, np.uint8) for piece in pieces), b""
+    with suppress(Damage):
+        magic = reader.read(len(archive.MAGIC))
+    if magic != archive.MAGIC:
+        raise InvalidInput("this is not a file from `kvstore-cli save`; for a prompt-cache file, use `import`")
+    loading = _Loading(parts, reader)
+    try:
+        for record in archive.read_records(reader):
+            for _ in loading.add(record):
+                yield pb.LoadResponse()
+    except Damage as error:
+        loading.result.problem = f"the file is cut or damaged near byte {reader.bytes_read:,}: {error}"
+    except Incomplete as error:
+        loading.result.problem = f"the store has no room for all of it: {error}"
+    yield loading.result

@@ -1,0 +1,75 @@
+"""Turns a stored model, or one of its prompts, into the bytes of a file."""
+
+import itertools
+from collections.abc import Generator, Iterator
+
+from kvstore.admin.catalog import Selection
+from kvstore.engine.parts import Parts
+from kvstore.format import archive, payload
+from kvstore.format.records import Chain, Kind, Record, dependency_order
+from kvstore.matching.prompt import Prompt
+from kvstore.matching.tree import Tree
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Damage, Unavailable
+from kvstore.wire.limits import CHUNK_BYTES
+
+
+def _all_of(tree: Tree, root: Record) -> Iterator[Record]:
+    """Each after its parent, and a checkpoint after the rows that it needs."""
+    anchors = [root.key]
+    yield root
+    while anchors:
+        parent = anchors.pop()
+        for kind in (Kind.BLOCK, Kind.WINDOW, Kind.CHECKPOINT):
+            for record in tree.children(parent, kind):
+                yield record
+                if record.is_anchor:
+                    anchors.append(record.key)
+
+
+def _along(prompt: Prompt) -> list[Record]:
+    """Its rows, and every checkpoint on the way with its windows."""
+    records = {item.use.record.key: item.use.record for item in prompt.rows_to_store() if item.is_stored}
+    for checkpoint in prompt.checkpoints(0, prompt.length):
+        records |= {key: record for key in prompt.state_keys(checkpoint) if (record := prompt.tree.find(key))}
+    return sorted(records.values(), key=dependency_order)
+
+
+def _records(tree: Tree, selection: Selection) -> Iterator[tuple[Chain, Record]]:
+    for chain in selection.chains():
+        records = _along(Prompt(tree, chain, selection.tokens)) if selection.tokens else _all_of(tree, chain.root)
+        yield from ((chain, record) for record in records)
+
+
+def _stored_form(parts: Parts, record: Record) -> Iterator[bytes]:
+    """Nothing, if the record has gone since it was found."""
+    with parts.tiers.payload(record) as chunks:
+        try:
+            first = list(itertools.islice(chunks, 1))
+        except Damage:
+            return
+        yield archive.entry_of(record)
+        try:
+            yield from (fragment.tobytes() for fragment in payload.encode(record.key, itertools.chain(first, chunks)))
+        except Damage as error:
+            raise Unavailable(f"{error}; save again") from None
+
+
+def save(parts: Parts, target: pb.Target) -> Generator[pb.FilePiece, None, None]:
+    selection, tree = Selection(parts, target), parts.tiers.tree()
+    total_bytes, done_bytes = sum(record.size for _, record in _records(tree, selection)), 0
+    left_out: set[bytes] = set()
+    buffer = bytearray(archive.MAGIC)
+    for chain, record in _records(tree, selection):
+        is_written = False
+        if record.parent not in left_out and (record.kind == Kind.ROOT or chain.is_sound(record)):
+            for fragment in _stored_form(parts, record):
+                is_written = True
+                buffer += fragment
+                if len(buffer) >= CHUNK_BYTES:
+                    yield pb.FilePiece(data=bytes(buffer), done_bytes=done_bytes, total_bytes=total_bytes)
+                    buffer.clear()
+        if not is_written:
+            left_out.add(record.key)
+        done_bytes += record.size
+    yield pb.FilePiece(data=bytes(buffer + archive.END), done_bytes=total_bytes, total_bytes=total_bytes)

@@ -1,0 +1,242 @@
+"""`serve --engine mlx-vlm`, through the SDKs, beside the stock server."""
+
+import itertools
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import psutil
+import pytest
+
+import tiny_vlm
+from mix import Ask, Chat, assert_cold, assert_reuse, words
+from servers import VlmServer, anthropic_api, assert_same_answer, assistant, system, user
+
+pytestmark = pytest.mark.xdist_group("vlm")
+
+FLAGS = ("--prefill-step-size", 128)
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vlm")
+    return {family: str(tiny_vlm.save(family, root / family)) for family in tiny_vlm.CONFIGS}
+
+
+@pytest.fixture(scope="module")
+def stock(models):
+    """It takes each prompt in one step. In several, it would give Qwen3-VL the wrong features of its pictures."""
+    with VlmServer(models["llama"], stock=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ours(models, common_daemon):
+    with VlmServer(models["llama"], *FLAGS, address=common_daemon.address) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+def with_picture(text, seed):
+    return user([{"type": "image_url", "image_url": {"url": tiny_vlm.url(seed)}}, {"type": "text", "text": text}])
+
+
+class Messages:
+    """A conversation as Claude Code holds it."""
+
+    def __init__(self, model, is_streamed, text, has_picture):
+        source = {"type": "base64", "media_type": "image/png", "data": tiny_vlm.png(1)}
+        first = [*([{"type": "image", "source": source}] if has_picture else []), {"type": "text", "text": text}]
+        call = {"type": "tool_use", "id": "1", "name": "read", "input": {"path": "a.py"}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": text[::-1]}
+        self.history = [user(first), assistant([call]), user([result])]
+        tools = [{"name": "read", "description": "Reads a file.", "input_schema": SCHEMA}]
+        self._options = {"model": model, "max_tokens": 12, "system": text.upper(), "tools": tools}
+        self._is_streamed = is_streamed
+
+    def ask(self, server):
+        """The reply, the prompt's length, and how much of that was cached."""
+        api, options = anthropic_api(server).messages, self._options | {"extra_body": {"temperature": 0}}
+        if self._is_streamed:
+            with api.stream(messages=self.history, **options) as stream:
+                reply = stream.get_final_message()
+        else:
+            reply = api.create(messages=self.history, **options)
+        cached = reply.usage.cache_read_input_tokens
+        return reply.content[0].text, reply.usage.input_tokens + cached, cached
+
+
+class Responses:
+    """As Codex does."""
+
+    def __init__(self, model, is_streamed, text, has_picture):
+        picture = [{"type": "input_image", "image_url": tiny_vlm.url(1), "detail": "auto"}] if has_picture else []
+        self.history = [
+            user([*picture, {"type": "input_text", "text": text}]),
+            {"type": "function_call", "call_id": "1", "name": "read", "arguments": '{"path": "a.py"}'},
+            {"type": "function_call_output", "call_id": "1", "output": text[::-1]},
+        ]
+        tools = [{"type": "function", "name": "read", "description": "Reads a file.", "parameters": SCHEMA}]
+        self._options = {"model": model, "max_output_tokens": 12, "instructions": text.upper(), "tools": tools}
+        self._is_streamed = is_streamed
+
+    def ask(self, server):
+        server.await_listening()
+        reply = server.api.responses.create(
+            input=self.history, stream=self._is_streamed, temperature=0, **self._options
+        )
+        if self._is_streamed:
+            reply = list(reply)[-1].response
+        return reply.output_text, reply.usage.input_tokens, reply.usage.input_tokens_details.cached_tokens
+
+
+def test_an_agents_next_turn_is_cached_after_a_restart_and_is_the_stock_one(daemon, launch, models, stock):
+    rng = random.Random(0)
+    cases = itertools.product(models, (Messages, Responses), (False, True))
+    chats = [api(models[family], streams, words(rng, 100, 150), family != "llama") for family, api, streams in cases]
+    server = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer)
+    histories = []
+    for chat in chats:
+        text, length, _ = chat.ask(server)
+        chat.history += [assistant(text), user("And then?")]
+        histories.append(length + len(text))
+    server.stop()
+    daemon.restart()
+    server = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer)
+    for chat, history in zip(chats, histories, strict=True):
+        (text, length, cached), cold = chat.ask(server), chat.ask(stock)
+        assert (text, length, 0) == cold
+        assert cached >= history
+    assert daemon.stats()["ssd"]["tokens_served"] + daemon.stats()["ram"]["tokens_served"] >= sum(histories)
+
+
+def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
+    """The mix of the other engine's test, and pictures. Each round swaps the model."""
+    rng = random.Random(1)
+    systems = [words(rng, 20, 150) for _ in range(2)]
+    chats = {model: [Chat(random.Random(rng.random()), model, systems) for _ in range(4)] for model in models.values()}
+    server, results, log = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer), [], ""
+    with ThreadPoolExecutor(4) as pool:
+        for half, (model, group) in itertools.product(range(2), chats.items()):
+            if (half, model) == (1, models["llama"]):
+                server.stop()
+                daemon.restart()
+                log, server = server.log, launch(model, *FLAGS, address=daemon.address, kind=VlmServer)
+            server.answer([user("Hello")], model=model)  # mlx-vlm does not let a swap wait for other requests.
+            for _ in range(3):
+                if model != models["llama"] and rng.random() < 0.7:
+                    rng.choice(group).messages.append(with_picture("See.", rng.randrange(3)))
+                asking = group if rng.random() < 0.7 else group[:1]
+                asks = [chat.next_ask(group) for chat in asking]
+                answers = list(pool.map(Ask.send, asks, [server] * len(asks)))
+                for chat, answer in zip(asking, answers, strict=True):
+                    chat.hear(answer)
+                results += zip(asks, answers, strict=True)
+            # Wrong rows in the middle of a prompt show only when another prompt ends there.
+            asks = [ask.cut_short(rng) for ask in rng.choices([a for a, _ in results if a.model == model], k=4)]
+            results += zip(asks, pool.map(Ask.send, asks, [server] * len(asks)), strict=True)
+    for ask, answer in sorted(results, key=lambda result: result[0].model):
+        assert_cold(ask, answer, stock)
+    assert_reuse(results)
+    assert "Traceback" not in log + server.log
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_vl"])
+def test_pictures_count_by_content_and_position(ours, stock, models, family):
+    def ask(messages):
+        answer = ours.answer(messages, model=models[family])
+        assert_same_answer(answer, stock.answer(messages, model=models[family]))
+        return answer
+
+    opening = [system("Describe_what_you_are_shown." * 8)]
+    first = ask([*opening, with_picture("What is this?", 0)])
+    history = [*opening, with_picture("What is this?", 0), assistant(first.text)]
+    assert ask([*history, with_picture("And this?", 1)]).cached_tokens >= first.prompt_tokens - 4
+    other = ask([*opening, with_picture("What is this?", 2)])
+    assert len(opening[0]["content"]) < other.cached_tokens < first.prompt_tokens - 16
+    assert other.logprobs != first.logprobs
+
+
+def test_tenants_are_salts(ours, models, common_daemon):
+    def cached(headers=None, **body):
+        answer = ours.api.chat.completions.create(
+            model=models["llama"],
+            messages=[user("A secret. " * 9)],
+            max_tokens=1,
+            extra_headers=headers,
+            extra_body=body,
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    ours.await_listening()
+    assert cached({"X-APC-Tenant": "a"}) == cached({"X-Tenant-Id": "b"}) == cached(cache_salt="c") == 0
+    assert min(cached(cache_salt="a"), cached({"X-APC-Tenant": "c"})) > 90
+    model, tokenizer = tiny_vlm.mlx_vlm.load(models["llama"])
+    tokens = tokenizer.encode("[user]" + "A secret. " * 9)
+    matched = [common_daemon.client().for_model(model, salt=salt).lookup(tokens).matched for salt in ("b", "d")]
+    assert matched == [len(tokens), 0]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        cached(cache_salt=7)
+    assert "cache_salt must be text" in refusal.value.response.text
+
+
+def test_an_adapter_is_another_model(ours, stock, models, tmp_path):
+    adapter, messages = str(tiny_vlm.save_adapter(models["llama"], tmp_path)), [user("Adapt to this. " * 9)]
+    plain = ours.answer(messages, model=models["llama"])
+    adapted, cold = (each.answer(messages, model=models["llama"], adapter_path=adapter) for each in (ours, stock))
+    assert_same_answer(adapted, cold)
+    assert (adapted.cached_tokens, adapted.logprobs == plain.logprobs) == (0, False)
+    for server in (stock, ours):
+        again = server.answer(messages, model=models["llama"], adapter_path=None)
+        assert_same_answer(again, plain)
+    assert again.cached_tokens == again.prompt_tokens - 1
+
+
+def test_requests_that_come_together_compute_their_system_prompt_once(ours, models):
+    ours.answer([user("Hello")], model=models["qwen3_5"])
+    opening = system("Be_brief." * 100)
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(lambda text: ours.answer([opening, user(text)], model=models["qwen3_5"]), "ABCD")
+    assert sorted(answer.cached_tokens >= 900 for answer in answers) == [False, True, True, True]
+
+
+@pytest.mark.parametrize("flags", [("--kv-bits", 8, "--kv-group-size", 32), ("--kv-bits", 3.5)])
+def test_quantized_caches(daemon, launch, models, flags):
+    model, messages = models["qwen3_5"], [user("Few bits. " * 20)]
+    flags = (*flags, "--quantized-kv-start", 0)
+    cold, server = (
+        launch(model, *flags, kind=VlmServer, **where) for where in ({"stock": True}, {"address": daemon.address})
+    )
+    first = server.answer(messages, model=model)
+    follow_ups = [[*messages, assistant(first.text), user(text)] for text in ("More.", "Some more.")]
+    with ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(lambda each: server.answer(each, model=model), follow_ups))
+    for each, answer in zip(follow_ups, answers, strict=True):
+        assert answer.cached_tokens >= first.prompt_tokens - 4
+        assert_same_answer(answer, cold.answer(each, model=model), tolerance=0.02)  # A last bit can move a whole level.
+    assert "Traceback" not in server.log
+
+
+def test_it_listens_on_loopback_alone(ours):
+    ours.await_listening()
+    listening = [each for each in psutil.Process(ours.process.pid).net_connections() if each.status == "LISTEN"]
+    assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
+
+
+def test_the_default_engine_points_here(daemon, launch, saved):
+    server = launch(saved("llama"), address=daemon.address)
+    with pytest.raises(anthropic.BadRequestError, match="--engine mlx-vlm"):
+        anthropic_api(server).beta.messages.create(model="any", max_tokens=1, messages=[user("x" * 2_000_000)])
+    with pytest.raises(openai.BadRequestError, match="--engine mlx-vlm"):
+        server.api.responses.create(model="any", input="Hello")
+
+
+def test_without_the_extra_one_line_says_what_to_install():
+    hide = "import importlib.metadata as m; found = m.version; m.version = lambda n: found(n.replace('-vlm', '-no'))"
+    code = f"{hide}; from kvstore_client.cli.main import main; main(['serve', '--engine', 'mlx-vlm'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines()), "pip install '.[vlm]'" in done.stderr) == (1, 1, True)
