@@ -1,16 +1,19 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib.util
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from harness import BIN, TESTS
 from kvstore.wire.options import resolve
-from servers import Server
+from servers import Server, VlmServer
 
 ROOT = TESTS.parent
 
@@ -47,6 +50,23 @@ def test_the_serving_example(daemon, tmp_path):
     with Server(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
         server.await_listening()
         run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path)
+
+
+def test_the_asyncio_worker(daemon, tmp_path):
+    run([sys.executable, "-c", *blocks("docs/engines.md", "python")], daemon, tmp_path)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mlx_vlm"), reason="mlx-vlm is not installed")
+def test_the_mlx_vlm_examples(daemon, tmp_path):
+    (command,), code = blocks("docs/mlx-vlm.md", "sh"), "\n".join(blocks("docs/mlx-vlm.md", "python"))
+    with VlmServer(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
+        server.await_listening()
+        run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path)
+
+
+def test_the_agents_configurations_parse():
+    assert tomllib.loads(*blocks("docs/agents.md", "toml"))["model_providers"]
+    assert json.loads(*blocks("docs/agents.md", "json"))["provider"]
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")

@@ -3,7 +3,9 @@
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
 import pytest
 from mlx_lm.models import cache as lm
 
@@ -300,3 +302,14 @@ def test_evict_by_age(start_daemon, disk_budget):
     daemon.evict(pb.EvictRequest(everything=True, idle_seconds=2))
     assert store.lookup(old).matched == 600
     assert reach(store, fresh, hybrid) == 700
+
+
+def test_another_threads_lazy_array_gets_a_clear_error(store):
+    tokens = prompt(300)
+    cache = plain(tokens)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(InvalidInput, match="lazy and belongs to another thread"):
+            pool.submit(store.put, tokens, cache).result()
+        mx.eval([layer.state for layer in cache])
+        assert pool.submit(store.put, tokens, cache).result()
+    assert_hit(store, tokens, cache)
