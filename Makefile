@@ -3,7 +3,8 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # Generated code demands at least its generator's grpcio and protobuf, so the generator stays old.
-PROTOC := $(UV) tool run --quiet --python $(BIN)/python --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
+# It has no wheel for Python 3.14.
+PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
 .PHONY: demo test lint bench traces soak stubs lock

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import EVERYTHING, Daemon, InProcess
+from harness import EVERYTHING, Daemon, Home, InProcess
 
 pytest.register_assert_rewrite("mix", "servers")
 
@@ -60,6 +60,13 @@ def start_daemon():
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def home():
+    home = Home()
+    yield home
+    home.remove()
 
 
 @pytest.fixture

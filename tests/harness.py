@@ -1,5 +1,6 @@
 """Real daemons for tests and benchmarks."""
 
+import json
 import os
 import shutil
 import signal
@@ -177,6 +178,30 @@ class Daemon(Site):
         if self.running:
             self.kill()
         super().remove()
+
+
+class Home:
+    """A user who has nothing yet, and whose service managers are stand-ins that the test writes into `bin`."""
+
+    def __init__(self):
+        self.folder = short_folder()
+        (self.folder / "bin").mkdir()
+        self.address = f"unix:{self.folder}/s"
+        unset = dict.fromkeys(("XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), "")
+        ours = {"HOME": str(self.folder), "PATH": str(self.folder / "bin"), "KVSTORE_ADDRESS": self.address}
+        self.env = os.environ | unset | ours
+
+    def cli(self, *arguments, **variables):
+        command = [BIN / "kvstore-cli", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, env=self.env | variables, timeout=200)
+
+    def status(self):
+        done = self.cli("status", "--json")
+        return json.loads(done.stdout) if done.returncode == 0 else None
+
+    def remove(self):
+        self.cli("stop")
+        shutil.rmtree(self.folder)
 
 
 class InProcess(Site):

@@ -67,7 +67,12 @@ CONFIGS = {
         "partial_rotary_factor": 0.5,
         "full_attention_interval": 2,
     },
-    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 8},
+    "falcon_h1": {
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 2,
+        "mamba_d_head": 16,
+        "mamba_d_state": 32,
+    },  # Metal takes no less.
     "recurrent_gemma": {
         "num_hidden_layers": 3,
         "num_key_value_heads": 1,

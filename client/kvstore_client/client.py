@@ -87,6 +87,7 @@ class Client:
         self._finish_saves()
         if self._live:
             self._live.trim_to(n_sequences=0)
+        self.link.reporter.drain()
         self.connection.close()
 
     def _finish_saves(self) -> None:
@@ -98,8 +99,10 @@ class Client:
     def _store(self, identity: "Identity", salt: str | None, settings: "Settings") -> "ModelStore":
         from kvstore_client.generation.live import LiveCaches
         from kvstore_client.store import ModelStore
+        from kvstore_client.tensors.unfilled import can_fill_in_place
 
         if self._live is None:
+            can_fill_in_place()  # Now, so that the first hit need not find out.
             self._live = LiveCaches(max_bytes=self._live_bytes)
         store = ModelStore(self.link, self._live, identity, salt, settings)
         self.link.read_ahead(store.scope.model)
@@ -139,6 +142,7 @@ class Client:
     def flush(self, timeout: float = 3600.0) -> bool:
         """Waits until all that was put is durable. False, with the reason logged, if it cannot be."""
         self._finish_saves()
+        self.link.reporter.drain()
         try:
             problem = self.link.flush(timeout).problem
         except Unavailable:
@@ -149,4 +153,5 @@ class Client:
 
     def stats(self) -> dict[str, Any]:
         """As `kvstore-cli stats --json` prints them. Raises Unavailable if the daemon is away."""
+        self.link.reporter.drain()
         return as_dict(self.link.stats())

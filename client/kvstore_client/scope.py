@@ -22,6 +22,9 @@ from kvstore_client.transport.link import Link
 
 log = logging.getLogger("kvstore_client")
 
+TOKENS_TO_MEASURE = 64
+_TOKENS_TO_REPORT = 16  # A shorter step is mostly overhead, and would make the model seem slow.
+_START_OF_A_PROMPT = 4096
 _RESTORE_ATTEMPTS = 3
 _REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
 
@@ -37,6 +40,18 @@ class Restored:
     tier: str | None = None
     first_row: int = 0
     """The layers that keep every row begin here, since the caller said that it holds the rows before."""
+
+
+@dataclass(frozen=True)
+class Live:
+    """What a worker has of a prompt already."""
+
+    length: int = 0
+    """It can resume from here."""
+    held: range = range(0)
+    """The lengths for which it has the rows of the layers that keep every row."""
+    can_append: bool = False
+    """Whether a longer hit can come without those too."""
 
 
 class Scope:
@@ -106,21 +121,22 @@ class Scope:
         assert damage
         return Restored(damage)
 
-    def restore_prompt(
-        self, ids: Tokens, room_after: Callable[[int], int], held: range = range(0), can_append: bool = False
-    ) -> Restored:
+    def restore_prompt(self, ids: Tokens, room_after: Callable[[int], int], live: Live | None = None) -> Restored:
         """As much as can be had of all but the last token, which the model needs for its first logits.
 
-        `held` are the lengths for which the caller has the rows of the layers that keep every row. If it
-        `can_append`, a longer hit comes without those too.
+        A caller that gives `live` counts the prompt itself, through the link's reporter.
         """
         query = self.query(ids, len(ids) - 1)
-        query.held.start, query.held.end, query.can_append = held.start, held.stop, can_append
+        if live:
+            query.held.start, query.held.end, query.can_append = live.held.start, live.held.stop, live.can_append
+            query.is_reported, query.live_length = True, live.length
         restored = self.restore(query, room_after)
         lacks_window = restored.reason.kind == "no_checkpoint" and restored.matched == len(ids)
-        if lacks_window and self.ranks.size == 1:
-            return self._step_back_from_the_end(ids, room_after) or restored
-        return restored
+        if not (lacks_window and self.ranks.size == 1 and (longer := self._step_back_from_the_end(ids, room_after))):
+            return restored
+        if not live:  # The first get has been counted.
+            self.link.reporter.note_prompt(self.model, 0, longer.length - restored.length, False, 0)
+        return longer
 
     def _step_back_from_the_end(self, ids: Tokens, room_after: Callable[[int], int]) -> Restored | None:
         """A window that ends at the last token also holds all the rows that this token attends to."""
@@ -130,6 +146,7 @@ class Scope:
         query = pb.Query(model=self.model, tokens=ids.tobytes(), min_length=len(ids), kinds=_REWINDABLE_KINDS)
         if not self.lookup(query).lengths:
             return None
+        query.is_reported = True
         whole = self._restore_alone(query, room_after, None)
         if not whole.length:
             return None
@@ -148,6 +165,14 @@ class Scope:
             log.info("%s: %s", line, reason)
         else:
             log.log(level, "%s", line)
+
+    def note_prefill(self, start: int, end: int, seconds: float) -> None:
+        """A step that was computed. Its speed bounds the wait for another worker, and prices what is reused."""
+        is_early = start < _START_OF_A_PROMPT
+        if is_early and end - start >= TOKENS_TO_MEASURE:
+            self.link.prefill_speeds[self.model.id] = (end - start) / seconds
+        if end - start >= _TOKENS_TO_REPORT and self.ranks.rank == 0:
+            self.link.reporter.note_prefill(self.model, end - start, seconds, is_early)
 
     # ---- Writing ----
 

@@ -69,7 +69,15 @@ class ModelStore:
         identity, settings = self.identity, self.settings
         text = settings.text(self._draft.value if self._draft else None)
         try:
-            model = pb.Model(id=identity.id, salt=self.salt, settings=text, name=identity.name)
+            model = pb.Model(
+                id=identity.id,
+                salt=self.salt,
+                settings=text,
+                name=identity.name,
+                is_name_guessed=identity.is_name_guessed,
+                engine=identity.engine,
+                tokenizer=identity.tokenizer,
+            )
         except (TypeError, ValueError):
             raise InvalidInput("a model's id, name and salt must be valid text") from None
         return Scope(self._link, model, identity.ranks, settings.start if settings.kv_bits else 0)
@@ -192,6 +200,7 @@ class ModelStore:
     ) -> Generator[stream.Response, None, None]:
         """mlx-lm's `stream_generate`, less the model: resumes, prefills the rest, generates and saves."""
         model = self._model_to_run(options.pop("model", None))
+        self.identity.note_tokenizer(tokenizer)
         store = self.with_settings(**{name: options.pop(name) for name in SETTING_NAMES if name in options})
         rest, scope = stream.Options(**options), store.current_scope()
         runner = store._runner(model, scope, rest.prefill_step_size)

@@ -17,12 +17,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvstore.engine.store import Store
-from kvstore.wire import limits
+from kvstore.wire import limits, occupant
 from kvstore.wire.addresses import SOCKET_LOCK, TcpAddress, UnixAddress, grpc_target, read_token
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.options import Options
 from kvstored.service import SERVICE_NAME, service
 from kvstored.sessions import Sessions
+from kvstored.status import Status
 
 _MIN_TOKEN_CHARS = 16
 _GRACE_SECONDS = 3.0
@@ -101,6 +102,13 @@ class Listeners:
             self._bind_tcp(tcp, options)
         for address in self._unix:
             _claim_socket(address, stack)
+        self._status = Status(options)
+        self.sign(restart_with=None)
+
+    def sign(self, restart_with: list[str] | None) -> None:
+        """Says beside each socket which process has it, and how to start another if that one dies."""
+        for address in self._unix:
+            occupant.write(address, occupant.Occupant(os.getpid(), restart_with))
 
     def _new_server(self, *interceptors: grpc.ServerInterceptor) -> grpc.Server:
         server = grpc.server(self._threads, None, list(interceptors), _GRPC_OPTIONS, limits.MAX_CALLS)
@@ -136,7 +144,7 @@ class Listeners:
                 sessions.listen(address.memory_path)
                 server.add_insecure_port(grpc_target(address))
             sessions.start()
-        handler, healthy = service(store, sessions), health.HealthServicer()
+        handler, healthy = service(store, sessions, self._status), health.HealthServicer()
         healthy.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         for server in self._servers:
             server.add_generic_rpc_handlers([handler])

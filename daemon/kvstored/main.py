@@ -10,9 +10,11 @@ from typing import Any
 
 import click
 
+from kvstore.wire import credentials
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.options import Options, daemon_flags, resolve
 from kvstore.wire.text import format_size, printable
+from kvstored import logs
 
 log = logging.getLogger("kvstored")
 
@@ -22,16 +24,11 @@ if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
 _WANTED_DESCRIPTORS = 10240  # The most that macOS grants without ceremony.
 
 
-class _OneLine(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
 def _prepare_process(options: Options) -> None:
     os.umask(0o077)  # The store holds prompts.
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=options.log_level.upper(), handlers=[handler])
+    logs.set_up(options.log_level, options.log_file)
+    if options.credentials:
+        os.environ |= credentials.read(options.credentials)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
@@ -40,7 +37,7 @@ def _prepare_process(options: Options) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-def _serve(options: Options) -> int:
+def _serve(options: Options, is_watched: bool) -> int:
     """Returns the exit status."""
     # Imported here so that --help and a mistyped option answer at once.
     from kvstore.engine.store import Config, Store
@@ -58,6 +55,7 @@ def _serve(options: Options) -> int:
 
             serve_metrics(store, options.metrics)
         stack.callback(listeners.stop)
+        listeners.sign(restart_with=sys.argv[1:] if is_watched else None)
         listeners.start(store)
         ssd = store.parts.tiers.ssd
         log.info(
@@ -67,6 +65,7 @@ def _serve(options: Options) -> int:
             f"{format_size(ssd.budget_bytes)} of SSD in {options.dir}" if ssd else "no SSD tier",
         )
         signal.sigwait(_STOP_SIGNALS)
+        listeners.sign(restart_with=None)
     if lost[0]:
         log.error("stopped, and not all is durable: %s", lost[0])
         return 1
@@ -76,8 +75,9 @@ def _serve(options: Options) -> int:
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @daemon_flags
+@click.option("--watched", is_flag=True, hidden=True, help="A running `serve` starts another if this one crashes.")
 @click.version_option(package_name="mlx-kvstore")
-def main(**flags: Any) -> None:
+def main(watched: bool, **flags: Any) -> None:
     """Keep MLX prompt caches in RAM and on SSD, for every worker on this machine.
 
     Each option can also be given as a variable, such as KVSTORE_DISK_BUDGET.
@@ -85,7 +85,7 @@ def main(**flags: Any) -> None:
     try:
         options = resolve(flags)
         _prepare_process(options)
-        status = _serve(options)
+        status = _serve(options, watched)
     except (KVStoreError, OSError) as error:
         sys.exit(f"kvstored: {printable(str(error))}")
     # A thread that waits on a dead bucket or a paused client must not hold up the exit.

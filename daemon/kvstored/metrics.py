@@ -1,6 +1,6 @@
 """The stats as Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,10 +11,14 @@ from kvstore.engine.store import Store
 from kvstore.wire.addresses import TcpAddress
 from kvstore.wire.errors import InvalidInput
 
-_COUNTERS = {
+_SAVINGS = {
+    "tokens_asked": "Tokens in all prompts",
+    "tokens_reused": "Tokens that did not have to be computed",
+    "seconds_saved": "Time that computing them would have taken, less that of restoring them",
+}
+_COUNTERS = _SAVINGS | {
     "gets": "Gets answered",
     "puts": "Puts answered",
-    "tokens_asked": "Tokens in the prompts of all gets",
     "bytes_received": "Payload bytes that clients sent",
     "bytes_written": "Payload bytes written to the SSD",
     "bytes_saved_by_dedup": "Payload bytes that puts did not have to send",
@@ -31,7 +35,7 @@ _GAUGES = {
 }
 
 
-def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: dict[str, int]) -> Metric:
+def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[str, float]) -> Metric:
     for label, value in values.items():
         family.add_metric([label], value)
     return family
@@ -55,7 +59,7 @@ class _StatsCollector(Collector):
             yield _labelled(family, {tier: getattr(fill, name) for tier, fill in tiers.items()})
         evictions = CounterMetricFamily("kvstore_evictions", "Records evicted for room", labels=["tier"])
         yield _labelled(evictions, {tier: fill.evictions for tier, fill in tiers.items()})
-        served = {tier: fill.tokens_served for tier, fill in tiers.items()}
+        served = {tier: fill.tokens_served for tier, fill in tiers.items()} | {"live": stats.tokens_served_live}
         problems = {tier: int(bool(fill.problem)) for tier, fill in tiers.items()}
         if stats.HasField("shared"):
             shared = stats.shared
@@ -67,6 +71,12 @@ class _StatsCollector(Collector):
         yield _labelled(CounterMetricFamily("kvstore_misses", "Misses", labels=["reason"]), dict(stats.misses))
         sizes = GaugeMetricFamily("kvstore_model_bytes", "Bytes stored, before compression", labels=["model"])
         yield _labelled(sizes, {model.id: model.bytes for model in stats.models})
+        for name, text in _SAVINGS.items():
+            yield GaugeMetricFamily(f"kvstore_{name}_today", f"{text}, since midnight", getattr(stats.today, name))
+            in_all = CounterMetricFamily(f"kvstore_model_{name}", text, labels=["model"])
+            yield _labelled(in_all, {model.id: getattr(model, name) for model in stats.models})
+            today = GaugeMetricFamily(f"kvstore_model_{name}_today", f"{text}, since midnight", labels=["model"])
+            yield _labelled(today, {model.id: getattr(model.today, name) for model in stats.models})
 
 
 def serve_metrics(store: Store, address: TcpAddress) -> None:

@@ -8,13 +8,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from kvstore.admin import catalog, checking, pinning, quotas, stats
-from kvstore.admin.eviction import Eviction
+from kvstore.admin import checking, listing, pinning, quotas, stats
+from kvstore.admin.eviction import evict
 from kvstore.engine.store import Store
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Exhausted, InvalidInput, KVStoreError, Unavailable
 from kvstore.wire.pieces import serialize
+from kvstored import logs
 from kvstored.sessions import Sessions
+from kvstored.status import Status
 from kvstored.streams import Streams
 
 SERVICE_NAME = "kvstore.v1.KVStore"
@@ -59,12 +61,21 @@ def _streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -
     return grpc.stream_stream_rpc_method_handler(handle)
 
 
-def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
-    streams = Streams(store, sessions)
+def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpcHandler:
+    streams = Streams(store, sessions, status.note_worker)
 
     def read_ahead(request: pb.ReadAheadRequest) -> pb.ReadAheadResponse:
+        status.note_worker(request.worker, request.model)
         session = sessions.get(request.session)
         return store.read_ahead(request.model, session.announce if session else None)
+
+    def report(request: pb.ReportRequest) -> pb.ReportResponse:
+        status.note_worker(request.worker, request.model)
+        return store.report(request)
+
+    def read_log(request: pb.LogsRequest) -> pb.LogsResponse:
+        lines, count = logs.RECENT.since(request.first)
+        return pb.LogsResponse(lines=lines, next=count)
 
     def resize(request: pb.ResizeRequest) -> pb.ResizeResponse:
         return store.resize(
@@ -78,10 +89,15 @@ def service(store: Store, sessions: Sessions) -> grpc.GenericRpcHandler:
         "Lookup": _unary(pb.Query, store.lookup),
         "Claim": _streaming(pb.ClaimRequest, streams.claim),
         "ReadAhead": _unary(pb.ReadAheadRequest, read_ahead),
-        "Evict": _unary(pb.EvictRequest, lambda request: Eviction(store, request).run()),
+        "Report": _unary(pb.ReportRequest, report),
+        "Evict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=False)),
+        "PreviewEvict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=True)),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
-        "Stats": _unary(pb.StatsRequest, lambda _: stats.stats(store.parts)),
-        "List": _unary(pb.ListRequest, lambda request: catalog.prompts(store.parts, request.name)),
+        "Stats": _unary(pb.StatsRequest, lambda request: stats.stats(store.parts, request.with_history)),
+        "Status": _unary(pb.StatusRequest, lambda _: status.describe()),
+        "Logs": _unary(pb.LogsRequest, read_log),
+        "Misses": _unary(pb.MissesRequest, lambda _: stats.misses(store.parts)),
+        "List": _unary(pb.ListRequest, lambda request: listing.prompts(store.parts, request)),
         "Pin": _unary(pb.PinRequest, lambda request: pinning.pin(store, request)),
         "Quota": _unary(pb.QuotaRequest, lambda request: quotas.quota(store.parts, request)),
         "Resize": _unary(pb.ResizeRequest, resize),

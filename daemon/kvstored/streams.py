@@ -1,7 +1,7 @@
 """Moves the transfers of a Get or a Put over one call: as leases on shared memory, or as pieces."""
 
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Generic, TypeVar
 
@@ -129,8 +129,8 @@ class _Filler:
 class Streams:
     """The handlers of the calls that stream."""
 
-    def __init__(self, store: Store, sessions: Sessions) -> None:
-        self._store, self._sessions = store, sessions
+    def __init__(self, store: Store, sessions: Sessions, note_worker: Callable[[pb.Worker, pb.Model], None]) -> None:
+        self._store, self._sessions, self._note_worker = store, sessions, note_worker
         self._watchdog = Watchdog()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
@@ -147,6 +147,7 @@ class Streams:
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
+        self._note_worker(start.worker, start.query.model)
         self._store.parts.activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
             has_turn = False

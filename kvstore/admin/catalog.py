@@ -1,20 +1,18 @@
-"""Stored models and prompts as people see and name them."""
+"""What the target of a request stands for."""
 
 import hashlib
-import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from kvstore.admin.names import full_id, model_named
 from kvstore.engine.parts import Parts
 from kvstore.format.layout import check_model, check_tokens
-from kvstore.format.records import ID_BYTES, Chain, Kind, Record, model_id, scope_key
+from kvstore.format.records import ID_BYTES, Chain, model_id, scope_key
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, InvalidInput
-
-_MAX_LISTED_PROMPTS = 1000
 
 
 def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
@@ -23,49 +21,6 @@ def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
         with suppress(Damage):
             if root := tree.find(key):
                 yield Chain.of(root)
-
-
-def model_named(parts: Parts, name: str) -> str:
-    """The id of the one model that has this name or id."""
-    ids = [name] if parts.ledger.roots(name) else parts.ledger.ids_named(name)
-    if not ids:
-        raise InvalidInput(f"no stored model is called {name[:200]!r}; `kvstore-cli ls` lists them")
-    if len(ids) > 1:
-        raise InvalidInput(f"several models are called {name[:200]!r}; give an id: {', '.join(ids)}")
-    return ids[0]
-
-
-def _tips(tree: Tree, chain: Chain) -> Iterator[Record]:
-    """The last block of each prompt that no other continues."""
-    parents: set[bytes] = set()
-    for record in tree.descendants(chain.root):
-        if record.kind == Kind.BLOCK:
-            if record.key not in parents:
-                yield record
-            parents.discard(record.key)
-            parents.add(record.parent)
-
-
-def prompts(parts: Parts, name: str) -> pb.ListResponse:
-    tiers, tree, response = parts.tiers, parts.tiers.tree(), pb.ListResponse()
-
-    def rows() -> Iterator[pb.ListResponse.Prompt]:
-        for chain in chains_at(tree, parts.ledger.roots(model_named(parts, name))):
-            for tip in _tips(tree, chain):
-                response.total += 1
-                entry, ssd = tiers.ram.entry(tip.key), tiers.ssd
-                stamp = max(entry.used_at if entry else 0, ssd.last_use(tip.key).stamp if ssd else 0)
-                yield pb.ListResponse.Prompt(
-                    id=tip.key[:ID_BYTES].hex(),
-                    tokens=tip.end,
-                    bytes=tip.end * chain.geometry.token_bytes[0],
-                    last_used=parts.clock.unix_seconds(stamp),
-                    pinned=tip.key in parts.pins,
-                    settings=chain.settings,
-                )
-
-    response.prompts.extend(heapq.nlargest(_MAX_LISTED_PROMPTS, rows(), key=lambda row: row.last_used))
-    return response
 
 
 class Selection:
@@ -106,3 +61,19 @@ class Selection:
         if prompt is None or prompt.chain.model_id != self.model_id:
             raise InvalidInput(f"that model has no prompt {prompt_id[:80]!r}; `kvstore-cli ls MODEL` lists them")
         self.roots, self.scope, self.tokens = [prompt.chain.root.key], prompt.chain.root.parent, prompt.tokens
+
+
+def models_of_tenant(parts: Parts, tenant: pb.EvictRequest.Tenant) -> tuple[list[pb.Model], list[str]]:
+    """The stored models, under the tenant's salt; and the names of the models whose salts cannot be told apart."""
+    if not tenant.salt:
+        raise InvalidInput("the salt is empty")
+    wanted = model_named(parts, tenant.name) if tenant.name else None
+    models, unmatched = [], []
+    for stored in parts.ledger.models():
+        if wanted not in (None, stored.id):
+            continue
+        if (found := full_id(parts, stored)) is None:
+            unmatched.append(stored.name)
+        else:
+            models.append(pb.Model(id=found, salt=tenant.salt))
+    return models, unmatched

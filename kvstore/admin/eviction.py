@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvstore.admin.catalog import Selection, chains_at
+from kvstore.admin.catalog import Selection, chains_at, models_of_tenant
 from kvstore.engine.store import Store
 from kvstore.engine.worker import Job
 from kvstore.format.records import Kind, Record
@@ -44,6 +44,26 @@ class Eviction:
         self._roots = set(self._selection.roots if self._selection else store.parts.ledger.roots())
         self._before = store.parts.clock.now() - request.idle_seconds * 10**9
 
+    def preview(self) -> pb.EvictResponse:
+        tiers, request = self._tiers, self._request
+        if request.ram_only:
+            records = self._selected() if self._tokens else iter(self._idle_in_ram())
+            records = (record for record in records if tiers.ram.entry(record.key))
+        else:
+            records = self._would_go_as_idle() if request.idle_seconds else self._selected()
+        for record in records:
+            self._count([record])
+        return self._response
+
+    def _would_go_as_idle(self) -> Iterator[Record]:
+        needed: set[bytes] = set()
+        for record in self._selected():
+            key = record.key
+            if key in needed or key in self._parts.pins or self._tiers.last_use(key) > self._before:
+                needed.add(record.parent)
+            else:
+                yield record
+
     def run(self) -> pb.EvictResponse:
         request, shared, worker = self._request, self._parts.shared, self._parts.worker
         if shared and request.shared:
@@ -58,6 +78,8 @@ class Eviction:
         else:
             worker.submit(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
+        if not request.ram_only:
+            self._parts.misses.forget_text(self._roots)
         if not self._tokens:
             memory.trim_heap()
         return self._response
@@ -181,3 +203,23 @@ class Eviction:
             remote.add_blocks(chain, selection.tokens)
             records += own_records(Prompt(remote.tree, chain, selection.tokens))
         return shared.delete_records(folder, remote.tree, records)
+
+
+def evict(store: Store, request: pb.EvictRequest, is_preview: bool) -> pb.EvictResponse:
+    """A tenant is evicted model by model."""
+    response, requests = pb.EvictResponse(has_shared_tier=store.parts.shared is not None), [request]
+    if request.HasField("tenant"):
+        if request.everything or request.HasField("target"):
+            raise InvalidInput("a tenant is given in place of a target")
+        models, unmatched = models_of_tenant(store.parts, request.tenant)
+        response.unmatched.extend(unmatched)
+        options = {"idle_seconds": request.idle_seconds, "ram_only": request.ram_only, "shared": request.shared}
+        requests = [pb.EvictRequest(target=pb.Target(model=model), **options) for model in models]  # type: ignore[arg-type]
+    for each in requests:
+        eviction = Eviction(store, each)
+        done = eviction.preview() if is_preview else eviction.run()
+        response.records += done.records
+        response.bytes += done.bytes
+        if done.HasField("shared_objects"):
+            response.shared_objects += done.shared_objects
+    return response

@@ -1,6 +1,6 @@
 """Sets and lists quotas."""
 
-from kvstore.admin.catalog import model_named
+from kvstore.admin.names import ids_named, model_named
 from kvstore.engine.parts import Parts
 from kvstore.engine.worker import Job
 from kvstore.retention.quotas import Quota
@@ -14,9 +14,9 @@ def _set(parts: Parts, name: str, num_bytes: int) -> Job[None]:
     names = {model_id: quota.name for model_id, quota in parts.quotas.by_id.items()}
     capped = [model_id for model_id, known_as in names.items() if name in (model_id, known_as)]
     # A model with a quota may have nothing stored, and is known by its quota alone.
-    is_emptied = len(capped) == 1 and not (parts.ledger.roots(name) or parts.ledger.ids_named(name))
+    is_emptied = len(capped) == 1 and not ids_named(parts, name)
     model_id = capped[0] if is_emptied else model_named(parts, name)
-    names |= {model.id: model.name for model in parts.ledger.models()}
+    names |= {model.id: parts.register.known(model.id).name or model.name for model in parts.ledger.models()}
     parts.quotas.set(model_id, Quota(names.get(model_id, name), num_bytes))
     while parts.capping.enforce():
         yield

@@ -1,11 +1,13 @@
-"""Stats."""
+"""Stats and Misses."""
+
+from dataclasses import asdict
 
 from kvstore.engine.parts import Parts
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.text import format_size
 
 
-def stats(parts: Parts) -> pb.StatsResponse:
+def stats(parts: Parts, with_history: bool = False) -> pb.StatsResponse:
     stats, ram, counters = parts.activity.report(parts.shared is not None), parts.tiers.ram.usage(), parts.ssd_counters
     stats.ram.used_bytes, stats.ram.budget_bytes = ram.used_bytes, ram.budget_bytes
     stats.ram.records, stats.ram.evictions = ram.records, ram.evictions
@@ -22,14 +24,29 @@ def stats(parts: Parts) -> pb.StatsResponse:
         stats.bytes_written_today, stats.unwritten_bytes = usage.bytes_today, ram.queued_bytes
     if parts.shared:
         parts.shared.report(stats)
+    parts.register.report(stats, with_history)
     for model in parts.ledger.models():
-        totals = model.totals
+        totals, known = model.totals, parts.register.known(model.id)
         stats.models.add(
             id=model.id,
-            name=model.name,
+            name=known.name or model.name,
             bytes=totals.bytes,
             tokens=totals.tokens,
             hits=totals.hits,
             last_used=parts.clock.unix_seconds(totals.used_at),
+            **asdict(known.savings.in_all),
+            today=pb.Savings(**asdict(known.savings.today())),
+            engine=known.engine,
+            names=dict.fromkeys([*known.names, model.name]),
+            tokens_per_second=known.tokens_per_second,
         )
     return stats
+
+
+def misses(parts: Parts) -> pb.MissesResponse:
+    response = pb.MissesResponse(groups=parts.misses.groups())
+    for group in response.groups:
+        known = parts.register.known(group.model_id)
+        group.latest.model = known.name or group.latest.model
+        group.tokenizers.extend(known.tokenizers)
+    return response

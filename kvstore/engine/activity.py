@@ -6,10 +6,7 @@ from collections import Counter, deque
 
 import numpy as np
 
-from kvstore.matching.planner import Plan, Question
 from kvstore.v1 import kvstore_pb2 as pb
-
-_NOT_MISSES = (pb.Reason.HIT, pb.Reason.NEW_TOKENS)
 
 
 class Activity:
@@ -23,25 +20,21 @@ class Activity:
         self._seconds: deque[float] = deque(maxlen=1024)
         self._misses: deque[pb.StatsResponse.Miss] = deque(maxlen=100)
 
-    def note_get(self, question: Question, plan: Plan, tier: int, seconds: float) -> None:
+    def note_get(self, length: int, tier: int, seconds: float) -> None:
         with self._lock:
             self._totals.gets += 1
-            self._totals.tokens_asked += question.num_tokens
-            self._served[tier] += plan.length
-            if plan.length:
+            self._served[tier] += length
+            if length:
                 self._seconds.append(seconds)
-            if plan.reason.kind not in _NOT_MISSES:
-                kind = pb.Reason.Kind.Name(plan.reason.kind).lower()
-                self._totals.misses[kind] += 1
-                miss = pb.StatsResponse.Miss(
-                    time=time.time(),
-                    model=question.model.name or question.model.id,
-                    asked=question.num_tokens,
-                    restored=plan.length,
-                    kind=kind,
-                    text=plan.reason.text,
-                )
-                self._misses.append(miss)
+
+    def note_miss(self, miss: pb.StatsResponse.Miss) -> None:
+        with self._lock:
+            self._totals.misses[miss.kind] += 1
+            self._misses.append(miss)
+
+    def note_live_hits(self, num_tokens: int) -> None:
+        with self._lock:
+            self._totals.tokens_served_live += num_tokens
 
     def note_misses_while_away(self, count: int) -> None:
         if count:

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from kvstore.engine.register import Register
 from kvstore.engine.tiers import LocalTiers
 from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
@@ -31,11 +32,12 @@ class Disk:
         wiring: Wiring,
         pins: Pins,
         quotas: Quotas,
+        register: Register,
         shared: SharedTier | None,
     ) -> None:
         self._path, self._daily_write_bytes = path, daily_write_bytes
         self._tiers, self._wiring, self._pins, self._shared = tiers, wiring, pins, shared
-        self._quotas = quotas
+        self._quotas, self._register = quotas, register
         self.budget_bytes: int | None = 0
         """0 while the tier is off. None stands for the default, until the tier has been open."""
         self.problem: str | None = None
@@ -96,6 +98,7 @@ class Disk:
         notes = ssd.notes if ssd else None
         self._pins.attach(notes)
         self._quotas.attach(notes)
+        self._register.attach(notes)
         self._wiring.ghosts.load((notes and notes.read_note("ghosts")) or ())
         if self._shared:
             self._shared.attach(notes)
@@ -137,6 +140,7 @@ class Disk:
     def close(self) -> None:
         """At a stop, once nothing reads or writes."""
         if ssd := self._tiers.ssd:
+            self._register.save()
             self._save_ghosts(ssd)
             ssd.close(is_unused=True)
 

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Generator
 
+from kvstore.engine.misses import Fork, is_miss
 from kvstore.engine.parts import Parts
 from kvstore.engine.reading import Interrupted, Reading
 from kvstore.engine.steps import Done, FileTransfer, Transfer, Waiting
-from kvstore.format.records import Kind
+from kvstore.format.records import Kind, model_id
 from kvstore.format.worth import Worth
-from kvstore.matching.planner import Plan, Question, Search
+from kvstore.matching.planner import Plan, Question, Search, chains_of
 from kvstore.shared.discovery import Discovery
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import TOKEN_BYTES
 
 _MAX_PLANS = 16
 # A round trip to the bucket takes longer than computing this few tokens.
@@ -30,9 +32,44 @@ def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]
     return search, None
 
 
+def _blame_namesake(parts: Parts, model: pb.Model, reason: pb.Reason) -> None:
+    """Where nothing is stored, it adds what another model of the same name has under this salt."""
+    if reason.kind != pb.Reason.NOTHING_STORED:
+        return
+    for other in parts.register.namesakes(model):
+        if next(chains_of(parts.tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None) is None:
+            continue
+        if model.engine and other.engine and model.engine != other.engine:
+            reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
+        else:
+            reason.text += "; what is stored by its name came from other weights or code"
+        return
+
+
 def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
     with parts.serving():
-        return _search(parts, Question(query))[0].lookup()
+        response = _search(parts, Question(query))[0].lookup()
+    _blame_namesake(parts, query.model, response.reason)
+    return response
+
+
+def _count(parts: Parts, query: pb.Query, search: Search, plan: Plan, seconds: float) -> None:
+    model, asked = query.model, len(query.tokens) // TOKEN_BYTES
+    parts.register.note_model(model)
+    if not query.is_reported:
+        parts.register.count(model, asked, plan.length, seconds)
+    if not is_miss(plan, query.live_length):
+        return
+    miss = pb.StatsResponse.Miss(
+        time=time.time(),
+        model=model.name or model.id,
+        asked=asked,
+        restored=min(max(plan.length, query.live_length), asked),
+        kind=pb.Reason.Kind.Name(plan.reason.kind).lower(),
+        text=plan.reason.text,
+    )
+    parts.activity.note_miss(miss)
+    parts.misses.add(model_id(model), miss, Fork.of(search.furthest))
 
 
 def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.Reason:
@@ -56,6 +93,7 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
         while True:
             plan = search.plan()
             plan.reason = reason or plan.reason
+            _blame_namesake(parts, query.model, plan.reason)
             plan.first_row = question.held_of(plan.length)
             left_out = (use.record for use in plan.uses if use.record.kind == Kind.BLOCK and use.end <= plan.first_row)
             if remote and not all(tiers.tree().find(block.key) for block in left_out):
@@ -79,5 +117,7 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
     if plan.chain:
         parts.recency.note_use(plan.uses, Worth.REUSED)
         parts.recency.note_hit(plan.chain.root.key)
-    parts.activity.note_get(question, plan, tier, time.monotonic() - started)
+    seconds = time.monotonic() - started
+    parts.activity.note_get(plan.length, tier, seconds)
+    _count(parts, query, search, plan, seconds)
     yield Done(tier)

@@ -46,10 +46,11 @@ class Ledger:
         model = self._models.get(model_id)
         return model.totals.bytes if model else 0
 
-    def ids_named(self, name: str) -> list[str]:
+    def names(self) -> set[ModelName]:
+        """Each chain has the name that its first put gave."""
         self.refresh()
         with self._lock:
-            return sorted({model.id for model, _ in self._chains.values() if model.name == name})
+            return {name for name, _ in self._chains.values()}
 
     def roots(self, model_id: str | None = None) -> list[bytes]:
         """Of one model, or of all."""

@@ -11,8 +11,10 @@ from kvstore.engine.capping import Capping
 from kvstore.engine.claims import Claims
 from kvstore.engine.disk import Disk
 from kvstore.engine.ledger import Ledger
+from kvstore.engine.misses import Misses
 from kvstore.engine.read_ahead import ReadAhead
 from kvstore.engine.recency import Recency
+from kvstore.engine.register import Register
 from kvstore.engine.roles import Roles
 from kvstore.engine.tidying import Tidying
 from kvstore.engine.tiers import LocalTiers
@@ -40,6 +42,7 @@ class Parts:
         self.clock, self.pins, self.holds = Clock(), Pins(), Holds()
         self.ghosts, self.quotas, self.claims = Ghosts(), Quotas(), Claims()
         self.activity, self.ssd_counters = Activity(), Counters()
+        self.register, self.misses = Register(), Misses()
         self.tiers = LocalTiers(RamTier(budget_bytes, self.pins, changed_chains, self.ghosts))
         # More threads than cores, since each waits for the disk part of the time.
         self.loaders = ThreadPoolExecutor(min(6 + (os.cpu_count() or 1), 14), "kvstore-load")
@@ -47,7 +50,9 @@ class Parts:
         wiring = Wiring(
             self.clock, self.ssd_counters, changed_chains, self.ghosts, self.tiers, lambda: self.recency.save(now=True)
         )
-        self.disk = Disk(directory, daily_write_bytes, self.tiers, wiring, self.pins, self.quotas, self.shared)
+        self.disk = Disk(
+            directory, daily_write_bytes, self.tiers, wiring, self.pins, self.quotas, self.register, self.shared
+        )
         self.recency = Recency(self.tiers, self.clock, changed_chains)
         self.ledger = Ledger(self.tiers, self.recency, changed_chains)
         self.roles = Roles(self.tiers, self.disk, self.holds)

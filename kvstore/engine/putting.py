@@ -68,6 +68,7 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
     length = check_tokens(start.tokens)
     if not length:
         raise InvalidInput("there are no tokens to put")
+    parts.register.note_model(start.model)
     chain, tiers, role = Chain.new(start.model, start.layout), parts.tiers, start.checkpoint.role
     prompt = Prompt(tiers.tree(), chain, start.tokens)
     key = prompt.checkpoint_key(length)

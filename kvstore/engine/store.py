@@ -87,8 +87,15 @@ class Store:
 
     def read_ahead(self, model: pb.Model, announce: Callable[[Slot], None] | None) -> pb.ReadAheadResponse:
         check_model(model)
+        self.parts.register.note_model(model)
         self.parts.ahead.for_model(model, announce)
         return pb.ReadAheadResponse()
+
+    def report(self, report: pb.ReportRequest) -> pb.ReportResponse:
+        check_model(report.model)
+        self.parts.register.take_report(report)
+        self.parts.activity.note_live_hits(report.tokens_live)
+        return pb.ReportResponse()
 
     def claim(self, request: pb.ClaimRequest) -> AbstractContextManager[Claim]:
         return self.parts.claims.open(request, self.parts.tiers.tree)
@@ -127,6 +134,7 @@ class Store:
             while worker.do_chores() and parts.quotas.by_id:
                 pass
             parts.recency.save(now=True)
+            parts.register.save()
 
         for stage in (retry, write_back, finish):
             mark = self.ram.mark()
@@ -221,5 +229,7 @@ class Store:
         self.ram.fit()
         if parts.pins.expire(self.pin_limit_bytes):
             parts.worker.errand(parts.pins.save)
+        if parts.register.take_turn_to_save():
+            parts.worker.errand(parts.register.save)
         parts.back.write_idle()
         parts.ledger.refresh()

@@ -32,6 +32,11 @@ class LocalTiers:
         ssd.check_index_size()
         return Tree(self.ram, ssd, *remote)
 
+    def last_use(self, key: bytes) -> int:
+        """The later of the two tiers' stamps."""
+        entry, ssd = self.ram.entry(key), self.ssd
+        return max(entry.used_at if entry else 0, ssd.last_use(key).stamp if ssd else 0)
+
     def _ssd_has(self, key: bytes) -> bool:
         ssd = self.ssd
         return ssd is not None and ssd.has(key)

@@ -41,7 +41,7 @@ def check_tokens(tokens: bytes) -> int:
 def check_model(model: pb.Model) -> None:
     if not model.id:
         raise InvalidInput("the model's id is empty")
-    for field in ("id", "salt", "settings", "name"):
+    for field in ("id", "salt", "settings", "name", "engine", "tokenizer"):
         _at_most(len(getattr(model, field)), limits.MAX_TEXT_CHARS, f"characters in the model's {field}")
 
 

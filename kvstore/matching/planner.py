@@ -104,6 +104,11 @@ class Search:
                 self._best, self.length = prompt, length
         self.matched = max((prompt.matched for prompt in self._prompts), default=0)
 
+    @property
+    def furthest(self) -> Prompt | None:
+        """The prompt in the chain where it matches furthest."""
+        return max(self._prompts, key=lambda prompt: prompt.matched, default=None)
+
     def plan(self) -> Plan:
         if self._best is None:
             return Plan(0, self.matched, self._reason(), None, [], None)
@@ -148,7 +153,8 @@ class Search:
                 else:
                     other = chain.settings[:200] or "the defaults"
                 return pb.Reason.OTHER_SETTINGS, f"stored under other cache settings ({other})"
-        furthest = max(self._prompts, key=lambda prompt: prompt.matched)
+        furthest = self.furthest
+        assert furthest
         reach = min(matched, question.max_length)
         if length < reach:
             return self._explain_shortfall(furthest, reach)

@@ -1,6 +1,7 @@
 """One prompt laid over one chain: how far it matches, and which records serve it."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from kvstore.format.records import CELL_BYTES, Chain, Kind, Record, cell_of, com
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
+
+_SIBLINGS_TO_COMPARE = 4
 
 
 class Use(NamedTuple):
@@ -104,6 +107,18 @@ class Prompt:
         if matched == self.length:
             return False
         return block.end > matched if block else self.tree.has_children(self.anchor(len(self.blocks)))
+
+    def stored_sequel(self, num_tokens: int) -> bytes:
+        """At most that many tokens with which some stored prompt goes on from `matched`."""
+        block, matched = self._tip
+        block = block or next(self.tree.children(self.anchor(len(self.blocks)), Kind.BLOCK), None)
+        sequel = block.tokens[matched % BLOCK_TOKENS * TOKEN_BYTES :] if block else b""
+        while block and block.is_anchor and len(sequel) < num_tokens * TOKEN_BYTES:
+            # A short block may be the end of an earlier turn, beside the full one that replaced it.
+            siblings = itertools.islice(self.tree.children(block.key, Kind.BLOCK), _SIBLINGS_TO_COMPARE)
+            block = max(siblings, key=lambda each: each.end, default=None)
+            sequel += block.tokens if block else b""
+        return sequel[: num_tokens * TOKEN_BYTES]
 
     @functools.cached_property
     def _rows(self) -> tuple[list[Record], int]:

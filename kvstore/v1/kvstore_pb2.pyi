@@ -51,16 +51,32 @@ SSD: Tier
 SHARED: Tier
 
 class Model(_message.Message):
-    __slots__ = ("id", "salt", "settings", "name")
+    __slots__ = ("id", "salt", "settings", "name", "is_name_guessed", "engine", "tokenizer")
     ID_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_NAME_GUESSED_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     id: str
     salt: str
     settings: str
     name: str
-    def __init__(self, id: _Optional[str] = ..., salt: _Optional[str] = ..., settings: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    is_name_guessed: bool
+    engine: str
+    tokenizer: str
+    def __init__(self, id: _Optional[str] = ..., salt: _Optional[str] = ..., settings: _Optional[str] = ..., name: _Optional[str] = ..., is_name_guessed: bool = ..., engine: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+
+class Worker(_message.Message):
+    __slots__ = ("pid", "host", "program")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    host: str
+    program: str
+    def __init__(self, pid: _Optional[int] = ..., host: _Optional[str] = ..., program: _Optional[str] = ...) -> None: ...
 
 class RowTensor(_message.Message):
     __slots__ = ("name", "dtype", "outer", "inner")
@@ -239,7 +255,7 @@ class FileLease(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +265,8 @@ class Query(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     CAN_APPEND_FIELD_NUMBER: _ClassVar[int]
     LASTING_FIELD_NUMBER: _ClassVar[int]
+    IS_REPORTED_FIELD_NUMBER: _ClassVar[int]
+    LIVE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
@@ -258,7 +276,9 @@ class Query(_message.Message):
     held: Lengths
     can_append: bool
     lasting: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ...) -> None: ...
+    is_reported: bool
+    live_length: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")
@@ -291,16 +311,18 @@ class Reason(_message.Message):
     def __init__(self, kind: _Optional[_Union[Reason.Kind, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class GetStart(_message.Message):
-    __slots__ = ("query", "session", "misses_while_away", "reads_files")
+    __slots__ = ("query", "session", "misses_while_away", "reads_files", "worker")
     QUERY_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     MISSES_WHILE_AWAY_FIELD_NUMBER: _ClassVar[int]
     READS_FILES_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
     query: Query
     session: bytes
     misses_while_away: int
     reads_files: bool
-    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ..., reads_files: bool = ...) -> None: ...
+    worker: Worker
+    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ..., reads_files: bool = ..., worker: _Optional[_Union[Worker, _Mapping]] = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("start", "copied")
@@ -363,14 +385,47 @@ class LookupResponse(_message.Message):
     def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
 
 class ReadAheadRequest(_message.Message):
-    __slots__ = ("model", "session")
+    __slots__ = ("model", "session", "worker")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
     model: Model
     session: bytes
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., session: _Optional[bytes] = ...) -> None: ...
+    worker: Worker
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., session: _Optional[bytes] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ...) -> None: ...
 
 class ReadAheadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late")
+    class Prefill(_message.Message):
+        __slots__ = ("tokens", "seconds")
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        tokens: int
+        seconds: float
+        def __init__(self, tokens: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_REUSED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_LIVE_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EARLY_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    worker: Worker
+    tokens_asked: int
+    tokens_reused: int
+    tokens_live: int
+    restore_seconds: float
+    early: ReportRequest.Prefill
+    late: ReportRequest.Prefill
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -471,30 +526,41 @@ class Target(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., name: _Optional[str] = ..., prompt: _Optional[str] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
-    __slots__ = ("target", "everything", "idle_seconds", "ram_only", "shared")
+    __slots__ = ("tenant", "target", "everything", "idle_seconds", "ram_only", "shared")
+    class Tenant(_message.Message):
+        __slots__ = ("salt", "name")
+        SALT_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        salt: str
+        name: str
+        def __init__(self, salt: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     EVERYTHING_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RAM_ONLY_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    tenant: EvictRequest.Tenant
     target: Target
     everything: bool
     idle_seconds: int
     ram_only: bool
     shared: bool
-    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., everything: bool = ..., idle_seconds: _Optional[int] = ..., ram_only: bool = ..., shared: bool = ...) -> None: ...
+    def __init__(self, tenant: _Optional[_Union[EvictRequest.Tenant, _Mapping]] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., everything: bool = ..., idle_seconds: _Optional[int] = ..., ram_only: bool = ..., shared: bool = ...) -> None: ...
 
 class EvictResponse(_message.Message):
-    __slots__ = ("records", "bytes", "shared_objects", "has_shared_tier")
+    __slots__ = ("records", "bytes", "shared_objects", "has_shared_tier", "unmatched")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_OBJECTS_FIELD_NUMBER: _ClassVar[int]
     HAS_SHARED_TIER_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_FIELD_NUMBER: _ClassVar[int]
     records: int
     bytes: int
     shared_objects: int
     has_shared_tier: bool
-    def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ...) -> None: ...
+    unmatched: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ..., unmatched: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()
@@ -602,40 +668,151 @@ class CheckProgress(_message.Message):
     def __init__(self, checked_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., done: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "with_endings", "with_forks")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    WITH_ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    WITH_FORKS_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    with_endings: bool
+    with_forks: int
+    def __init__(self, name: _Optional[str] = ..., with_endings: bool = ..., with_forks: _Optional[int] = ...) -> None: ...
 
 class ListResponse(_message.Message):
-    __slots__ = ("prompts", "total")
+    __slots__ = ("prompts", "total", "tokenizers")
     class Prompt(_message.Message):
-        __slots__ = ("id", "tokens", "bytes", "last_used", "pinned", "settings")
+        __slots__ = ("id", "tokens", "bytes", "last_used", "pinned", "settings", "ending", "fork")
         ID_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
         LAST_USED_FIELD_NUMBER: _ClassVar[int]
         PINNED_FIELD_NUMBER: _ClassVar[int]
         SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        ENDING_FIELD_NUMBER: _ClassVar[int]
+        FORK_FIELD_NUMBER: _ClassVar[int]
         id: str
         tokens: int
         bytes: int
         last_used: float
         pinned: bool
         settings: str
-        def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., settings: _Optional[str] = ...) -> None: ...
+        ending: bytes
+        fork: ListResponse.Fork
+        def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., settings: _Optional[str] = ..., ending: _Optional[bytes] = ..., fork: _Optional[_Union[ListResponse.Fork, _Mapping]] = ...) -> None: ...
+    class Fork(_message.Message):
+        __slots__ = ("parent", "shared", "opening")
+        PARENT_FIELD_NUMBER: _ClassVar[int]
+        SHARED_FIELD_NUMBER: _ClassVar[int]
+        OPENING_FIELD_NUMBER: _ClassVar[int]
+        parent: str
+        shared: int
+        opening: bytes
+        def __init__(self, parent: _Optional[str] = ..., shared: _Optional[int] = ..., opening: _Optional[bytes] = ...) -> None: ...
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZERS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[ListResponse.Prompt]
     total: int
-    def __init__(self, prompts: _Optional[_Iterable[_Union[ListResponse.Prompt, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+    tokenizers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[ListResponse.Prompt, _Mapping]]] = ..., total: _Optional[int] = ..., tokenizers: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class StatsRequest(_message.Message):
+class MissesRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class MissesResponse(_message.Message):
+    __slots__ = ("groups",)
+    class Group(_message.Message):
+        __slots__ = ("latest", "model_id", "count", "tokens_lost", "matched", "before", "asked", "stored", "rejoins", "is_reordered", "tokenizers")
+        LATEST_FIELD_NUMBER: _ClassVar[int]
+        MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_LOST_FIELD_NUMBER: _ClassVar[int]
+        MATCHED_FIELD_NUMBER: _ClassVar[int]
+        BEFORE_FIELD_NUMBER: _ClassVar[int]
+        ASKED_FIELD_NUMBER: _ClassVar[int]
+        STORED_FIELD_NUMBER: _ClassVar[int]
+        REJOINS_FIELD_NUMBER: _ClassVar[int]
+        IS_REORDERED_FIELD_NUMBER: _ClassVar[int]
+        TOKENIZERS_FIELD_NUMBER: _ClassVar[int]
+        latest: StatsResponse.Miss
+        model_id: str
+        count: int
+        tokens_lost: int
+        matched: int
+        before: bytes
+        asked: bytes
+        stored: bytes
+        rejoins: bool
+        is_reordered: bool
+        tokenizers: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, latest: _Optional[_Union[StatsResponse.Miss, _Mapping]] = ..., model_id: _Optional[str] = ..., count: _Optional[int] = ..., tokens_lost: _Optional[int] = ..., matched: _Optional[int] = ..., before: _Optional[bytes] = ..., asked: _Optional[bytes] = ..., stored: _Optional[bytes] = ..., rejoins: bool = ..., is_reordered: bool = ..., tokenizers: _Optional[_Iterable[str]] = ...) -> None: ...
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[MissesResponse.Group]
+    def __init__(self, groups: _Optional[_Iterable[_Union[MissesResponse.Group, _Mapping]]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("pid", "host", "version", "directory", "addresses", "log_file", "workers")
+    class Seen(_message.Message):
+        __slots__ = ("worker", "model", "last_seen")
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        LAST_SEEN_FIELD_NUMBER: _ClassVar[int]
+        worker: Worker
+        model: str
+        last_seen: float
+        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., model: _Optional[str] = ..., last_seen: _Optional[float] = ...) -> None: ...
+    PID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    LOG_FILE_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    host: str
+    version: str
+    directory: str
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    log_file: str
+    workers: _containers.RepeatedCompositeFieldContainer[StatusResponse.Seen]
+    def __init__(self, pid: _Optional[int] = ..., host: _Optional[str] = ..., version: _Optional[str] = ..., directory: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., log_file: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[StatusResponse.Seen, _Mapping]]] = ...) -> None: ...
+
+class LogsRequest(_message.Message):
+    __slots__ = ("first",)
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    def __init__(self, first: _Optional[int] = ...) -> None: ...
+
+class LogsResponse(_message.Message):
+    __slots__ = ("lines", "next")
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    lines: _containers.RepeatedScalarFieldContainer[str]
+    next: int
+    def __init__(self, lines: _Optional[_Iterable[str]] = ..., next: _Optional[int] = ...) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ("with_history",)
+    WITH_HISTORY_FIELD_NUMBER: _ClassVar[int]
+    with_history: bool
+    def __init__(self, with_history: bool = ...) -> None: ...
+
+class Savings(_message.Message):
+    __slots__ = ("tokens_asked", "tokens_reused", "seconds_saved")
+    TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_REUSED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SAVED_FIELD_NUMBER: _ClassVar[int]
+    tokens_asked: int
+    tokens_reused: int
+    seconds_saved: float
+    def __init__(self, tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ...) -> None: ...
+
 class StatsResponse(_message.Message):
-    __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses")
+    __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses", "tokens_reused", "seconds_saved", "today", "counted_since", "tokens_served_live", "history")
     class Fill(_message.Message):
         __slots__ = ("used_bytes", "budget_bytes", "records", "evictions", "tokens_served", "problem")
         USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -669,20 +846,41 @@ class StatsResponse(_message.Message):
         problem: str
         def __init__(self, url: _Optional[str] = ..., tokens_served: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., pending_uploads: _Optional[int] = ..., errors: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
     class StoredModel(_message.Message):
-        __slots__ = ("id", "name", "bytes", "tokens", "hits", "last_used")
+        __slots__ = ("id", "name", "bytes", "tokens", "hits", "last_used", "tokens_asked", "tokens_reused", "seconds_saved", "today", "engine", "names", "tokens_per_second")
         ID_FIELD_NUMBER: _ClassVar[int]
         NAME_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         HITS_FIELD_NUMBER: _ClassVar[int]
         LAST_USED_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_REUSED_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_SAVED_FIELD_NUMBER: _ClassVar[int]
+        TODAY_FIELD_NUMBER: _ClassVar[int]
+        ENGINE_FIELD_NUMBER: _ClassVar[int]
+        NAMES_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
         id: str
         name: str
         bytes: int
         tokens: int
         hits: int
         last_used: float
-        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., bytes: _Optional[int] = ..., tokens: _Optional[int] = ..., hits: _Optional[int] = ..., last_used: _Optional[float] = ...) -> None: ...
+        tokens_asked: int
+        tokens_reused: int
+        seconds_saved: float
+        today: Savings
+        engine: str
+        names: _containers.RepeatedScalarFieldContainer[str]
+        tokens_per_second: float
+        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., bytes: _Optional[int] = ..., tokens: _Optional[int] = ..., hits: _Optional[int] = ..., last_used: _Optional[float] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., today: _Optional[_Union[Savings, _Mapping]] = ..., engine: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+    class Minute(_message.Message):
+        __slots__ = ("time", "savings")
+        TIME_FIELD_NUMBER: _ClassVar[int]
+        SAVINGS_FIELD_NUMBER: _ClassVar[int]
+        time: int
+        savings: Savings
+        def __init__(self, time: _Optional[int] = ..., savings: _Optional[_Union[Savings, _Mapping]] = ...) -> None: ...
     class Miss(_message.Message):
         __slots__ = ("time", "model", "asked", "restored", "kind", "text")
         TIME_FIELD_NUMBER: _ClassVar[int]
@@ -725,6 +923,12 @@ class StatsResponse(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     RECENT_MISSES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_REUSED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SAVED_FIELD_NUMBER: _ClassVar[int]
+    TODAY_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_SINCE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_SERVED_LIVE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     ram: StatsResponse.Fill
     ssd: StatsResponse.Fill
     shared: StatsResponse.Shared
@@ -745,4 +949,10 @@ class StatsResponse(_message.Message):
     uptime_seconds: float
     models: _containers.RepeatedCompositeFieldContainer[StatsResponse.StoredModel]
     recent_misses: _containers.RepeatedCompositeFieldContainer[StatsResponse.Miss]
-    def __init__(self, ram: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., ssd: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., shared: _Optional[_Union[StatsResponse.Shared, _Mapping]] = ..., gets: _Optional[int] = ..., puts: _Optional[int] = ..., tokens_asked: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., bytes_received: _Optional[int] = ..., bytes_written: _Optional[int] = ..., bytes_written_today: _Optional[int] = ..., bytes_saved_by_dedup: _Optional[int] = ..., bytes_saved_by_compression: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., restore_p50_seconds: _Optional[float] = ..., restore_p99_seconds: _Optional[float] = ..., uptime_seconds: _Optional[float] = ..., models: _Optional[_Iterable[_Union[StatsResponse.StoredModel, _Mapping]]] = ..., recent_misses: _Optional[_Iterable[_Union[StatsResponse.Miss, _Mapping]]] = ...) -> None: ...
+    tokens_reused: int
+    seconds_saved: float
+    today: Savings
+    counted_since: float
+    tokens_served_live: int
+    history: _containers.RepeatedCompositeFieldContainer[StatsResponse.Minute]
+    def __init__(self, ram: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., ssd: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., shared: _Optional[_Union[StatsResponse.Shared, _Mapping]] = ..., gets: _Optional[int] = ..., puts: _Optional[int] = ..., tokens_asked: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., bytes_received: _Optional[int] = ..., bytes_written: _Optional[int] = ..., bytes_written_today: _Optional[int] = ..., bytes_saved_by_dedup: _Optional[int] = ..., bytes_saved_by_compression: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., restore_p50_seconds: _Optional[float] = ..., restore_p99_seconds: _Optional[float] = ..., uptime_seconds: _Optional[float] = ..., models: _Optional[_Iterable[_Union[StatsResponse.StoredModel, _Mapping]]] = ..., recent_misses: _Optional[_Iterable[_Union[StatsResponse.Miss, _Mapping]]] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., today: _Optional[_Union[Savings, _Mapping]] = ..., counted_since: _Optional[float] = ..., tokens_served_live: _Optional[int] = ..., history: _Optional[_Iterable[_Union[StatsResponse.Minute, _Mapping]]] = ...) -> None: ...

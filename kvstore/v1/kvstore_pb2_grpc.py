@@ -59,8 +59,18 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
                 _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/kvstore.v1.KVStore/Report',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.FromString,
+                _registered_method=True)
         self.Evict = channel.unary_unary(
                 '/kvstore.v1.KVStore/Evict',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
+                _registered_method=True)
+        self.PreviewEvict = channel.unary_unary(
+                '/kvstore.v1.KVStore/PreviewEvict',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
                 _registered_method=True)
@@ -73,6 +83,21 @@ class KVStoreStub(object):
                 '/kvstore.v1.KVStore/Stats',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.StatsRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.StatsResponse.FromString,
+                _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/kvstore.v1.KVStore/Status',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.StatusRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.StatusResponse.FromString,
+                _registered_method=True)
+        self.Logs = channel.unary_unary(
+                '/kvstore.v1.KVStore/Logs',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.LogsRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LogsResponse.FromString,
+                _registered_method=True)
+        self.Misses = channel.unary_unary(
+                '/kvstore.v1.KVStore/Misses',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.MissesRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.MissesResponse.FromString,
                 _registered_method=True)
         self.List = channel.unary_unary(
                 '/kvstore.v1.KVStore/List',
@@ -149,8 +174,22 @@ class KVStoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Report(self, request, context):
+        """Tells the daemon what only a worker knows: hits on its own live caches, and how fast it prefills.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Evict(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewEvict(self, request, context):
+        """Says what Evict would remove from this machine, and removes nothing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -164,6 +203,27 @@ class KVStoreServicer(object):
 
     def Stats(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Status(self, request, context):
+        """Describes the daemon's process and its workers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Logs(self, request, context):
+        """Gives the latest lines of the daemon's log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Misses(self, request, context):
+        """Gives the latest misses, with the tokens around the point at which each parted from what is stored.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -245,8 +305,18 @@ def add_KVStoreServicer_to_server(servicer, server):
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.SerializeToString,
             ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.SerializeToString,
+            ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.SerializeToString,
+            ),
+            'PreviewEvict': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewEvict,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.SerializeToString,
             ),
@@ -259,6 +329,21 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Stats,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.StatsRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.StatsResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.StatusRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.StatusResponse.SerializeToString,
+            ),
+            'Logs': grpc.unary_unary_rpc_method_handler(
+                    servicer.Logs,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LogsRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LogsResponse.SerializeToString,
+            ),
+            'Misses': grpc.unary_unary_rpc_method_handler(
+                    servicer.Misses,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.MissesRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.MissesResponse.SerializeToString,
             ),
             'List': grpc.unary_unary_rpc_method_handler(
                     servicer.List,
@@ -442,6 +527,33 @@ class KVStore(object):
             _registered_method=True)
 
     @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Report',
+            kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Evict(request,
             target,
             options=(),
@@ -456,6 +568,33 @@ class KVStore(object):
             request,
             target,
             '/kvstore.v1.KVStore/Evict',
+            kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewEvict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/PreviewEvict',
             kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
             options,
@@ -512,6 +651,87 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Stats',
             kvstore_dot_v1_dot_kvstore__pb2.StatsRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.StatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Status',
+            kvstore_dot_v1_dot_kvstore__pb2.StatusRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Logs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Logs',
+            kvstore_dot_v1_dot_kvstore__pb2.LogsRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.LogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Misses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Misses',
+            kvstore_dot_v1_dot_kvstore__pb2.MissesRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.MissesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -74,6 +74,11 @@ def state_directory() -> Path:
     return platformdirs.user_state_path("kvstore")
 
 
+def default_log_file() -> Path:
+    """For a daemon that `kvstore-cli` starts."""
+    return state_directory() / "kvstored.log"
+
+
 def default_address() -> str:
     return os.environ.get("KVSTORE_ADDRESS") or f"unix:{state_directory() / 'kvstored.sock'}"
 

@@ -35,8 +35,10 @@ class Options:
     tls_cert: Path | None
     tls_key: Path | None
     shared: str | None
+    credentials: Path | None
     metrics: TcpAddress | None
     log_level: str
+    log_file: Path | None
 
 
 def _path(text: str) -> Path:
@@ -77,9 +79,12 @@ _SPECS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "tls_cert": (_path, "PATH", "The certificate chain for TCP, in PEM. Required beyond loopback."),
     "tls_key": (_path, "PATH", "Its private key."),
     "shared": (str.strip, "URL", "s3://bucket/prefix: a third tier, configured by the AWS_* variables."),
+    "credentials": (_path, "PATH", "A private TOML file of AWS_* variables, for a daemon that has no shell."),
     "metrics": (_metrics, "[HOST:]PORT", "Serve Prometheus metrics, on loopback unless a host is given."),
     "log_level": (_log_level, "LEVEL", "debug, info, warning or error. Default: info."),
+    "log_file": (_path, "PATH", "Log there, and keep the last 1 to 2 MiB. Default: standard error."),
 }
+NAMES = (*_SPECS, "config")
 PATH_OPTIONS = ("config", *(name for name, spec in _SPECS.items() if spec[0] is _path))
 
 

@@ -171,6 +171,8 @@ def test_quantized_caches_through_the_ssd(client):
 def test_every_class_and_dtype_mixed_across_layers(client, store):
     tokens, cache = prompt(601), []
     for dtype in DTYPES.values():
+        if dtype == mx.float64 and mx.default_device() == mx.gpu:
+            continue  # Metal has none to compute with.
         cache += feed([lm.KVCache(), lm.ArraysCache(3)], tokens, width=3, heads=3, dtype=dtype)
     nested = lm.CacheList(lm.ArraysCache(2), lm.CacheList(lm.RotatingKVCache(40), lm.KVCache()))
     others = [lm.ConcatenateKVCache(), lm.ChunkedKVCache(100), lm.QuantizedKVCache(32, 8), nested]

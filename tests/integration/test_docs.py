@@ -16,12 +16,23 @@ from kvstore.wire.options import resolve
 from servers import Server, VlmServer
 
 ROOT = TESTS.parent
+RELEASED = json.loads((TESTS / "data/examples-0.1.0.json").read_text())
 
 
 def blocks(page, language):
     found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     assert found
     return found
+
+
+def versions(*sources):
+    """Today's examples, one for each (page, language); and the release's, unless today's run all their lines."""
+    today = ["\n".join(blocks(page, language)) for page, language in sources]
+    released = ["\n".join(RELEASED[page][language]) for page, language in sources]
+    remaining = iter("\n".join(today).splitlines())
+    is_covered = all(line in remaining for line in "\n".join(released).splitlines())
+    both = [pytest.param(today, id="today"), pytest.param(released, id="released")]
+    return pytest.mark.parametrize("texts", both[:1] if is_covered else both)
 
 
 def run(command, daemon, folder):
@@ -31,22 +42,21 @@ def run(command, daemon, folder):
     return done.stdout
 
 
-def test_the_python_examples(daemon, tmp_path):
-    run(
-        [sys.executable, "-c", "\n".join(blocks("README.md", "python") + blocks("docs/api.md", "python"))],
-        daemon,
-        tmp_path,
-    )
+@versions(("README.md", "python"), ("docs/api.md", "python"))
+def test_the_python_examples(daemon, tmp_path, texts):
+    run([sys.executable, "-c", "\n".join(texts)], daemon, tmp_path)
     assert daemon.stats()["puts"] > 5
 
 
-def test_the_command_line_examples(daemon, tmp_path):
-    output = run(["sh", "-ec", *blocks("docs/cli.md", "sh")], daemon, tmp_path)
+@versions(("docs/cli.md", "sh"))
+def test_the_command_line_examples(daemon, tmp_path, texts):
+    output = run(["sh", "-ec", *texts], daemon, tmp_path)
     assert all(word in output for word in ("Stored", "Pinned", "Hit rate", "sound", "Evicted"))
 
 
-def test_the_serving_example(daemon, tmp_path):
-    (command,), (code,) = blocks("docs/serve.md", "sh"), blocks("docs/serve.md", "python")
+@versions(("docs/serve.md", "sh"), ("docs/serve.md", "python"))
+def test_the_serving_example(daemon, tmp_path, texts):
+    command, code = texts
     with Server(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
         server.await_listening()
         run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path)
@@ -70,12 +80,14 @@ def test_the_agents_configurations_parse():
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
-def test_the_grpcurl_example(daemon, tmp_path):
-    assert "budget_bytes" in run(["sh", "-ec", *blocks("docs/protocol.md", "sh")], daemon, tmp_path)
+@versions(("docs/protocol.md", "sh"))
+def test_the_grpcurl_example(daemon, tmp_path, texts):
+    assert "budget_bytes" in run(["sh", "-ec", *texts], daemon, tmp_path)
 
 
-def test_the_config_example(tmp_path):
-    (tmp_path / "kvstored.toml").write_text(*blocks("docs/daemon.md", "toml"))
+@versions(("docs/daemon.md", "toml"))
+def test_the_config_example(tmp_path, texts):
+    (tmp_path / "kvstored.toml").write_text(*texts)
     assert resolve({"config": str(tmp_path / "kvstored.toml")}, {}).budget == 28 << 30
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import threading
 
 import mlx_lm
@@ -270,6 +271,7 @@ print(before, store.get(prompt(300)).length)
 """
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="Metal does not survive a fork")
 def test_a_client_works_on_both_sides_of_a_fork(daemon):
     daemon.store().put(prompt(300), plain(prompt(300)))
     with python(FORKS, daemon.address) as worker:

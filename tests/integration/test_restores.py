@@ -12,13 +12,13 @@ import pytest
 from mlx_lm.models import cache as lm
 
 import tiny
-from caches import assert_hit, assert_same, feed, heavy, noise, plain, prompt, to_ssd, with_state
+from caches import assert_hit, assert_same, feed, heavy, hybrid, noise, plain, prompt, to_ssd, windowed, with_state
 from harness import MIB, python, until
 from kvstore.ssd.volume import Volume
 from kvstore_client import Unavailable
 from kvstore_client.tensors import transfer
 from kvstore_client.tensors.arrays import DTYPES, writable_bytes
-from kvstore_client.tensors.unfilled import is_left_unfilled, unfilled
+from kvstore_client.tensors.unfilled import can_fill_in_place, is_left_unfilled, unfilled
 
 POISON = 0xA5
 
@@ -287,3 +287,30 @@ def test_while_a_read_of_its_own_is_stuck_a_client_lets_the_daemon_read(lending,
         assert stuck.call_count == 3  # The first get's three blocks.
     finally:
         go_on.set()
+
+
+def _writes_go_astray(array):
+    return np.zeros(array.nbytes, np.uint8)
+
+
+def _writes_are_refused(array):
+    raise BufferError("not on this device")
+
+
+@pytest.mark.parametrize("fault", [_writes_go_astray, _writes_are_refused])
+def test_a_device_whose_arrays_cannot_be_filled_in_place_gets_exact_hits(client, monkeypatch, caplog, fault):
+    def on_that_device(array):
+        return array if isinstance(array, np.ndarray) else fault(array)
+
+    for module in ("unfilled", "assembly"):
+        monkeypatch.setattr(f"kvstore_client.tensors.{module}.writable_bytes", on_that_device)
+    can_fill_in_place.cache_clear()
+    try:
+        tokens = prompt(600)
+        for make in (plain, windowed, hybrid, lambda tokens: [layer.to_quantized(32, 4) for layer in plain(tokens)]):
+            store = client.for_id(make.__name__)
+            store.put(tokens, make(tokens))
+            assert_hit(store, tokens, make(tokens))
+        assert caplog.text.count("cannot be filled in place") == 1
+    finally:
+        can_fill_in_place.cache_clear()

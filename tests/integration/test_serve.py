@@ -3,24 +3,26 @@
 import base64
 import io
 import os
-import re
-import shutil
 import signal
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import anthropic
 import openai
 import PIL.Image
+import psutil
 import pytest
 from mlx_lm import server as lm_server
 from mlx_lm.models import cache as lm
 
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
-from harness import python, short_folder, until
-from kvstore_client import Client, InvalidInput, StorePromptCache
+from harness import python, until
+from kvstore_client import InvalidInput, StorePromptCache
 from kvstore_client.serving import mlx_lm_engine
-from servers import assert_same_answer, assistant, ring_of_two, user
+from servers import anthropic_api, assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
 FOUR_BITS = ("--kv-bits", 4, "--kv-group-size", 32, "--quantized-kv-start", 64, "--prefill-step-size", 64)
@@ -102,14 +104,17 @@ def test_quantized_requests_are_decoded_together(daemon, launch, saved):
 
 def test_a_running_chat_needs_no_restore_and_outlives_the_daemon(daemon, launch, saved):
     ours, stock = launch(saved("qwen3_next"), address=daemon.address), launch(saved("qwen3_next"), stock=True)
-    messages, previous = [SYSTEM, user("Begin.")], 0
+    messages, previous, asked, reused = [SYSTEM, user("Begin.")], 0, 0, 0
     for turn in range(5):
         if turn == 3:
-            assert daemon.stats()["gets"] == 1
+            until(lambda: daemon.stats()["tokens_asked"] == asked)  # noqa: B023
+            stats = daemon.stats()
+            assert (stats["gets"], stats["tokens_reused"], stats["tokens_served_live"]) == (1, reused, reused)
             daemon.kill()
         text, length, cached = ours.chat(messages)
         assert (text, cached) == (stock.chat(messages)[0], previous)
         messages, previous = [*messages, assistant(text), user("More.")], length + 8
+        asked, reused = asked + length, reused + cached
     assert ours.log.count("cannot reach kvstored") == 1
 
 
@@ -157,21 +162,46 @@ def test_images_hit_only_where_they_are_the_same(daemon, launch, tmp_path):
     assert shared == len(f"[system]{SYSTEM['content']}[user]<|image_start|>")
 
 
-def test_it_starts_a_daemon_if_there_is_none(launch, saved):
-    home = short_folder()
-    address = f"unix:{home}/s"
-    env = {"HOME": str(home), "XDG_STATE_HOME": "", "XDG_CACHE_HOME": "", "KVSTORE_ADDRESS": address}
-    ours = launch(saved("llama"), env=env)
-    try:
-        ours.chat([user("Hello")])
-        ours.stop()
-        with Client(address) as client:
-            assert client.stats()["models"][0]["name"] == str(saved("llama"))
-    finally:
-        pid, log = re.search(r"Started kvstored \(pid (\d+), log (.*?)\)", ours.log).groups()
-        os.kill(int(pid), signal.SIGTERM)
-        until(lambda: "stopped" in Path(log).read_text())  # Its socket goes before its last writes.
-        shutil.rmtree(home)
+def test_it_starts_a_daemon_and_another_after_a_crash_but_not_after_a_stop(home, launch, saved):
+    ours = launch(saved("llama"), "--budget", "64M", "--disk-budget", "1G", env=home.env)
+    ours.chat([user("Hello")])
+    first = until(home.status)
+    assert (first["ram"]["budget_bytes"], first["workers"][0]["pid"]) == (64 << 20, ours.process.pid)
+    assert home.cli("flush").returncode == 0
+    os.kill(first["pid"], signal.SIGKILL)
+    second = until(home.status)
+    assert (second["pid"] != first["pid"], second["ram"]["budget_bytes"]) == (True, 64 << 20)
+    assert str(saved("llama")) in home.cli("ls").stdout.replace("\n", "")
+    os.kill(second["pid"], signal.SIGTERM)
+    until(lambda: not psutil.pid_exists(second["pid"]))
+    time.sleep(5)  # Longer than the server pauses after a crash.
+    assert ours.log.count("starting another") == 1
+    assert ours.chat([user("Hello")])[2] > 0
+    assert home.status() is None
+
+
+def test_what_a_person_would_try(daemon, launch, saved):
+    ours = launch(saved("llama"), "--alias", "mine", "--address", daemon.address, "--budget", "2G")
+    replies = {ours.chat([user("Hello")], model=name)[0] for name in ("default_model", "gpt-4o", "mine")}
+    assert (len(replies), "--budget had no effect" in ours.log) == (1, True)
+    assert [model.id for model in ours.api.models.list()][:3] == ["default_model", "mine", str(saved("llama"))]
+    with pytest.raises(anthropic.BadRequestError, match="--engine mlx-vlm"):
+        anthropic_api(ours).beta.messages.create(model="any", max_tokens=1, messages=[user("x" * 2_000_000)])
+    with pytest.raises(openai.BadRequestError, match="--engine mlx-vlm"):
+        ours.api.responses.create(model="any", input="Hello")
+
+
+def test_the_help_is_true_of_our_server(daemon):
+    text = " ".join(daemon.cli("serve", "--help").stdout.split())
+    assert all(flag in text for flag in ("--engine", "--budget", "--alias", "--adapter-path", "--kv-bits"))
+    assert "Disables batching" not in text
+
+
+def test_without_the_extra_one_line_says_what_to_install():
+    hide = "import importlib.metadata as m; found = m.version; m.version = lambda n: found(n.replace('-vlm', '-no'))"
+    code = f"{hide}; from kvstore_client.cli.main import main; main(['serve', '--engine', 'mlx-vlm'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines()), "pip install '.[vlm]'" in done.stderr) == (1, 1, True)
 
 
 def test_a_version_that_does_not_fit_is_named(monkeypatch):

@@ -2,16 +2,14 @@
 
 import itertools
 import random
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import openai
 import psutil
 import pytest
 
 import tiny_vlm
+from harness import until
 from mix import Ask, Chat, assert_cold, assert_reuse, words
 from servers import VlmServer, anthropic_api, assert_same_answer, assistant, system, user
 
@@ -227,16 +225,11 @@ def test_it_listens_on_loopback_alone(ours):
     assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
 
 
-def test_the_default_engine_points_here(daemon, launch, saved):
-    server = launch(saved("llama"), address=daemon.address)
-    with pytest.raises(anthropic.BadRequestError, match="--engine mlx-vlm"):
-        anthropic_api(server).beta.messages.create(model="any", max_tokens=1, messages=[user("x" * 2_000_000)])
-    with pytest.raises(openai.BadRequestError, match="--engine mlx-vlm"):
-        server.api.responses.create(model="any", input="Hello")
-
-
-def test_without_the_extra_one_line_says_what_to_install():
-    hide = "import importlib.metadata as m; found = m.version; m.version = lambda n: found(n.replace('-vlm', '-no'))"
-    code = f"{hide}; from kvstore_client.cli.main import main; main(['serve', '--engine', 'mlx-vlm'])"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, len(done.stderr.splitlines()), "pip install '.[vlm]'" in done.stderr) == (1, 1, True)
+def test_the_model_answers_to_hosted_names_and_its_reuse_is_counted(ours, models, common_daemon):
+    messages = [user("What do they call you? " * 4)]
+    asked = common_daemon.stats()["tokens_asked"]
+    by_name = ours.answer(messages, model=ours.process.args[ours.process.args.index("--model") + 1])
+    hosted = ours.answer(messages, model="claude-sonnet-4-5")
+    assert (hosted.tokens, hosted.cached_tokens) == (by_name.tokens, hosted.prompt_tokens - 1)
+    assert "default_model" in [model.id for model in ours.api.models.list()]
+    until(lambda: common_daemon.stats()["tokens_asked"] == asked + 2 * hosted.prompt_tokens)

@@ -25,8 +25,12 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             self.fail(str(error), param, ctx)
 
 
+START_ADVICE = "Start one with `kvstored`, or in the background with `kvstore-cli start`."
 SIZE, DURATION = _Parsed("size", parse_size), _Parsed("duration", parse_duration)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+tokenizer_option = click.option(
+    "--tokenizer", metavar="MODEL", help="The folder or downloaded model whose tokenizer to use, if it is not found."
+)
 prompt_id_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
 
 
@@ -48,10 +52,7 @@ def connect() -> "Client":
     """A client whose daemon has just answered."""
     client = new_client()
     if problem := client.connection.problem():
-        raise KVStoreError(
-            f"no daemon answers at {client.connection.address} ({problem}). "
-            "Start one with `kvstored`, or at every login with `kvstore-cli service install`."
-        )
+        raise KVStoreError(f"no daemon answers at {client.connection.address} ({problem}). {START_ADVICE}")
     return client
 
 

@@ -1,14 +1,11 @@
 """demo: one prompt, answered before and after a restart of everything."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -17,7 +14,6 @@ from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
 from kvstore_client.cli.common import json_option, progress_bar
 from kvstore_client.cli.models import load_model
-from kvstore_client.cli.serve import await_daemon
 
 _LOGBOOK = """\
 You keep the lighthouse on Skerry Point, and you answer questions from its logbook.
@@ -66,26 +62,14 @@ def _answer(address: str, model_name: str) -> None:
     tell(reply=reply, seconds=seconds, tokens=response.prompt_tokens, reused=response.cached_tokens, tier=response.tier)
 
 
-@contextmanager
-def _child(*arguments: str, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """A Python process that none of the user's own kvstore settings reach."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
-    with subprocess.Popen([sys.executable, "-P", "-m", *arguments], env=environment, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
 def _run(folder: str, model: str, label: str) -> dict[str, Any]:
     from kvstore_client.client import Client
+    from kvstore_client.launching import answers_soon, private_child, private_daemon
 
-    address = f"unix:{folder}/socket"
-    flags = ["--dir", f"{folder}/store", "--listen", address, "--config", os.devnull, "--log-level", "warning"]
-    with _child("kvstored", *flags) as daemon, Client(address) as client:
-        if not await_daemon(client, daemon):
+    with private_daemon(f"{folder}/store") as (address, daemon), Client(address) as client:
+        if not answers_soon(client, daemon):
             raise KVStoreError("the demo's daemon did not start")
-        with _child(__name__, address, model, stdout=subprocess.PIPE) as worker:
+        with private_child(sys.executable, "-P", "-m", __name__, address, model, stdout=subprocess.PIPE) as worker:
             news = (json.loads(line) for line in worker.stdout or () if line.startswith(b'{"'))
             item: dict[str, Any] = next(news, {})  # The download has its own progress bars, so ours waits for this.
             if "progress" in item:
@@ -104,8 +88,7 @@ def _run(folder: str, model: str, label: str) -> dict[str, Any]:
 def demo(model: str, as_json: bool) -> None:
     """Answer a prompt before and after a restart."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Not $TMPDIR: on macOS that is too long for a socket's path.
-    with tempfile.TemporaryDirectory(prefix="kvstore-demo-", dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix="kvstore-demo-") as folder:
         click.echo(printable(f"Loading {model} in a worker, beside a private daemon."), err=True)
         cold = _run(folder, model, "Prefill, first run ")
         click.echo("Both have stopped. Starting a new daemon and a new worker.", err=True)

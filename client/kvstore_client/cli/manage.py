@@ -32,46 +32,60 @@ def _facts(message: Any) -> dict[str, Any]:
 @click.argument("model", required=False)
 @prompt_id_option
 @click.option("--older-than", type=DURATION, help="Only what has not been used for this long, such as 7d.")
+@click.option("--salt", help="Only what was stored under this cache_salt.")
 @click.option("--ram-only", is_flag=True, help="Free the RAM, and keep the copies on SSD.")
 @click.option("--all", "everything", is_flag=True, help="Every model.")
 @click.option("--shared", is_flag=True, help="Delete from the shared tier too, for everyone who uses it.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before evicting everything.")
 @json_option
 def evict(
     model: str | None,
     prompt: str | None,
     older_than: int | None,
+    salt: str | None,
     ram_only: bool,
     everything: bool,
     shared: bool,
+    dry_run: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Remove a MODEL, a prompt, what is old, or everything."""
+    """Remove a MODEL, a prompt, a tenant, what is old, or everything."""
     if (model is not None and everything) or (prompt is not None and model is None) or "" in (model, prompt):
         raise click.UsageError("give a MODEL, with or without --prompt; or --all")
-    if model is None and not (everything or older_than or ram_only):
-        raise click.UsageError("say what to evict: a MODEL, --older-than, --ram-only or --all")
+    if salt is not None and (prompt or not salt):
+        raise click.UsageError("--salt takes text that is not empty, and goes without --prompt")
+    if model is None and not (everything or salt or older_than or ram_only):
+        raise click.UsageError("say what to evict: a MODEL, --salt, --older-than, --ram-only or --all")
     if older_than == 0:
         raise click.UsageError("--older-than must be a second or more")
     pb, client = messages(), connect()
-    if everything and not (yes or older_than or ram_only):
+    if everything and not (yes or dry_run or salt or older_than or ram_only):
         where = ", here and in the shared tier" if shared else ""
         click.confirm(f"Evict every stored prompt{where}?", abort=True, err=True)
-    request = pb.EvictRequest(
-        target=pb.Target(name=model, prompt=prompt) if model else None,
-        everything=model is None,
-        idle_seconds=older_than,
-        ram_only=ram_only,
-        shared=shared,
-    )
-    done = client.link.evict(request)
-    sentence = f"Evicted {done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}."
+    request = pb.EvictRequest(idle_seconds=older_than, ram_only=ram_only, shared=shared)
+    if salt:
+        request.tenant.CopyFrom(pb.EvictRequest.Tenant(salt=salt, name=model))
+    elif model:
+        request.target.CopyFrom(pb.Target(name=model, prompt=prompt))
+    else:
+        request.everything = True
+    done = client.link.preview_evict(request) if dry_run else client.link.evict(request)
+    amount = f"{done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}"
+    sentence = f"Would evict {amount}." if dry_run else f"Evicted {amount}."
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
-    elif done.has_shared_tier:
+    elif shared and dry_run:
+        sentence += " It would go from the shared tier too, which is not counted here."
+    elif done.has_shared_tier and not shared:
         sentence += " This machine only: the shared tier was left alone (see --shared)."
     report(as_json, _facts(done), sentence)
+    if done.unmatched:
+        raise KVStoreError(
+            f"the salts of {', '.join(done.unmatched)} cannot be told apart until a worker opens that model again; "
+            "do that and repeat this, or evict the whole model"
+        )
 
 
 def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:

@@ -1,23 +1,15 @@
 """stats, ls and misses."""
 
 import json
+import signal
+import threading
 import time
 from contextlib import suppress
 from typing import Any
 
 import click
 
-from kvstore_client.cli.common import connect, json_option
-
-_ADVICE = {
-    "nothing_stored": "Normal for a first prompt. Otherwise the weights, adapter, salt or mlx-lm version changed.",
-    "other_settings": "Use the same kv_bits, group size, max_kv_size and draft model on every worker.",
-    "diverged": "Normal for a new conversation. Otherwise look at that token for a date, an id or reordered tools.",
-    "no_checkpoint": "Generate through stream_generate or serve: they leave a checkpoint here for next time.",
-    "damaged": "The next put repairs it. If it recurs, run `kvstore-cli check` and look at the disk.",
-    "evicted": "Raise --disk-budget or the model's quota, pin the prompt, or give other models a quota.",
-    "busy": "Raise --budget, or run fewer transfers at once.",
-}
+from kvstore_client.cli.common import connect, json_option, new_client, tokenizer_option
 
 
 def _show(as_json: bool, facts: Any, view: str) -> None:
@@ -33,7 +25,7 @@ def _show(as_json: bool, facts: Any, view: str) -> None:
 @click.option("--watch", is_flag=True, help="Keep it up to date, each second. With --json, one line each time.")
 @json_option
 def stats(watch: bool, as_json: bool) -> None:
-    """Show how full the tiers are, and how often they hit."""
+    """Show the time saved, the hit rate, and how full the tiers are."""
     client = connect()
     if not watch:
         _show(as_json, client.stats(), "stats")
@@ -49,24 +41,48 @@ def stats(watch: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("model", required=False)
+@tokenizer_option
 @json_option
-def ls(model: str | None, as_json: bool) -> None:
-    """List the stored models, or the prompts of one MODEL."""
-    from kvstore_client.client import as_dict
+def ls(model: str | None, tokenizer: str | None, as_json: bool) -> None:
+    """List the stored models, or the prompts of one MODEL.
+
+    Here and elsewhere, MODEL is any name that it was opened by, the last part of one, or the start of its id.
+    """
+    from kvstore_client.insight.prompts import previews
 
     if model is None:
         _show(as_json, connect().stats()["models"], "models")
     else:
-        _show(as_json, as_dict(connect().link.list(model)), "prompts")
+        _show(as_json, previews(connect(), model, tokenizer), "prompts")
 
 
 @click.command()
-@click.option("-n", "--count", type=click.IntRange(1), default=20, help="How many. The daemon keeps 100.")
+@click.option("-n", "--count", type=click.IntRange(1), default=10, help="How many. The daemon keeps 100.")
+@tokenizer_option
 @json_option
-def misses(count: int, as_json: bool) -> None:
-    """Show the latest misses, and what would help."""
-    latest = connect().stats()["recent_misses"][-count:]
-    _show(as_json, [miss | {"advice": _ADVICE.get(miss["kind"], "")} for miss in latest], "misses")
+def misses(count: int, tokenizer: str | None, as_json: bool) -> None:
+    """Show the misses that cost most, and the text behind them."""
+    from kvstore_client.insight.misses import explained_misses
+
+    _show(as_json, explained_misses(connect(), count, tokenizer), "misses")
 
 
-COMMANDS = (stats, ls, misses)
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On loopback. Default: any that is free.")
+@click.option("--no-browser", "--no-open", is_flag=True, help="Only print the link.")
+def dashboard(port: int, no_browser: bool) -> None:
+    """Open a live page of the store in the browser."""
+    import webbrowser
+
+    from kvstore_client.dashboard.server import Dashboard
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with Dashboard(new_client(), port) as server, suppress(KeyboardInterrupt):
+        click.echo(f"{server.link}\nThe link shows your prompts, so keep it private. Ctrl-C ends the dashboard.")
+        if not no_browser:
+            # On its own thread, since a text browser would not return until it is closed.
+            threading.Thread(target=webbrowser.open, args=[server.one_time_link()], daemon=True).start()
+        server.serve_forever()
+
+
+COMMANDS = (stats, ls, misses, dashboard)

@@ -1,66 +1,66 @@
 """serve: an engine's own server, and a daemon for it if there is none."""
 
 import os
-import subprocess
-import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from kvstore.wire.addresses import UnixAddress, state_directory
+from kvstore.wire import options
+from kvstore.wire.addresses import UnixAddress
+from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
 from kvstore_client.cli.common import new_client
 
 if TYPE_CHECKING:
     from kvstore_client.client import Client
 
-_START_SECONDS = 60
 
+def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> str | None:
+    """What there is to tell the user."""
+    from kvstore_client import launching
 
-def await_daemon(client: "Client", process: "subprocess.Popen[bytes]") -> bool:
-    for _ in range(_START_SECONDS):
-        if client.wait_ready(1):
-            return True
-        if process.poll() is not None:
-            return client.wait_ready(2)  # Another server may have won the race to start one.
-    return False
-
-
-def _start_daemon(client: "Client") -> str:
-    state_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-    log_path = state_directory() / "kvstored.log"
-    with open(os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvstored", "--listen", str(client.connection.address)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    if not await_daemon(client, process):
-        return f"kvstored did not start, so nothing will be stored; see {log_path}"
-    if process.poll() is not None:
+    address, problem = client.connection.address, client.connection.problem()
+    if isinstance(address, UnixAddress):
+        launching.restart_after_crashes(address)
+    if not problem:
+        unused = ", ".join(map(options.flag, flags))
+        return f"kvstored is running already, so {unused} had no effect; see `kvstore-cli resize`." if flags else None
+    if not (may_start and isinstance(address, UnixAddress)):
+        return f"No daemon answers at {address} ({problem}). Serving without it until `kvstored` runs there."
+    try:
+        pid = launching.start(client, flags | {"listen": (str(address),)})
+    except (KVStoreError, OSError) as error:
+        return f"Serving without a daemon, so nothing will be stored: {error}"
+    if pid is None:
         return "Another server has just started kvstored."
-    return (
-        f"Started kvstored (pid {process.pid}, log {log_path}). It outlives this server; `kill {process.pid}` stops it."
-    )
+    return f"Started kvstored (pid {pid}). It outlives this server; `kvstore-cli stop` stops it."
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
-@click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm", help="Default: mlx-lm.")
+@click.option("--alias", "aliases", metavar="NAME", multiple=True, help="Another name for --model; may be repeated.")
+@click.option("--budget", metavar="SIZE", help="RAM for the daemon, if this starts one.")
+@click.option("--disk-budget", metavar="SIZE", help="Its SSD space.")
+@click.option("--dir", metavar="PATH", help="Its store's directory.")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="--model MODEL [ENGINE'S OPTIONS]")
 @click.pass_context
-def serve(context: click.Context, engine: str, arguments: tuple[str, ...]) -> None:
-    """Run mlx-lm's server, or with --engine mlx-vlm that one's, on the store."""
+def serve(
+    context: click.Context, /, engine: str, aliases: tuple[str, ...], arguments: tuple[str, ...], **daemon_flags: Any
+) -> None:
+    """Serve a model over HTTP, with its prompts in the store.
+
+    It starts a daemon if none runs. Requests reach --model by its own name, as default_model, by an --alias, or by
+    a hosted model's name such as gpt-4o.
+    """
+    if {"-h", "--help"} & set(arguments):
+        click.echo(f"{context.get_help()}\n")  # The engine goes on with its own.
     client, given = new_client(), context.find_root().params
+    flags = {name: value for name, value in daemon_flags.items() if value is not None}
+    if flags:
+        options.resolve(flags)  # A mistyped size is refused before the model is loaded.
 
     def find_daemon() -> None:
-        address = client.connection.address
-        if problem := client.connection.problem():
-            if given["address"] is None and isinstance(address, UnixAddress):
-                message = _start_daemon(client)
-            else:
-                message = f"No daemon answers at {address} ({problem}). Serving without it until `kvstored` runs there."
+        if message := _find_daemon(client, flags, may_start=given["address"] is None or bool(flags)):
             click.echo(printable(message), err=True)
 
     if engine == "mlx-vlm":
@@ -68,9 +68,9 @@ def serve(context: click.Context, engine: str, arguments: tuple[str, ...]) -> No
 
         # With --reload the server is another process, so its client finds these where any client looks.
         os.environ |= {f"KVSTORE_{name.upper()}": value for name, value in given.items() if value}
-        server.serve(list(arguments), find_daemon)
+        server.serve(list(arguments), list(aliases), find_daemon)
     else:
         from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
 
         mlx_lm_engine.check_version()
-        mlx_lm_server.serve(client, list(arguments), find_daemon)
+        mlx_lm_server.serve(client, list(arguments), list(aliases), find_daemon)

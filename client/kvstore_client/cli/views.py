@@ -1,6 +1,7 @@
 """The tables that the reporting commands print."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -11,8 +12,10 @@ from rich.text import Text
 from kvstore.wire.errors import Unavailable
 from kvstore.wire.text import format_size, printable
 from kvstore_client.client import Client
+from kvstore_client.insight.status import problems_in
 
-_GAUGE_CELLS = 24
+_GAUGE_CELLS = 16
+_NO_TOKENIZER = "These are token ids. For the text, give --tokenizer with the model's folder or name."
 
 
 def console() -> Console:
@@ -25,6 +28,30 @@ def _span(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds // size:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes = int(seconds // 60)
+    return f"{minutes} min {seconds % 60 // 1:.0f} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
+
+
+def _rate(savings: dict[str, Any]) -> str:
+    return f"{savings['tokens_reused'] / savings['tokens_asked']:.1%}" if savings["tokens_asked"] else "-"
+
+
+def _reuse(savings: dict[str, Any]) -> str:
+    return f"{_rate(savings)}, {savings['tokens_reused']:,} of {savings['tokens_asked']:,} tokens"
+
+
+def _grid(rows: Sequence[tuple[str, RenderableType]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
 
 
 def _ago(moment: float) -> str:
@@ -48,67 +75,121 @@ def _fill(tier: dict[str, Any]) -> Text:
     return gauge + Text(f"{amount}, {tier['evictions']:,} evictions")
 
 
-def stats(facts: dict[str, Any]) -> RenderableType:
-    tiers = {name: facts[name] for name in ("ram", "ssd", "shared") if facts[name]}
-    served, asked = sum(tier["tokens_served"] for tier in tiers.values()), facts["tokens_asked"]
-    size = {name: format_size(value) for name, value in facts.items() if "bytes" in name}
-    rows: list[tuple[str, str | Text]] = [("RAM", _fill(facts["ram"])), ("SSD", _fill(facts["ssd"]))]
+def _tiers(facts: dict[str, Any]) -> list[tuple[str, RenderableType]]:
+    rows: list[tuple[str, RenderableType]] = [("RAM", _fill(facts["ram"])), ("SSD", _fill(facts["ssd"]))]
     if shared := facts["shared"]:
         moved = f"{format_size(shared['bytes_uploaded'])} up, {format_size(shared['bytes_downloaded'])} down"
         queue = f"{shared['pending_uploads']} waiting, {shared['errors']} errors"
         rows.append(("Shared", f"{printable(shared['url'])}: {moved}, {queue}"))
-    by_reason = sorted(facts["misses"].items(), key=lambda item: -item[1])
-    rows += [
-        ("Hit rate", f"{served / max(asked, 1):.1%}: {served:,} of {asked:,} tokens asked, in {facts['gets']:,} gets"),
-        ("Served from", ", ".join(f"{name} {tier['tokens_served']:,}" for name, tier in tiers.items())),
-        (
-            "Restore",
-            f"p50 {facts['restore_p50_seconds'] * 1e3:.1f} ms, p99 {facts['restore_p99_seconds'] * 1e3:.1f} ms",
-        ),
-        ("Misses", ", ".join(f"{kind.replace('_', ' ')} {count:,}" for kind, count in by_reason) or "none"),
-        ("Written", f"{size['bytes_written']}; {size['bytes_written_today']} today; {size['unwritten_bytes']} queued"),
-        ("Saved", f"{size['bytes_saved_by_dedup']} by dedup, {size['bytes_saved_by_compression']} by compression"),
-        ("Up", _span(facts["uptime_seconds"])),
-    ]
+    return rows
+
+
+def _problems(problems: list[str]) -> list[tuple[str, RenderableType]]:
+    return [("Problem", Text(printable(problem), "red")) for problem in problems]
+
+
+def stats(facts: dict[str, Any]) -> RenderableType:
+    size = {name: format_size(value) for name, value in facts.items() if "bytes" in name}
+    since, today = time.strftime("%Y-%m-%d", time.localtime(facts["counted_since"])), facts["today"]
+    saved = f"{_duration(facts['seconds_saved'])} since {since}; {_duration(today['seconds_saved'])} today"
+    rows = [("Time saved", saved), ("Hit rate", f"{_reuse(facts)}; {_rate(today)} today"), *_tiers(facts)]
     if facts["pinned_bytes"]:
         rows.append(("Pinned", size["pinned_bytes"]))
-    if facts["damaged"]:
-        rows.append(("Damage", Text(f"found {facts['damaged']:,} times; see the daemon's log", "red")))
-    rows += [("Problem", Text(f"{n}: {printable(t['problem'])}", "red")) for n, t in tiers.items() if t["problem"]]
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    for row in rows:
-        grid.add_row(*row)
-    return Group(grid, "", models(facts["models"]))
+    served = {"workers": facts["tokens_served_live"]}
+    served |= {name: facts[name]["tokens_served"] for name in ("ram", "ssd", "shared") if facts[name]}
+    by_reason = sorted(facts["misses"].items(), key=lambda item: -item[1])
+    median, slowest = facts["restore_p50_seconds"] * 1e3, facts["restore_p99_seconds"] * 1e3
+    rows += [
+        *_problems(problems_in(facts)),
+        ("", ""),
+        ("Daemon up", f"{_span(facts['uptime_seconds'])}, in which:"),
+        ("Reused from", ", ".join(f"{name} {count:,}" for name, count in served.items())),
+        ("Restores", f"median {median:.1f} ms, 99th percentile {slowest:.1f} ms"),
+        ("Misses", ", ".join(f"{kind.replace('_', ' ')} {count:,}" for kind, count in by_reason) or "none"),
+        ("Written", f"{size['bytes_written']}; {size['bytes_written_today']} today; {size['unwritten_bytes']} queued"),
+        (
+            "Not written",
+            f"{size['bytes_saved_by_dedup']} stored already, {size['bytes_saved_by_compression']} compressed away",
+        ),
+    ]
+    if not facts["models"]:
+        return Group(_grid(rows), "", models([]))
+    table = _table("Model", "Size", "Hit rate", "Saved", "Today", numbers=range(1, 5))
+    for row in facts["models"]:
+        times = _duration(row["seconds_saved"]), f"{_rate(row['today'])}, {_duration(row['today']['seconds_saved'])}"
+        table.add_row(printable(row["name"]), format_size(row["bytes"]), _rate(row), *times)
+    return Group(_grid(rows), "", table)
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:
-    table = _table("Model", "Id", "Size", "Tokens", "Hits", "Last used", numbers=range(1, 6))
+    """Two lines each, since a name is often as wide as the terminal."""
+    lines = []
     for row in rows:
-        numbers = format_size(row["bytes"]), f"{row['tokens']:,}", f"{row['hits']:,}"
-        table.add_row(printable(row["name"]), row["id"], *numbers, _ago(row["last_used"]))
-    return table if rows else "Nothing is stored yet."
+        sizes = format_size(row["bytes"]), f"{row['tokens']:,} tokens", f"used {_ago(row['last_used'])}"
+        details = "  ".join(filter(None, (row["id"], printable(row["engine"]), *sizes)))
+        lines += [Text(printable(row["name"]), "bold", overflow="fold"), Text(f"  {details}")]
+    return Group(*lines) if rows else "Nothing is stored yet."
 
 
 def prompts(facts: dict[str, Any]) -> RenderableType:
-    table = _table("Prompt", "Tokens", "Blocks", "Last used", "Notes", numbers=range(1, 4))
+    lines, room = [], max(console().width - 3, 20)
     for row in facts["prompts"]:
-        notes = " ".join(filter(None, ["pinned" * row["pinned"], printable(row["settings"])]))
-        table.add_row(row["id"], f"{row['tokens']:,}", format_size(row["bytes"]), _ago(row["last_used"]), notes)
-    hidden = facts["total"] - len(facts["prompts"])
-    return Group(table, f"and {hidden:,} older") if hidden else table
+        sizes = f"{row['tokens']:,} tokens", format_size(row["bytes"]), f"used {_ago(row['last_used'])}"
+        details = "  ".join(filter(None, (*sizes, "pinned" if row["pinned"] else "", printable(row["settings"]))))
+        ending = printable(" ".join(row["preview"].split()))[-room:]
+        lines += [Text.assemble((row["id"], "bold"), f"  {details}"), Text(f"  …{ending}", "dim")]
+    if hidden := facts["total"] - len(facts["prompts"]):
+        lines.append(Text(f"and {hidden:,} older"))
+    if facts["prompts"] and not facts["is_text"]:
+        lines.append(Text(_NO_TOKENIZER))
+    return Group(*lines)
+
+
+def _sides(fork: dict[str, Any]) -> list[tuple[str, RenderableType]]:
+    """One line each, with the point where they part marked in the same column."""
+    room = max(console().width - 16, 30)
+    before = printable(fork["before"])[-(room * 2 // 5) :]
+    return [
+        (
+            f"  {label}",
+            Text.assemble(f"…{before}", ("│", "bold"), (printable(fork[side])[: room - len(before)], colour)),
+        )
+        for label, side, colour in (("Stored", "stored", "green"), ("Asked", "asked", "red"))
+    ]
 
 
 def misses(rows: list[dict[str, Any]]) -> RenderableType:
-    lines: list[Text] = []
+    lines: list[RenderableType] = []
     for row in rows:
-        counts = f"{row['restored']:,} of {row['asked']:,} tokens"
-        lines += [
-            Text(f"{_ago(row['time'])}  {printable(row['model'])}  {counts}", "bold"),
-            Text(f"  {printable(row['text'])}"),
-            Text(f"  {row['advice']}", "dim"),
+        times = f"{row['count']:,} requests, the last" if row["count"] > 1 else "1 request,"
+        title = f"{row['tokens_lost']:,} tokens lost in {times} {_ago(row['time'])}"
+        details: list[tuple[str, RenderableType]] = [
+            ("  Model", printable(row["model"])),
+            ("  Reused", f"{row['restored']:,} of {row['asked']:,} tokens: {printable(row['text'])}"),
+            *(_sides(row["fork"]) if row["fork"] else ()),
+            ("  Advice", row["advice"]),
         ]
-    return Group(*lines) if rows else "No misses since the daemon started."
+        lines += [Text(title, "bold"), _grid(details), ""]
+    if any(row["fork"] and not row["fork"]["is_text"] for row in rows):
+        lines += [_NO_TOKENIZER, ""]
+    return Group(*lines[:-1]) if rows else "No misses since the daemon started."
+
+
+def status(facts: dict[str, Any]) -> RenderableType:
+    rows: list[tuple[str, RenderableType]] = [
+        ("Daemon", f"pid {facts['pid']}, version {printable(facts['version'])}, up {_span(facts['uptime_seconds'])}"),
+        ("Folder", printable(facts["directory"])),
+        *(("Socket", printable(address)) for address in facts["addresses"]),
+        ("Log", printable(facts["log_file"]) or "its standard error; see `kvstore-cli logs`"),
+        *_tiers(facts),
+    ]
+    for each in facts["workers"]:
+        where = "" if each["host"] == facts["host"] else f" on {each['host']}"
+        about = f"{each['program']} (pid {each['pid']}{where}), {each['model']}, seen {_ago(each['last_seen'])}"
+        rows.append(("Worker", printable(about)))
+    if not facts["workers"]:
+        rows.append(("Workers", "none"))
+    return _grid([*rows, *(_problems(facts["problems"]) or [("Problems", "none")])])
 
 
 def watch(client: Client) -> None:

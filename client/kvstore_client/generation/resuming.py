@@ -12,7 +12,7 @@ from kvstore_client.generation.checkpoints import cache_at
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.results import Reason
-from kvstore_client.scope import Restored, Scope
+from kvstore_client.scope import Live, Restored, Scope
 from kvstore_client.tensors.layers import Cache, is_quantized, keeps_all_rows, leaves, only_known_layers
 from kvstore_client.tensors.room import append_rows, capacity_for, fits, move_to_new_buffers
 from kvstore_client.tokens import Tokens, common_length
@@ -82,10 +82,10 @@ class _Search:
         """It sends none of the rows that the source has."""
         scope, prompt, source = self._scope, self._prompt, self.source
         held = source.row_lengths(prompt) if source and only_known_layers(source.cache) else range(0)
-        restored = scope.restore_prompt(prompt, self.room_after, held, self._can_be_added_to())
+        restored = scope.restore_prompt(prompt, self.room_after, Live(self._reach, held, self._can_be_added_to()))
         if scope.ranks.any(restored.first_row > 0 and not (source and fits(source.cache, restored.cache))):
             del restored
-            restored = scope.restore_prompt(prompt, self.room_after)
+            restored = scope.restore_prompt(prompt, self.room_after, Live(self._reach))
         matched = max(restored.matched, self._shared)
         if restored.length < self._reach:
             return self._from_the_worker(self._why_no_further(), matched)
@@ -117,11 +117,13 @@ def resume(
     running: Collection[Conversation] = (),
     may_not_return: bool = False,
     hit_log_level: int = logging.DEBUG,
+    num_asked: int | None = None,
 ) -> tuple[Conversation, Start]:
     """A conversation of the caller's own, which holds as much of the prompt as can be had but for its last token.
 
     An idle conversation that the prompt continues is handed over. Of any other, idle or `running`, the part
     that they share is copied. If the caller `may_not_return` the cache, one that the daemon lacks is only copied.
+    `num_asked` is the length of the whole prompt, if `prompt` is not that.
     """
     started = time.perf_counter()
     search = _Search(live, scope, prompt, running)
@@ -147,6 +149,9 @@ def resume(
     if rest:
         append_rows(found.cache, rest, len(prompt))
     where = found.tier.upper() if found.tier else "live in this worker" if length else None
-    scope.report(len(prompt), length, where, time.perf_counter() - started, found.reason, hit_log_level)
+    asked, seconds = num_asked or len(prompt), time.perf_counter() - started
+    scope.report(asked, length, where, seconds, found.reason, hit_log_level)
+    if scope.ranks.rank == 0:  # All ranks save the same wait.
+        scope.link.reporter.note_prompt(scope.model, asked, length, not found.tier, seconds)
     conversation = Conversation(scope, prompt[:length], found.cache if length else new_cache(), backup)
     return conversation, Start(length, found.matched, found.tier or ("ram" if length else None), found.reason)

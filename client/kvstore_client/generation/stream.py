@@ -218,7 +218,9 @@ def _begin(
             # Resuming leaves a last token for the model. One past the prompt's end is never computed.
             ids = np.append(prompt.ids, 0)[: _furthest_start(scope, prompt, prefill_end) + 1]
             new_cache = functools.partial(runner.settings.new_cache, runner.model)
-            conversation, start = resume(live, scope, ids, lambda: list(options.prompt_cache or new_cache()))
+            conversation, start = resume(
+                live, scope, ids, lambda: list(options.prompt_cache or new_cache()), num_asked=len(prompt.ids)
+            )
             turn = Turn(runner, prompt, conversation, start.matched if sampler else 0, sampler, claim)
     except BaseException:
         claim.close()

@@ -24,7 +24,7 @@ from kvstore_client.generation.sampling import Sampler
 from kvstore_client.generation.settings import Settings
 from kvstore_client.generation.stops import Prompt, Stop, plan_stops
 from kvstore_client.results import Saved
-from kvstore_client.scope import Scope
+from kvstore_client.scope import TOKENS_TO_MEASURE, Scope
 from kvstore_client.tensors import layers
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tensors.room import room_for
@@ -37,8 +37,6 @@ _POOL_BYTES = 64 * MIB
 _LARGE_RING_BYTES = 256 * KIB
 # A reply that ends sooner is saved from its own buffers, with no copy.
 _SECONDS_BEFORE_SAVING_IN_A_REPLY = 0.5
-_TOKENS_TO_MEASURE = 64
-_START_OF_A_PROMPT = 4096
 _SECONDS_FOR_A_SPARE_STOP = 1.0
 _SECONDS_FOR_AN_AWAITED_STOP = 30.0
 _MARKS = 2
@@ -57,9 +55,9 @@ class Runner:
     def measure_speed(self, scope: Scope) -> None:
         """Prefills a few tokens on a cache of their own."""
         started, cache = time.monotonic(), lm.make_prompt_cache(self.model)
-        self.model(mx.zeros((1, _TOKENS_TO_MEASURE), mx.int32), cache=cache)
+        self.model(mx.zeros((1, TOKENS_TO_MEASURE), mx.int32), cache=cache)
         layers.evaluate(cache)
-        scope.link.prefill_speeds[scope.model.id] = _TOKENS_TO_MEASURE / (time.monotonic() - started)
+        scope.link.prefill_speeds[scope.model.id] = TOKENS_TO_MEASURE / (time.monotonic() - started)
 
 
 class Drawn(NamedTuple):
@@ -201,10 +199,7 @@ class Turn:
             conversation.backup.skip_optional()
         _evaluate_step(conversation.cache, list(states.values()))
         conversation.ids = self.prompt.ids[:end]
-        if start < _START_OF_A_PROMPT and end - start >= _TOKENS_TO_MEASURE:
-            conversation.scope.link.prefill_speeds[conversation.scope.model.id] = (end - start) / (
-                time.monotonic() - started
-            )
+        conversation.scope.note_prefill(start, end, time.monotonic() - started)
         passed = [self.stops[at] for at in states]
         for stop, (at, state) in zip(passed, states.items(), strict=True):
             conversation.backup.add(Checkpoint(at, stop.role, state, stop.is_interval or stop.is_spare))

@@ -7,13 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_reduce
 from mlx_lm.models import cache as lm
 
 from kvstore.wire.errors import InvalidInput
-from kvstore.wire.limits import MIB
 from kvstore_client.engines import MLX_LM, engine_of
-from kvstore_client.identity import code
+from kvstore_client.identity import code, names
 from kvstore_client.identity.survey import Place, Survey
 from kvstore_client.ranks import Ranks
 from kvstore_client.tensors.layers import leaves
@@ -95,6 +93,16 @@ class Identity:
     def __init__(self, model_id: str) -> None:
         self.id = self.name = model_id
         self.ranks = Ranks()
+        self.is_name_guessed, self.engine, self.tokenizer = False, "", ""
+
+    def note_tokenizer(self, tokenizer: Any) -> None:
+        """Its folder lets the store's owner read the prompts, and names a model that nobody has named."""
+        self.tokenizer = names.folder_of(tokenizer) or self.tokenizer
+        if self.is_name_guessed and self.tokenizer:
+            self.name, self.is_name_guessed = self._of_this_rank(names.name_of_folder(self.tokenizer)), False
+
+    def _of_this_rank(self, name: str) -> str:
+        return f"{name} (rank {self.ranks.rank} of {self.ranks.size})" if self.ranks.size > 1 else name
 
     def refresh(self) -> None:
         """Brings `id` up to date."""
@@ -107,17 +115,16 @@ class ModelIdentity(Identity):
         self._digest = ModelDigest(model)
         self._first_digest = self._digest.value
         self._is_revised = _batches_may_have_spoiled(model)
-        self.model, self.ranks, self.id = model, ranks, self._revised(self._digest.value)
-        if name is None:
-            size = tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0)
-            described = model if hasattr(model, "model_type") else getattr(model, "config", None)
-            name = f"{getattr(described, 'model_type', type(model).__name__)}-{max(size // MIB, 1)}MiB"
-        self.name = name
+        super().__init__(self._revised(self._digest.value))
+        self.model, self.ranks = model, ranks
+        self.name = self._of_this_rank(names.guess_name(model) if name is None else name)
+        self.is_name_guessed = name is None
+        package, version, *edits = code.version(engine_of(model)).split()
+        self.engine = f"{package} {version}{' (edited)' if edits else ''}"
         if ranks.size > 1:
             # A rank's rows depend on every other rank's weights too.
             everyone = hashlib.sha256(ranks.gather(list(bytes.fromhex(self.id))).tobytes()).hexdigest()
-            shard = f"rank {ranks.rank} of {ranks.size}"
-            self.id, self.name = f"{everyone} {shard}", f"{name} ({shard})"
+            self.id = f"{everyone} rank {ranks.rank} of {ranks.size}"
 
     def _revised(self, digest: str) -> str:
         return hashlib.sha256(f"{digest} {REVISION}".encode()).hexdigest() if self._is_revised else digest

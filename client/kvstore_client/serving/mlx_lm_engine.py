@@ -19,12 +19,11 @@ from kvstore_client.client import Client
 from kvstore_client.generation.sampling import Sampler, Token
 from kvstore_client.generation.stops import Prompt, opener_start
 from kvstore_client.identity.models import trace
+from kvstore_client.serving.aliases import DEFAULT_MODEL, means_default_model
 from kvstore_client.serving.messages import Chat, Messages
 from kvstore_client.serving.requests import Request, Task
 from kvstore_client.store import ModelStore
 from kvstore_client.tokens import as_tokens
-
-DEFAULT_MODEL = "default_model"
 
 # What the engine and its handler call or override, with the parameters that they expect.
 _SEAMS = {
@@ -32,6 +31,7 @@ _SEAMS = {
     "ResponseGenerator.generate": ["self", "request", "generation_args", "progress_callback"],
     "APIHandler.handle_completion": ["self", "request", "stop_words"],
     "APIHandler.validate_model_parameters": ["self"],
+    "APIHandler.handle_models_request": ["self"],
     "ModelProvider.load": ["self", "model_path", "adapter_path", "draft_model_path"],
     "Vision": ["pixel_values", "starts", "cache_key"],
     "Response": ["text", "token", "logprob", "finish_reason", "top_tokens"],
@@ -62,7 +62,9 @@ def resolve_model(flags: argparse.Namespace, model: str, adapter: str | None, dr
     """What a request means. The model of --model has --adapter-path under any name, unless the request gives one."""
     if model == DEFAULT_MODEL and flags.model is None:
         raise InvalidInput("the server was started without --model, so the request must name one")
-    if flags.model is not None and (model == DEFAULT_MODEL or os.path.realpath(model) == os.path.realpath(flags.model)):
+    if flags.model is not None and (
+        means_default_model(model, flags.aliases) or os.path.realpath(model) == os.path.realpath(flags.model)
+    ):
         model, adapter = flags.model, adapter or flags.adapter_path
     return ModelPaths(model, adapter or None, flags.draft_model if draft == DEFAULT_MODEL else draft or None)
 
@@ -148,6 +150,7 @@ class MlxLmEngine:
             quantized_kv_start=flags.quantized_kv_start,
             group=provider.pipeline_group or provider.tensor_group,
         )
+        store.identity.note_tokenizer(provider.tokenizer)
         self._vocabulary_size = trace(provider.model, server.make_prompt_cache(provider.model), 1).shape[-1]
         return store
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import json
 import logging
 import queue
@@ -17,6 +18,7 @@ from http.server import ThreadingHTTPServer
 from typing import Any
 
 import mlx.core as mx
+from huggingface_hub.errors import CacheNotFound
 from mlx_lm import server
 
 from kvstore.wire.errors import InvalidInput, KVStoreError
@@ -24,7 +26,9 @@ from kvstore.wire.limits import MIB
 from kvstore_client.client import Client
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.ranks import Ranks
-from kvstore_client.serving.mlx_lm_engine import DEFAULT_MODEL, Body, MlxLmEngine, resolve_model
+from kvstore_client.serving.aliases import DEFAULT_MODEL
+from kvstore_client.serving.help import reword_help
+from kvstore_client.serving.mlx_lm_engine import Body, MlxLmEngine, resolve_model
 from kvstore_client.serving.requests import End, Failure, Inbox, Progress, Request, check_salt
 from kvstore_client.serving.scheduler import Limits, Scheduler
 
@@ -54,6 +58,14 @@ _LEAST = {
     "port": 0,
 }
 _MOST = {"top_p": 1, "min_p": 1, "port": 65535}
+# Where the stock help does not hold for our scheduler.
+_HELP = {
+    "prompt_cache_size": f"Idle conversations that stay live; the daemon has the rest (default: {DEFAULT_SIZE})",
+    "prompt_cache_bytes": "The most bytes that those may take",
+    "kv_bits": "Bits to quantize the KV cache to, such as 4 or 8 (default: not quantized)",
+    "prompt_concurrency": "Prompts that take turns at their prefill, each on its own cache (default: 8)",
+    "decode_concurrency": "Requests that run at once (default: 32)",
+}
 
 
 class _Failed(Exception):
@@ -136,6 +148,21 @@ class _Handler(server.APIHandler):  # type: ignore[misc]
         error = {"type": "invalid_request_error", "message": _OTHER_ENGINE}
         self.wfile.write(json.dumps({"type": "error", "error": error}).encode())
 
+    def handle_models_request(self) -> None:
+        """mlx-lm lists what it could load, and writes that straight out. The names of --model go first."""
+        flags, output = self.response_generator.cli_args, self.wfile  # type: ignore[has-type]
+        self.wfile = io.BytesIO()
+        with suppress(CacheNotFound):
+            super().handle_models_request()
+        head, _, body = self.wfile.getvalue().partition(b"\r\n\r\n")
+        self.wfile = output
+        stock = [each["id"] for each in json.loads(body)["data"]] if body else []
+        wanted = self.path.partition("?")[0].removeprefix("/v1/models").strip("/")
+        ours = [DEFAULT_MODEL, *flags.aliases, flags.model] if flags.model else []
+        names = dict.fromkeys([*(name for name in ours if wanted in ("", name)), *stock])
+        models = [{"id": name, "object": "model", "created": self.created} for name in names]
+        output.write(head + b"\r\n\r\n" + json.dumps({"object": "list", "data": models}).encode())
+
     def validate_model_parameters(self) -> None:
         try:
             super().validate_model_parameters()
@@ -198,6 +225,8 @@ def _check_flags(flags: argparse.Namespace) -> None:
             raise InvalidInput(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
     if flags.adapter_path and not flags.model:
         raise InvalidInput("--adapter-path needs --model")
+    if flags.aliases and not flags.model:
+        raise InvalidInput("--alias needs --model")
     if not isinstance(flags.chat_template_args, dict):
         raise InvalidInput("--chat-template-args must be a JSON object")
 
@@ -208,9 +237,10 @@ def _load_default(scheduler: Scheduler, engine: MlxLmEngine, flags: argparse.Nam
         engine.check_quantizing(store)
 
 
-def _run(client: Client, find_daemon: Callable[[], None], provider: Any) -> None:
+def _run(client: Client, aliases: list[str], find_daemon: Callable[[], None], provider: Any) -> None:
     """The scheduler gets the main thread, and the connections get the others."""
     flags, ranks = provider.cli_args, Ranks(mx.distributed.init())
+    flags.aliases = aliases
     _check_flags(flags)
     logging.getLogger("httpx").setLevel(max(logging.WARNING, logging.getLogger().level))  # The hub's requests.
     inbox, engine = Inbox(ranks), MlxLmEngine(provider, client)
@@ -238,10 +268,11 @@ def _run(client: Client, find_daemon: Callable[[], None], provider: Any) -> None
         client.close()
 
 
-def serve(client: Client, arguments: list[str], find_daemon: Callable[[], None]) -> None:
+def serve(client: Client, arguments: list[str], aliases: list[str], find_daemon: Callable[[], None]) -> None:
     """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
     # mlx-lm's `main` is the only way to its flags. It parses them, and calls this.
-    server.run = lambda host, port, provider: _run(client, find_daemon, provider)
+    server.run = lambda host, port, provider: _run(client, aliases, find_daemon, provider)
     # The daemon holds the older caches, so fewer need stay live than the stock ten.
     sys.argv = ["kvstore-cli serve", "--prompt-cache-size", str(DEFAULT_SIZE), *arguments]
+    reword_help(server, "mlx-lm", _HELP)
     server.main()

@@ -25,13 +25,21 @@ def dtype_number(dtype: mx.Dtype) -> Any:
     return _NUMBERS[dtype]
 
 
+def device_for(dtype: mx.Dtype) -> Any:
+    """For `stream=`. Metal has no float64, and raises even where it would only be copied."""
+    return mx.cpu if dtype == mx.float64 else None
+
+
 def raw_views(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
     """Evaluates the arrays, on this thread, and returns their bits as NumPy views that any thread may read.
 
     Each view holds an MLX array of its own on the buffer. MLX updates a buffer in place only when nothing
     else holds it, so the views keep these values whatever is done to the originals.
     """
-    views = [array.view(_UNSIGNED[array.dtype.size]) if array.size else array for array in arrays]
+    views = [
+        array.view(_UNSIGNED[array.dtype.size], stream=device_for(array.dtype)) if array.size else array
+        for array in arrays
+    ]
     try:
         mx.eval(arrays, views)
     except RuntimeError as error:
@@ -54,3 +62,14 @@ def as_matrix(view: NDArray[Any], outer: int) -> Bytes:
 def writable_bytes(fresh: mx.array) -> Bytes:
     """The buffer of an array that was just made and evaluated, and that nothing else uses yet."""
     return np.frombuffer(fresh, np.uint8)  # type: ignore[call-overload, no-any-return]
+
+
+def from_bytes(data: Bytes, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """An evaluated copy."""
+    device = device_for(dtype)
+    if data.size:
+        array = mx.array(data.view(f"u{dtype.size}").reshape(shape)).view(dtype, stream=device)
+    else:
+        array = mx.zeros(shape, dtype, stream=device)
+    mx.eval(array)
+    return array

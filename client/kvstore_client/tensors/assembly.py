@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage
 from kvstore_client.codecs.base import Codec, Run, Stored
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
-from kvstore_client.tensors.arrays import DTYPES, Bytes, writable_bytes
+from kvstore_client.tensors.arrays import DTYPES, Bytes, from_bytes, writable_bytes
 from kvstore_client.tensors.copying import STATE, Tensor, Tracks, check_parts, threads
-from kvstore_client.tensors.unfilled import Spec, is_left_unfilled, unfilled
+from kvstore_client.tensors.unfilled import Spec, can_fill_in_place, is_left_unfilled, unfilled
 
 
 @dataclass
 class _Buffer:
-    """One new array."""
+    """One new array. Where that cannot be filled in place, `array` is NumPy's until the end."""
 
     spec: Spec
     outer: int
@@ -33,7 +35,7 @@ class _Buffer:
 
     def finish(self) -> Any:
         self.view = None  # One that outlived the restore would make MLX copy the buffer at its first update.
-        return self.array
+        return from_bytes(self.array, *self.spec) if isinstance(self.array, np.ndarray) else self.array
 
     def spare_rows(self) -> Iterator[Bytes]:
         """The plan's parts fill all the others, or the restore fails."""
@@ -77,7 +79,13 @@ class Assembly:
             raise Damage(f"a stored layer is inconsistent: {error}") from error
         check_parts(self.tracks, self.parts, complete=True)
         buffers = [buffer for layer in self._layers for buffer in layer.buffers.values()]
-        for buffer, array in zip(buffers, unfilled([buffer.spec for buffer in buffers]), strict=True):
+        specs = [buffer.spec for buffer in buffers]
+        arrays: Sequence[Any] = (
+            unfilled(specs)
+            if can_fill_in_place()
+            else [np.zeros(math.prod(shape) * dtype.size, np.uint8) for shape, dtype in specs]
+        )
+        for buffer, array in zip(buffers, arrays, strict=True):
             buffer.array = array
         spare = [view for buffer in buffers if is_left_unfilled(buffer.spec) for view in buffer.spare_rows()]
         self._clearing = threads().submit(_clear, spare) if spare else None

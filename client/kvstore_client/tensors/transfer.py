@@ -14,7 +14,7 @@ from kvstore_client.tensors.assembly import Assembly
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
 from kvstore_client.tensors.from_files import may_read_files, read_files
 from kvstore_client.tensors.snapshot import Snapshot
-from kvstore_client.transport.connection import Exchange, Response
+from kvstore_client.transport.connection import Exchange, Response, this_worker
 from kvstore_client.transport.link import Link
 
 
@@ -65,6 +65,7 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
             session=mappings.id if mappings else b"",
             misses_while_away=missed,
             reads_files=may_read_files(),
+            worker=this_worker(),
         )
         exchange.send([pb.GetRequest(start=start)])
         response = _next_response(exchange, len(query.tokens))

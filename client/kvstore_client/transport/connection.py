@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -141,6 +142,11 @@ class Connection:
         if mappings:
             mappings.close()
 
+    @property
+    def has_shared_memory(self) -> bool:
+        """Whether a call has opened a session. Without one, bytes are streamed."""
+        return self._mappings is not None
+
     def _open_channel(self) -> _Channel:
         if isinstance(self.address, UnixAddress):
             _check_owner(self.address.path)
@@ -176,6 +182,8 @@ class Connection:
             return InvalidInput(details)
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return _Late("it did not answer in time")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return _Refused("it is of an older version than this client; restart it")
         if code != grpc.StatusCode.UNAVAILABLE:
             return _Refused(details or code.name)
         cause = _why_not_connected(self.address.path) if isinstance(self.address, UnixAddress) else None
@@ -242,11 +250,24 @@ class Connection:
             return
         with suppress(KVStoreError), self._using_channel() as channel:
             self._ping(channel, _HINT_SECONDS)  # Opening a session would wait longer for a daemon that hangs.
-            request = pb.ReadAheadRequest(model=model)
+            request = pb.ReadAheadRequest(model=model, worker=this_worker())
             if shared_memory and (mappings := self._acquire_mappings()):
                 request.session = mappings.id
                 mappings.release(retire=False)
             channel.stub.ReadAhead(request, timeout=_HINT_SECONDS, metadata=self._metadata)
+
+    def report(self, request: pb.ReportRequest) -> bool:
+        """False if it should be sent again later. Nobody waits for it, so it logs nothing."""
+        if self._silent:
+            return False
+        try:
+            with self._using_channel() as channel:
+                channel.stub.Report(request, timeout=self._timeout, metadata=self._metadata)
+        except (_Late, _Refused, InvalidInput):  # A late one may have been counted.
+            pass
+        except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
+            return False
+        return True
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """For work of unknown length. It waits only for as long as the daemon answers pings."""
@@ -304,6 +325,12 @@ class Connection:
                 return False
             time.sleep(0.01)
         return True
+
+
+def this_worker() -> pb.Worker:
+    """The program goes without its arguments, which may hold a prompt or a secret."""
+    program = os.path.basename(sys.argv[0]) if sys.argv and not sys.argv[0].startswith("-") else ""
+    return pb.Worker(pid=os.getpid(), host=printable(socket.gethostname()), program=printable(program or "python"))
 
 
 def _check_owner(path: Path) -> None:

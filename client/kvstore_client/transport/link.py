@@ -9,6 +9,7 @@ from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import Connection, Exchange
+from kvstore_client.transport.reporter import Reporter
 from kvstore_client.transport.saver import Saver
 
 _SECONDS_BETWEEN_HINTS = 60.0
@@ -21,8 +22,8 @@ class Link:
     def __init__(self, connection: Connection, shared_memory: bool) -> None:
         self.connection = connection
         self.shared_memory = shared_memory
-        self.saver = Saver()
-        self._opened_at: dict[tuple[str, str, str], float] = {}
+        self.saver, self.reporter = Saver(), Reporter(connection)
+        self._opened_at: dict[tuple[str, ...], float] = {}
         self.misses: Counter[str] = Counter()
         self.unreported_misses = 0
         """Gets that did not reach the daemon. The next one that does reports them."""
@@ -40,7 +41,7 @@ class Link:
 
     def read_ahead(self, model: pb.Model) -> None:
         """It does nothing for a store that was opened a moment ago."""
-        name, now = (model.id, model.salt, model.settings), time.monotonic()
+        name, now = (model.id, model.salt, model.settings, model.name), time.monotonic()
         if now > self._opened_at.get(name, -math.inf) + _SECONDS_BETWEEN_HINTS:
             self._opened_at = dict([*self._opened_at.items()][-_REMEMBERED_STORES:]) | {name: now}
             self.connection.read_ahead(model, self.shared_memory)
@@ -53,16 +54,34 @@ class Link:
         response: pb.EvictResponse = self.connection.call_patiently(lambda stub: stub.Evict, request)
         return response
 
+    def preview_evict(self, request: pb.EvictRequest) -> pb.EvictResponse:
+        response: pb.EvictResponse = self.connection.call_patiently(lambda stub: stub.PreviewEvict, request)
+        return response
+
     def flush(self, timeout: float = 3600) -> pb.FlushResponse:
         response: pb.FlushResponse = self.connection.call_patiently(lambda stub: stub.Flush, pb.FlushRequest(), timeout)
         return response
 
-    def stats(self) -> pb.StatsResponse:
-        response: pb.StatsResponse = self.connection.call_patiently(lambda stub: stub.Stats, pb.StatsRequest())
+    def stats(self, with_history: bool = False) -> pb.StatsResponse:
+        request = pb.StatsRequest(with_history=with_history)
+        response: pb.StatsResponse = self.connection.call_patiently(lambda stub: stub.Stats, request)
         return response
 
-    def list(self, name: str) -> pb.ListResponse:
-        response: pb.ListResponse = self.connection.call_patiently(lambda stub: stub.List, pb.ListRequest(name=name))
+    def status(self) -> pb.StatusResponse:
+        response: pb.StatusResponse = self.connection.call(lambda stub: stub.Status, pb.StatusRequest())
+        return response
+
+    def logs(self, first: int) -> pb.LogsResponse:
+        response: pb.LogsResponse = self.connection.call(lambda stub: stub.Logs, pb.LogsRequest(first=first))
+        return response
+
+    def miss_groups(self) -> pb.MissesResponse:
+        response: pb.MissesResponse = self.connection.call(lambda stub: stub.Misses, pb.MissesRequest())
+        return response
+
+    def list(self, name: str, with_endings: bool = False, with_forks: int = 0) -> pb.ListResponse:
+        request = pb.ListRequest(name=name, with_endings=with_endings, with_forks=with_forks)
+        response: pb.ListResponse = self.connection.call_patiently(lambda stub: stub.List, request)
         return response
 
     def pin(self, request: pb.PinRequest) -> pb.PinResponse:

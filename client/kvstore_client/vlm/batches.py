@@ -4,6 +4,7 @@ Prompts are prefilled one at a time and unpadded, each as one of our turns. A tu
 long as that is decoded alone. It ends before its rows join a batch, so nothing that is stored has met padding.
 """
 
+import copy
 import logging
 import time
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ from typing import Any
 
 from mlx_vlm.generate import ar
 
-from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.codecs.registry import has_codec
 from kvstore_client.engines import new_cache
 from kvstore_client.generation.claim import POLL_SECONDS, Claim
@@ -94,7 +94,8 @@ class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
             return None
         prompt, splits_images = found
         cache, usual = single_cache(model, batch.prompt_cache), self.worker.store.with_salt(ask.salt).scope
-        described = pb.Model(id=usual.model.id, salt=ask.salt, name=usual.model.name, settings=settings_text(cache))
+        described = copy.copy(usual.model)
+        described.settings = settings_text(cache)
         scope = Scope(usual.link, described, usual.ranks, quantized_from=0)
         scope.link.saver.drain(scope.link.saver.patience)  # It may hit an earlier save, or take over its buffers.
         claim = Claim(scope, prompt.ids[:-1], self.worker.live.shared_with(scope, prompt.ids, self.worker.running))

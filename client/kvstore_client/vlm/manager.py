@@ -23,7 +23,7 @@ from kvstore_client.generation.stream import ids_of_rows
 from kvstore_client.generation.turn import DEFAULT_STEP_SIZE
 from kvstore_client.scope import Scope
 from kvstore_client.store import ModelStore
-from kvstore_client.tensors.layers import cuts_anywhere, leaves
+from kvstore_client.tensors.layers import cuts_anywhere, evaluate, leaves
 from kvstore_client.tensors.room import capacity_for
 from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
 from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, unknown_classes
@@ -86,6 +86,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         self._ids = as_tokens([])
         self._stops: Stops | None = None
         self._start = self._matched = 0
+        self._prefill_began: float | None = None
 
     @property
     def enabled(self) -> bool:
@@ -115,7 +116,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         found = scope.restore_prompt(self._ids, lambda length: capacity_for(len(ids)) - length)
         where = found.tier.upper() if found.tier else None
         scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
-        self._start, self._matched = found.length, found.matched
+        self._start, self._matched, self._prefill_began = found.length, found.matched, time.monotonic()
         return {"prefix_len": found.length, "warm_cache": found.cache} if found.length else None
 
     def materialize_single(self, hit: dict[str, Any], *, kv_quant_config: dict[str, Any] | None, **_: Any) -> Any:
@@ -142,7 +143,11 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
             backup.wait()
 
     def store_checkpoint(self, token_ids: Sequence[int], prompt_cache: list[Any], **_: Any) -> None:
-        assert self._stops
+        assert self._stops and self._scope
+        if self._prefill_began is not None:
+            evaluate(prompt_cache)
+            self._scope.note_prefill(self._start, len(token_ids), time.monotonic() - self._prefill_began)
+            self._prefill_began = None
         self._save(self._ids[: len(token_ids)], prompt_cache, self._stops[len(token_ids)].role)
 
     def commit(self, prompt_cache: list[Any], token_ids: Sequence[int], **_: Any) -> None:

@@ -2,10 +2,13 @@
 
 import functools
 import importlib
+import json
 import logging
+import os
 import signal
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from http import HTTPStatus
@@ -26,6 +29,8 @@ from kvstore.wire.errors import InvalidInput
 from kvstore_client.client import Client
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.generation.stops import Prompt, Stop, Stops, opener_start
+from kvstore_client.serving.aliases import DEFAULT_MODEL, means_default_model
+from kvstore_client.serving.help import reword_help
 from kvstore_client.serving.messages import Chat, Messages
 from kvstore_client.serving.requests import check_salt
 from kvstore_client.tokens import as_tokens
@@ -35,6 +40,8 @@ from kvstore_client.vlm.media import ids_of_request
 log = logging.getLogger("kvstore_client")
 
 _REMEMBERED_CHATS = 64
+_SERVED = "_KVSTORE_SERVED"
+"""With --reload the server is another process, which learns the model and its aliases from this variable."""
 _stock_arguments = request_normalization._build_gen_args
 
 Rendered = tuple[Messages, Callable[[Messages, bool], str]]
@@ -100,6 +107,7 @@ class _Generator(generation.ResponseGenerator):  # type: ignore[misc]
             self._client = Client()
             name = " + ".join(filter(None, (self.model_path, self.adapter_path)))
             self._worker = Worker(self._client.for_model(self.model, name=name), LiveCaches())
+            self._worker.store.identity.note_tokenizer(self.tokenizer)
             is_usual = isinstance(self.tokenizer, PreTrainedTokenizerBase)
             self._thinking = TokenizerWrapper(self.tokenizer) if is_usual else None
 
@@ -164,9 +172,26 @@ class _Generator(generation.ResponseGenerator):  # type: ignore[misc]
         return stops
 
 
+def _add_aliases(app: Any, model: str, aliases: list[str]) -> None:
+    load, list_loaded = mlx_vlm.server.get_cached_model, app._served_model_entries
+
+    def load_by_any_name(name: str, *arguments: Any, **options: Any) -> Any:
+        is_default = "model_kind" not in options and means_default_model(name, aliases)
+        return load(model if is_default else name, *arguments, **options)
+
+    def list_with_aliases() -> list[Any]:
+        return [*list_loaded(), *(app._model_info(name, int(time.time())) for name in (DEFAULT_MODEL, *aliases))]
+
+    mlx_vlm.server.get_cached_model, app._served_model_entries = load_by_any_name, list_with_aliases
+
+
 def create_app() -> Any:
     """For uvicorn, in the process that serves."""
-    importlib.import_module("mlx_vlm.server.app").ResponseGenerator = _Generator  # type: ignore[attr-defined]
+    app: Any = importlib.import_module("mlx_vlm.server.app")
+    app.ResponseGenerator = _Generator
+    model, aliases = json.loads(os.environ[_SERVED])
+    if model:
+        _add_aliases(app, model, aliases)
     generation.BatchGenerator = StoredBatchGenerator
     request_normalization._build_gen_args = _arguments
     mlx_vlm.server.apply_chat_template = _chats.apply_template
@@ -174,10 +199,14 @@ def create_app() -> Any:
     return mlx_vlm.server.app
 
 
-def serve(arguments: list[str], find_daemon: Callable[[], None]) -> None:
+def serve(arguments: list[str], aliases: list[str], find_daemon: Callable[[], None]) -> None:
     """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
 
     def run(_: str, **options: Any) -> None:
+        model = os.environ.get("MLX_VLM_PRELOAD_MODEL")
+        if aliases and not model:
+            raise InvalidInput("--alias needs --model")
+        os.environ[_SERVED] = json.dumps([model, aliases])
         find_daemon()
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down.
         uvicorn.run(f"{__name__}:create_app", factory=True, **options)
@@ -185,4 +214,5 @@ def serve(arguments: list[str], find_daemon: Callable[[], None]) -> None:
     # mlx-vlm's `main` is the only way to its flags. It parses them, and calls this.
     cli.uvicorn, cli.DEFAULT_SERVER_HOST = SimpleNamespace(run=run), "127.0.0.1"
     sys.argv = ["kvstore-cli serve --engine mlx-vlm", *arguments]
+    reword_help(cli, "mlx-vlm", {"host": "Host for the HTTP server (default: 127.0.0.1)"})
     cli.main()

@@ -1,0 +1,1 @@
+"""The page of `kvstore-cli dashboard`, and its server."""

@@ -1,0 +1,40 @@
+// Numbers and text as people read them, and the one way in which this page makes elements.
+
+export const count = (number) => number.toLocaleString("en-US");
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMGT"[power - 1]}iB` : `${bytes} B`;
+}
+
+export function duration(seconds) {
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return `${count(Math.floor(minutes / 60))} h ${minutes % 60} min`;
+}
+
+export function ago(unixTime) {
+  const seconds = Date.now() / 1000 - unixTime;
+  const unit = [["d", 86400], ["h", 3600], ["min", 60]].find(([, length]) => seconds >= length);
+  return unit ? `${Math.floor(seconds / unit[1])} ${unit[0]} ago` : "just now";
+}
+
+export function rate({ tokens_asked, tokens_reused }) {
+  return tokens_asked ? `${((100 * tokens_reused) / tokens_asked).toFixed(1)}%` : "–";
+}
+
+// Shows control characters, which could otherwise hide or reorder the text around them.
+export function visible(text) {
+  const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return text.replaceAll("\n", "↵").replace(/[\p{Cc}\p{Bidi_Control}]/gu, escaped);
+}
+
+// `selector` is a tag and its classes, such as "p.note". Strings become text nodes, so nothing is ever markup.
+export function element(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const made = document.createElement(tag);
+  made.classList.add(...classes);
+  made.append(...children.flat().filter(Boolean));
+  return made;
+}

@@ -1,0 +1,97 @@
+"""Checks of versions, limits, permissions and space. They change nothing."""
+
+import importlib.metadata
+import os
+import platform
+import resource
+import shutil
+import stat
+from pathlib import Path
+
+import psutil
+
+from kvstore.wire.errors import KVStoreError
+from kvstore.wire.limits import GIB
+from kvstore.wire.text import format_size
+from kvstore_client.client import Client
+from kvstore_client.doctor.findings import Doubt
+from kvstore_client.insight.status import daemon_status
+
+_PACKAGES = ("mlx-kvstore", "mlx", "mlx-lm", "mlx-vlm", "grpcio", "lmdb", "numpy")
+_OLDEST_MACOS = 14
+_LEAST_OPEN_FILES = 2048
+_LEAST_FREE_BYTES = 10 * GIB
+
+
+def system() -> str:
+    macos = platform.mac_ver()[0]
+    name = f"macOS {macos}" if macos else f"{platform.system()} {platform.release()}"
+    text = f"{name} on {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    if macos and platform.machine() != "arm64":
+        raise KVStoreError(f"{text}; MLX needs Apple silicon, and a Python that does not run under Rosetta")
+    if macos and int(macos.split(".")[0]) < _OLDEST_MACOS:
+        raise KVStoreError(f"{text}; MLX needs macOS {_OLDEST_MACOS} or later")
+    return text
+
+
+def packages() -> str:
+    found = ((name, next(iter(importlib.metadata.distributions(name=name)), None)) for name in _PACKAGES)
+    return ", ".join(f"{name} {package.version}" for name, package in found if package)
+
+
+def memory() -> str:
+    usage = psutil.virtual_memory()
+    text = f"{format_size(usage.available)} available of {format_size(usage.total)}"
+    if usage.available < min(usage.total // 10, 2 * GIB):
+        raise Doubt(f"{text}; with so little, the daemon gives up its RAM tier")
+    return text
+
+
+def open_files() -> str:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and hard < _LEAST_OPEN_FILES:
+        raise Doubt(f"a process may have only {hard}, which limits the daemon's clients; see `ulimit -Hn`")
+    return f"{soft:,}, which the daemon can raise" if 0 <= soft < _LEAST_OPEN_FILES else "enough"
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def permissions(path: Path) -> str:
+    """Of the store's directory or of a socket, which may not have been made yet."""
+    existing = nearest_existing(path)
+    if not os.access(existing, os.W_OK):
+        raise KVStoreError(f"{existing} cannot be written to")
+    if existing != path:
+        return f"{path} can be made"
+    found = path.stat()
+    if found.st_uid != os.geteuid():
+        raise Doubt(f"{path} belongs to another user")
+    if found.st_mode & 0o077:
+        raise Doubt(f"other users can open {path} (mode {stat.S_IMODE(found.st_mode):o}); run `chmod go=` on it")
+    return f"{path} is private"
+
+
+def free_space(directory: Path) -> str:
+    usage = shutil.disk_usage(nearest_existing(directory))
+    text = f"{format_size(usage.free)} of {format_size(usage.total)}"
+    if usage.free < _LEAST_FREE_BYTES:
+        raise Doubt(f"{text}; one long conversation takes several GiB")
+    return text
+
+
+def own_daemon(client: Client) -> str:
+    """It names no model, worker or bucket."""
+    if not client.wait_ready(0):
+        raise Doubt("none answers; `kvstore-cli start` starts one")
+    facts = daemon_status(client)
+    ram, ssd = (format_size(facts[tier]["budget_bytes"]) for tier in ("ram", "ssd"))
+    text = f"version {facts['version']}, {ram} of RAM, {ssd} of SSD{', a shared tier' if facts['shared'] else ''}"
+    problems = [
+        "The shared tier has a problem; see `kvstore-cli status`" if problem.startswith("Shared") else problem
+        for problem in facts["problems"]
+    ]
+    if problems:
+        raise Doubt(". ".join([text, *problems]))
+    return text

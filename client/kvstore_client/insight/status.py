@@ -1,0 +1,26 @@
+"""A running daemon, and what is wrong with it."""
+
+import importlib.metadata
+from typing import Any
+
+from kvstore_client.client import Client, as_dict
+
+
+def problems_in(stats: dict[str, Any]) -> list[str]:
+    tiers = {"RAM": stats["ram"], "SSD": stats["ssd"], "Shared tier": stats["shared"]}
+    problems = [f"{name}: {tier['problem']}" for name, tier in tiers.items() if tier and tier["problem"]]
+    if stats["damaged"]:
+        problems.append(f"Damage was found {stats['damaged']:,} times; see `kvstore-cli logs`")
+    return problems
+
+
+def daemon_status(client: Client) -> dict[str, Any]:
+    facts, stats = as_dict(client.link.status()), client.stats()
+    facts["workers"] = [seen.pop("worker") | seen for seen in facts["workers"]]
+    facts |= {name: stats[name] for name in ("uptime_seconds", "ram", "ssd", "shared")}
+    facts["problems"] = problems_in(stats)
+    if facts["version"] != (installed := importlib.metadata.version("mlx-kvstore")):
+        facts["problems"].append(
+            f"The daemon is of version {facts['version']}, and {installed} is installed; restart it"
+        )
+    return facts

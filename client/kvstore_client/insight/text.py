@@ -1,0 +1,64 @@
+"""Tokens as text, with a tokenizer that is on this machine already. It downloads nothing, and runs no model's code."""
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kvstore.wire.errors import InvalidInput
+
+_FILE = "tokenizer.json"
+_MAX_TOKEN_ID = 2**32 - 1
+
+
+def _file_at(place: str) -> Path | None:
+    """`place` is the file, its folder, or a repository in Hugging Face's cache."""
+    try:
+        path = Path(place).expanduser()
+        for candidate in (path / _FILE, path):
+            if candidate.suffix == ".json" and candidate.is_file():
+                return candidate
+        from huggingface_hub import try_to_load_from_cache  # It is slow to import.
+
+        cached = try_to_load_from_cache(place, _FILE)
+    except (OSError, ValueError, RuntimeError):  # A name need not be a path or a repository.
+        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+@functools.lru_cache(maxsize=2)
+def _load(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception:  # It raises no narrower class.
+        return None
+
+
+class Decoder:
+    """Without a tokenizer it gives the token ids."""
+
+    def __init__(self, places: Iterable[str], chosen: str | None = None) -> None:
+        files = filter(None, map(_file_at, [chosen] if chosen else places))
+        self._tokenizer = next((loaded for loaded in map(_load, files) if loaded is not None), None)
+        if chosen and self._tokenizer is None:
+            raise InvalidInput(f"there is no {_FILE} that can be read at {chosen}, nor one downloaded by that name")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def text(self, tokens: bytes) -> str:
+        ids = (each for (each,) in struct.iter_unpack("<q", tokens))
+        pieces = []
+        for is_text, group in itertools.groupby(ids, lambda each: 0 <= each <= _MAX_TOKEN_ID):
+            if not is_text:
+                pieces.append("[image]")
+            elif self._tokenizer is None:
+                pieces.append("".join(f"{each} " for each in group))
+            else:
+                pieces.append(self._tokenizer.decode(list(group), skip_special_tokens=False))
+        return "".join(pieces)

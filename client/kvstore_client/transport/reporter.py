@@ -1,0 +1,105 @@
+"""Tells the daemon what only this worker knows, off the path of its requests."""
+
+import atexit
+import os
+import threading
+import weakref
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.transport.connection import Connection, this_worker
+
+_MAX_MODELS = 64
+_SUMS = ("tokens_asked", "tokens_reused", "tokens_live", "restore_seconds")
+_reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
+
+
+class Reporter:
+    """Sums by model. What the daemon was not there for goes with the next report.
+
+    `_lock` guards the sums and the thread.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._reset()
+        _reporters.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._unsent: dict[str, pb.ReportRequest] = {}
+        self._thread: threading.Thread | None = None
+
+    def note_prompt(self, model: pb.Model, asked: int, reused: int, was_live: bool, seconds: float) -> None:
+        self._send_soon(
+            pb.ReportRequest(
+                model=model,
+                tokens_asked=asked,
+                tokens_reused=reused,
+                tokens_live=reused if was_live else 0,
+                restore_seconds=seconds if reused else 0,
+            )
+        )
+
+    def note_prefill(self, model: pb.Model, num_tokens: int, seconds: float, is_early: bool) -> None:
+        step = pb.ReportRequest.Prefill(tokens=num_tokens, seconds=seconds)
+        self._send_soon(
+            pb.ReportRequest(model=model, early=step) if is_early else pb.ReportRequest(model=model, late=step)
+        )
+
+    def _add(self, report: pb.ReportRequest) -> None:
+        if earlier := self._unsent.pop(report.model.id, None):
+            for name in _SUMS:
+                setattr(report, name, getattr(report, name) + getattr(earlier, name))
+            for total, part in ((report.early, earlier.early), (report.late, earlier.late)):
+                total.tokens, total.seconds = total.tokens + part.tokens, total.seconds + part.seconds
+        self._unsent[report.model.id] = report
+        if len(self._unsent) > _MAX_MODELS:
+            del self._unsent[next(iter(self._unsent))]
+
+    def _send_soon(self, report: pb.ReportRequest) -> None:
+        with self._lock:
+            self._add(report)
+            self._start()
+
+    def _start(self) -> None:
+        if self._unsent and self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="kvstore-reporter", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if not self._unsent:
+                    self._thread = None
+                    return
+                report = self._unsent.pop(next(iter(self._unsent)))
+            report.worker.CopyFrom(this_worker())
+            if not self._connection.report(report):
+                with self._lock:
+                    self._add(report)
+                    self._thread = None
+                return
+
+    def drain(self) -> None:
+        """Tries once more, and waits for that."""
+        with self._lock:
+            self._start()
+        self.wait()
+
+    def wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
+
+def _wait_for_all() -> None:
+    for reporter in list(_reporters):
+        reporter.wait()
+
+
+def _after_fork() -> None:
+    for reporter in _reporters:
+        reporter._reset()
+
+
+atexit.register(_wait_for_all)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,91 @@
+"""List: the stored prompts of one model."""
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvstore.admin.catalog import chains_at
+from kvstore.admin.names import model_named
+from kvstore.engine.parts import Parts
+from kvstore.format.records import ID_BYTES, Chain, Kind, Record, common_tokens
+from kvstore.matching.tree import RememberedTier, Tree
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import TOKEN_BYTES
+
+_MAX_PROMPTS = 1000
+_MAX_PROMPTS_WITH_FORKS = 100
+_SHOWN_BYTES = 64 * TOKEN_BYTES
+
+
+class _Listed(NamedTuple):
+    row: pb.ListResponse.Prompt
+    tip: Record
+
+
+def _tips(tree: Tree, chain: Chain) -> Iterator[Record]:
+    """The last block of each prompt that no other continues."""
+    parents: set[bytes] = set()
+    for record in tree.descendants(chain.root):
+        if record.kind == Kind.BLOCK:
+            if record.key not in parents:
+                yield record
+            parents.discard(record.key)
+            parents.add(record.parent)
+
+
+def _ending(tree: Tree, tip: Record) -> bytes:
+    parent = tree.find(tip.parent) if len(tip.tokens) < _SHOWN_BYTES else None
+    return ((parent.tokens if parent else b"") + tip.tokens)[-_SHOWN_BYTES:]
+
+
+def _shared_tokens(ours: list[Record], theirs: list[Record]) -> int:
+    """Each is a prompt's root and its blocks."""
+    for block, other in zip(ours, theirs, strict=False):
+        if block.key != other.key:
+            return block.start + common_tokens(block.tokens, other.tokens)
+    return min(ours[-1].end, theirs[-1].end)
+
+
+def _add_forks(tree: Tree, listed: list[_Listed]) -> None:
+    tree = Tree(*map(RememberedTier, tree.tiers))
+    lines: dict[str, list[Record]] = {}
+    for row, tip in listed:
+        if (line := tree.lineage(tip)) is None:
+            continue  # It has just been evicted.
+        for other, its_line in lines.items():
+            if (shared := _shared_tokens(line, its_line)) > row.fork.shared:
+                row.fork.parent, row.fork.shared = other, shared
+        blocks = [block for block in line if block.end > row.fork.shared][:2]
+        skipped = (row.fork.shared - blocks[0].start) * TOKEN_BYTES if blocks else 0
+        row.fork.opening = b"".join(block.tokens for block in blocks)[skipped : skipped + _SHOWN_BYTES]
+        lines[row.id] = line
+
+
+def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
+    model, tree, response = model_named(parts, request.name), parts.tiers.tree(), pb.ListResponse()
+
+    def rows() -> Iterator[_Listed]:
+        for chain in chains_at(tree, parts.ledger.roots(model)):
+            for tip in _tips(tree, chain):
+                response.total += 1
+                row = pb.ListResponse.Prompt(
+                    id=tip.key[:ID_BYTES].hex(),
+                    tokens=tip.end,
+                    bytes=tip.end * chain.geometry.token_bytes[0],
+                    last_used=parts.clock.unix_seconds(parts.tiers.last_use(tip.key)),
+                    pinned=tip.key in parts.pins,
+                    settings=chain.settings,
+                )
+                yield _Listed(row, tip)
+
+    count = min(request.with_forks, _MAX_PROMPTS_WITH_FORKS) or _MAX_PROMPTS
+    listed = heapq.nlargest(count, rows(), key=lambda each: each.row.last_used)
+    if request.with_endings:
+        for row, tip in listed:
+            row.ending = _ending(tree, tip)
+    if request.with_forks:
+        _add_forks(tree, listed)
+    if request.with_endings or request.with_forks:
+        response.tokenizers.extend(parts.register.known(model).tokenizers)
+    response.prompts.extend(each.row for each in listed)
+    return response

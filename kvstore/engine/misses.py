@@ -1,0 +1,119 @@
+"""The latest misses, grouped, with the tokens around the point where each parted from what is stored."""
+
+import threading
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kvstore.matching.planner import Plan
+from kvstore.matching.prompt import Prompt
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import TOKEN_BYTES
+
+_MAX_GROUPS = 100
+_SAME_POINT_TOKENS = 16  # A clock parts at its hour, its minute or its second.
+_SHOWN_BYTES = 96 * TOKEN_BYTES
+_COMPARED_TOKENS = 8192
+_PROBE_BYTES = 24 * TOKEN_BYTES
+
+
+def is_miss(plan: Plan, live_length: int) -> bool:
+    """Whether something other than its being new held a prompt back."""
+    if plan.reason.kind in (pb.Reason.HIT, pb.Reason.NEW_TOKENS):
+        return False
+    is_made_good = live_length > plan.length and live_length >= plan.matched
+    return not is_made_good or (plan.reason.kind == pb.Reason.DIVERGED and live_length == plan.matched)
+
+
+def _recurs(tokens: bytes, start: int, other: bytes) -> bool:
+    probe = tokens[start : start + _PROBE_BYTES]
+    return len(probe) == _PROBE_BYTES and probe in other
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a prompt stops matching. It has tokens only if a stored prompt goes on otherwise."""
+
+    root: bytes = b""
+    matched: int = 0
+    before: bytes = b""
+    asked: bytes = b""
+    stored: bytes = b""
+    rejoins: bool = False
+    is_reordered: bool = False
+
+    @classmethod
+    def of(cls, prompt: Prompt | None) -> "Fork":
+        if prompt is None:
+            return cls()
+        root, matched = prompt.chain.root.key, prompt.matched
+        if not prompt.diverges:
+            return cls(root, matched)
+        at = matched * TOKEN_BYTES
+        asked = prompt.tokens[at : at + _COMPARED_TOKENS * TOKEN_BYTES]
+        # It reads no more than twice what the worker is about to compute.
+        stored = prompt.stored_sequel(min(max(2 * len(asked), _SHOWN_BYTES) // TOKEN_BYTES, _COMPARED_TOKENS))
+        return cls(
+            root,
+            matched,
+            before=prompt.tokens[max(at - _SHOWN_BYTES, 0) : at],
+            asked=asked[:_SHOWN_BYTES],
+            stored=stored[:_SHOWN_BYTES],
+            rejoins=any(_recurs(asked, _PROBE_BYTES << doublings, stored) for doublings in range(6)),
+            is_reordered=_recurs(asked, 0, stored) and _recurs(stored, 0, asked),
+        )
+
+
+@dataclass(frozen=True)
+class _Group:
+    model_id: str
+    latest: pb.StatsResponse.Miss
+    fork: Fork
+    count: int
+    tokens_lost: int
+
+    def takes(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork) -> bool:
+        is_alike = (self.model_id, self.latest.kind, self.fork.root) == (model_id, miss.kind, fork.root)
+        distance = abs(self.fork.matched - fork.matched)
+        if not is_alike or distance > _SAME_POINT_TOKENS or self.fork.rejoins != fork.rejoins:
+            return False
+        # Two documents of one length are not one point. The last few tokens may be part of what varies.
+        earlier, later = sorted((self.fork, fork), key=lambda each: each.matched)
+        common = later.before[: len(later.before) - distance * TOKEN_BYTES]
+        return earlier.before[:-_PROBE_BYTES].endswith(common[:-_PROBE_BYTES])
+
+    def message(self) -> pb.MissesResponse.Group:
+        about_fork = {name: value for name, value in vars(self.fork).items() if name != "root"}
+        return pb.MissesResponse.Group(
+            latest=self.latest, model_id=self.model_id, count=self.count, tokens_lost=self.tokens_lost, **about_fork
+        )
+
+
+class Misses:
+    """In memory alone. `_lock` guards the list, which has the latest last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._groups: list[_Group] = []
+
+    def add(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork) -> None:
+        count, tokens_lost = 1, miss.asked - miss.restored
+        with self._lock:
+            for index, group in enumerate(self._groups):
+                if group.takes(model_id, miss, fork):
+                    count, tokens_lost = count + group.count, tokens_lost + group.tokens_lost
+                    del self._groups[index]
+                    break
+            self._groups.append(_Group(model_id, miss, fork, count, tokens_lost))
+            if len(self._groups) > _MAX_GROUPS:
+                # Of the older half, the least. So small misses do not push a large one out at once.
+                self._groups.remove(min(self._groups[: _MAX_GROUPS // 2], key=lambda group: group.tokens_lost))
+
+    def forget_text(self, roots: Collection[bytes]) -> None:
+        """What has been evicted on purpose is not to be read here either."""
+        with self._lock:
+            self._groups = [group for group in self._groups if not (group.fork.asked and group.fork.root in roots)]
+
+    def groups(self) -> list[pb.MissesResponse.Group]:
+        with self._lock:
+            groups = self._groups[::-1]
+        return [group.message() for group in sorted(groups, key=lambda group: -group.tokens_lost)]
