@@ -7,13 +7,13 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
-.PHONY: demo test lint bench traces soak stubs lock
+.PHONY: demo test lint bench traces soak stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
-test: lint .tools/mlx-lm-0.31.3
-	$(BIN)/pytest -n 2 --dist loadgroup
+test: lint bytecode .tools/mlx-lm-0.31.3
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
 
 lint: .venv/.dev
@@ -25,14 +25,18 @@ lint: .venv/.dev
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/kvstore/v1 kvstore/v1
 
-bench: .venv/.dev
+bench: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
-traces: .venv/.dev
+traces: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py $(ARGS)
 
-soak: .venv/.dev
+soak: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)
+
+# Where Python is told not to cache it, each of the tests' many processes would compile the source again.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q kvstore daemon client tests/*.py
 
 stubs: .venv/.run
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
@@ -57,4 +61,4 @@ $(UV):
 	touch $@
 
 .tools/mlx-lm-0.31.3: | .venv/.run
-	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0
+	$(UV) pip install -q --compile-bytecode --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0

@@ -32,7 +32,7 @@ class LanguageModel(nn.Module):
 
     @property
     def layers(self):
-        return self.make_cache()
+        return [nn.Identity() for _ in self.make_cache()]
 
     def make_cache(self):
         config, cache = self.config, []

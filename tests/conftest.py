@@ -1,13 +1,16 @@
 import os
 import resource
 import signal
+import sys
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import forking
 from harness import EVERYTHING, Daemon, Home, InProcess
 
+forking.is_on = sys.platform == "linux"
 pytest.register_assert_rewrite("mix", "servers")
 
 settings.register_profile(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+import forking
 from kvstore.engine.store import Config, Store
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.options import resolve
@@ -128,7 +129,7 @@ class Daemon(Site):
 
     def start(self, *flags):
         with open(self.folder / "log", "a") as log:
-            self.process = subprocess.Popen(self.command(*flags), stderr=log, env=os.environ | self.env)
+            self.process = forking.start(self.command(*flags), ("kvstored.listeners", "click"), log, self.env)
         with Client(self.address) as client:
             until(lambda: client.wait_ready(0.2) or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log

@@ -1,9 +1,7 @@
 """OpenAI-compatible servers, ours and the stock one, for tests and benchmarks."""
 
 import json
-import os
 import socket
-import subprocess
 import tempfile
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ import httpx2
 import openai
 import pytest
 
+import forking
 from harness import BIN, free_port, until
 
 
@@ -62,14 +61,13 @@ class Server:
     """Ours if given a daemon's address."""
 
     OURS, STOCK = ("serve",), (BIN / "mlx_lm.server",)
+    IMPORTS = ("mlx_lm.server", "transformers.models.auto.tokenization_auto", "grpc")
 
     def __init__(self, model, *flags, address=None, env=None, stock=False):
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), *self.OURS]
         command = [*(self.STOCK if stock else ours), "--model", model, "--port", self.port, *flags]
-        self.process = subprocess.Popen(
-            list(map(str, command)), stdout=self._log, stderr=self._log, env=os.environ | (env or {})
-        )
+        self.process = forking.start(command, self.IMPORTS, self._log, env)
         self.api = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key="none",
@@ -136,6 +134,7 @@ class Server:
 
 class VlmServer(Server):
     OURS, STOCK = ("serve", "--engine", "mlx-vlm"), (BIN / "mlx_vlm.server", "--host", "127.0.0.1")
+    IMPORTS = (*Server.IMPORTS, "mlx_vlm.server")
     _is_loaded = False
 
     def await_listening(self):

@@ -99,10 +99,8 @@ class Client:
     def _store(self, identity: "Identity", salt: str | None, settings: "Settings") -> "ModelStore":
         from kvstore_client.generation.live import LiveCaches
         from kvstore_client.store import ModelStore
-        from kvstore_client.tensors.unfilled import can_fill_in_place
 
         if self._live is None:
-            can_fill_in_place()  # Now, so that the first hit need not find out.
             self._live = LiveCaches(max_bytes=self._live_bytes)
         store = ModelStore(self.link, self._live, identity, salt, settings)
         self.link.read_ahead(store.scope.model)

@@ -257,7 +257,7 @@ def test_released_identities_stay_but_for_those_with_suspect_rows(common_daemon)
         "phi3": "69ac16ee3d4f75ed",
     }
     for family, first in released.items():
-        model = tiny.build(family)
+        model = tiny.build(family, **({"mamba_d_state": 8} if family == "falcon_h1" else {}))
         model.update(tree_map(mx.ones_like, model.parameters()))
         is_revised = family in ("gemma3_text", "mamba", "recurrent_gemma")
         assert digest(model).startswith(first)

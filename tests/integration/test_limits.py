@@ -16,6 +16,7 @@ from harness import EVERYTHING, MIB, python, until
 from kvstore.ram import memory
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.volume import Volume
+from kvstore.wire.limits import SKEW_BYTES
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -204,7 +205,13 @@ def test_pressure_shrinks_the_tier_even_under_an_idle_client(in_process):
     mapped = client.connection._mappings._segments
     assert sum(map(len, mapped.values())) >= 96 * MIB
     pressure.set()
-    until(lambda: sum(map(len, list(mapped.values()))) <= 32 * MIB >= site.core.ram.usage().mapped_bytes)
+    until(
+        lambda: (
+            sum(len(each) - SKEW_BYTES for each in list(mapped.values()))
+            <= 32 * MIB
+            >= site.core.ram.usage().mapped_bytes
+        )
+    )
     assert "pressure" in site.stats()["ram"]["problem"]
     assert_hit(store, tokens, cache, "ssd")
     pressure.clear()

@@ -44,7 +44,8 @@ def test_start_status_logs_and_stop(home):
         assert_hit(store, tokens, plain(tokens), "ssd")
 
 
-def test_a_daemon_that_was_started_by_hand_and_has_been_paused(daemon):
+def test_a_daemon_that_was_started_by_hand_and_has_been_paused(start_daemon):
+    daemon = start_daemon(env={"KVSTORE_LOG_LEVEL": "info"})  # So it is not a fork, and has its own command line.
     command = [BIN / "kvstore-cli", "logs", "--follow", "--address", daemon.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
         try:

@@ -82,7 +82,7 @@ class Assembly:
         specs = [buffer.spec for buffer in buffers]
         arrays: Sequence[Any] = (
             unfilled(specs)
-            if can_fill_in_place()
+            if specs and can_fill_in_place()
             else [np.zeros(math.prod(shape) * dtype.size, np.uint8) for shape, dtype in specs]
         )
         for buffer, array in zip(buffers, arrays, strict=True):
