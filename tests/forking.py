@@ -72,7 +72,7 @@ class _Fork:
 
 
 def start(command, imports, log, env):
-    """`command` is a script, or `python -m`, with its arguments. With an `env`, which imports may read, it is no fork."""
+    """`command` is a script or `python -m`, with arguments. With an `env`, which imports may read, it is no fork."""
     command = list(map(str, command))
     if is_on and not env:
         return _Fork(command, imports, log, dict(os.environ))

@@ -14,7 +14,7 @@ import click
 from kvstore.wire import options
 from kvstore.wire.addresses import UnixAddress, default_log_file
 from kvstore.wire.errors import KVStoreError, Unavailable
-from kvstore.wire.text import printable
+from kvstore.wire.text import format_size, printable
 from kvstore_client.cli.common import START_ADVICE, json_option, new_client, report
 
 if TYPE_CHECKING:
@@ -92,7 +92,10 @@ def start(as_json: bool, **flags: Any) -> None:
     elif not was_running:
         was_running = launching.start(client, flags) is None
     pid = client.link.status().pid
-    sentence = f"kvstored is running already (pid {pid})." if was_running else f"Started kvstored (pid {pid})."
+    stats = client.link.stats()
+    about = f"(pid {pid}), with {format_size(stats.ram.budget_bytes)} of RAM"
+    about += f" and {format_size(stats.ssd.budget_bytes)} of SSD"
+    sentence = f"kvstored is running already {about}." if was_running else f"Started kvstored {about}."
     report(as_json, {"pid": pid, "started": not was_running}, sentence)
 
 

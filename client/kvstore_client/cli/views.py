@@ -1,7 +1,7 @@
 """The tables that the reporting commands print."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -58,14 +58,6 @@ def _ago(moment: float) -> str:
     return f"{_span(time.time() - moment)} ago"
 
 
-def _table(*columns: str, numbers: range) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for index, column in enumerate(columns):
-        numeric = index in numbers
-        table.add_column(column, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
-    return table
-
-
 def _fill(tier: dict[str, Any]) -> Text:
     if not tier["budget_bytes"]:
         return Text("off", "dim")
@@ -92,7 +84,8 @@ def stats(facts: dict[str, Any]) -> RenderableType:
     size = {name: format_size(value) for name, value in facts.items() if "bytes" in name}
     since, today = time.strftime("%Y-%m-%d", time.localtime(facts["counted_since"])), facts["today"]
     saved = f"{_duration(facts['seconds_saved'])} since {since}; {_duration(today['seconds_saved'])} today"
-    rows = [("Time saved", saved), ("Hit rate", f"{_reuse(facts)}; {_rate(today)} today"), *_tiers(facts)]
+    hit_rate = f"{_reuse(facts)}; {_rate(today)} today" if facts["tokens_asked"] else "no requests yet"
+    rows = [("Time saved", saved), ("Hit rate", hit_rate), *_tiers(facts)]
     if facts["pinned_bytes"]:
         rows.append(("Pinned", size["pinned_bytes"]))
     served = {"workers": facts["tokens_served_live"]}
@@ -112,23 +105,30 @@ def stats(facts: dict[str, Any]) -> RenderableType:
             f"{size['bytes_saved_by_dedup']} stored already, {size['bytes_saved_by_compression']} compressed away",
         ),
     ]
-    if not facts["models"]:
-        return Group(_grid(rows), "", models([]))
-    table = _table("Model", "Size", "Hit rate", "Saved", "Today", numbers=range(1, 5))
-    for row in facts["models"]:
-        times = _duration(row["seconds_saved"]), f"{_rate(row['today'])}, {_duration(row['today']['seconds_saved'])}"
-        table.add_row(printable(row["name"]), format_size(row["bytes"]), _rate(row), *times)
-    return Group(_grid(rows), "", table)
+    return Group(_grid(rows), "", _by_model(facts["models"], _savings_of))
 
 
-def models(rows: list[dict[str, Any]]) -> RenderableType:
+def _savings_of(model: dict[str, Any]) -> str:
+    in_all = f"hit rate {_rate(model)}, saved {_duration(model['seconds_saved'])}"
+    today = f"today {_rate(model['today'])}, {_duration(model['today']['seconds_saved'])}"
+    return f"{format_size(model['bytes'])}  {in_all}; {today}"
+
+
+def _contents_of(model: dict[str, Any]) -> str:
+    sizes = format_size(model["bytes"]), f"{model['tokens']:,} tokens", f"used {_ago(model['last_used'])}"
+    return "  ".join(filter(None, (model["id"], printable(model["engine"]), *sizes)))
+
+
+def _by_model(rows: list[dict[str, Any]], describe: Callable[[dict[str, Any]], str]) -> RenderableType:
     """Two lines each, since a name is often as wide as the terminal."""
     lines = []
     for row in rows:
-        sizes = format_size(row["bytes"]), f"{row['tokens']:,} tokens", f"used {_ago(row['last_used'])}"
-        details = "  ".join(filter(None, (row["id"], printable(row["engine"]), *sizes)))
-        lines += [Text(printable(row["name"]), "bold", overflow="fold"), Text(f"  {details}")]
+        lines += [Text(printable(row["name"]), "bold", overflow="fold"), Text(f"  {describe(row)}")]
     return Group(*lines) if rows else "Nothing is stored yet."
+
+
+def models(rows: list[dict[str, Any]]) -> RenderableType:
+    return _by_model(rows, _contents_of)
 
 
 def prompts(facts: dict[str, Any]) -> RenderableType:

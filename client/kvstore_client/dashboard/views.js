@@ -2,7 +2,8 @@
 
 import { ago, count, duration, element, rate, size, visible } from "./format.js";
 
-const BARS = 48;
+const FEWEST_BARS = 10;
+const MOST_BARS = 48;
 const BAR_SECONDS = [60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 86400];
 
 const note = (...text) => element("p.note", ...text);
@@ -21,14 +22,16 @@ export function tiles(stats) {
 export function history(minutes) {
   if (!minutes.length) return [note("No requests yet.")];
   const now = Date.now() / 1000;
-  const step = BAR_SECONDS.find((seconds) => now - minutes[0].time < seconds * (BARS - 1)) ?? BAR_SECONDS.at(-1);
-  const start = (Math.floor(now / step) - BARS + 1) * step;
-  const sums = Array.from({ length: BARS }, () => ({ tokens_asked: 0, tokens_reused: 0 }));
+  const step = BAR_SECONDS.find((seconds) => now - minutes[0].time < seconds * (MOST_BARS - 1)) ?? BAR_SECONDS.at(-1);
+  const needed = Math.floor(now / step) - Math.floor(minutes[0].time / step) + 1;
+  const length = Math.min(Math.max(needed, FEWEST_BARS), MOST_BARS);
+  const start = (Math.floor(now / step) - length + 1) * step;
+  const sums = Array.from({ length }, () => ({ tokens_asked: 0, tokens_reused: 0 }));
   for (const { time, savings } of minutes) {
     const sum = sums[Math.floor((time - start) / step)];
     for (const name of sum ? Object.keys(sum) : []) sum[name] += savings[name];
   }
-  const format = step * BARS > 86400 ? { dateStyle: "medium", timeStyle: "short" } : { timeStyle: "short" };
+  const format = step * length > 86400 ? { dateStyle: "medium", timeStyle: "short" } : { timeStyle: "short" };
   const label = (index) => new Date((start + index * step) * 1000).toLocaleString(undefined, format);
   const bars = sums.map((sum, index) => {
     if (!sum.tokens_asked) return element("div");
@@ -39,7 +42,7 @@ export function history(minutes) {
     });
   });
   const scale = element("div.scale.note", ["100%", "50%", "0%"].map((text) => element("span", text)));
-  const axis = element("div.axis.note", [label(0), label(BARS / 2), "now"].map((text) => element("span", text)));
+  const axis = element("div.axis.note", [label(0), label(length / 2), "now"].map((text) => element("span", text)));
   return [element("div.chart", scale, element("div.bars", bars), axis)];
 }
 
