@@ -53,9 +53,15 @@ def answers_soon(client: Client, process: Process) -> bool:
     return False
 
 
+def _without_options() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
+
+
 def _spawn(arguments: list[str]) -> Process:
     """Its standard error goes to its log, for what it says before that is set up, or as it crashes."""
     path = arguments[arguments.index("--log-file") + 1]
+    # The arguments hold every option. This process's variables must not add to those of a daemon that it restarts.
+    environment = _without_options() | {"KVSTORE_TOKEN": os.environ.get("KVSTORE_TOKEN", "")}
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
         process = subprocess.Popen(
@@ -64,6 +70,7 @@ def _spawn(arguments: list[str]) -> Process:
             stdout=subprocess.DEVNULL,
             stderr=file,
             cwd="/",
+            env=environment,
             start_new_session=True,
         )
     threading.Thread(target=process.wait, name="kvstore-reaper", daemon=True).start()
@@ -72,7 +79,8 @@ def _spawn(arguments: list[str]) -> Process:
 
 def start(client: Client, flags: Mapping[str, Any]) -> int | None:
     """Returns its pid; None if another program has just started one. Raises KVStoreError with its last words."""
-    flags = with_log_file(flags)
+    resolved = options.resolve(flags)
+    flags = with_log_file(flags) | {"dir": str(resolved.dir), "listen": tuple(map(str, resolved.listen))}
     process = _spawn([*arguments_for(flags), "--watched"])
     if answers_soon(client, process):
         return process.pid if client.link.status().pid == process.pid else None
@@ -107,8 +115,7 @@ def restart_after_crashes(address: UnixAddress) -> None:
 @contextmanager
 def private_child(*command: str, **popen_options: Any) -> Iterator[Process]:
     """A process that none of the user's own kvstore settings reach."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVSTORE_")}
-    with subprocess.Popen(command, env=environment, **popen_options) as process:
+    with subprocess.Popen(command, env=_without_options(), **popen_options) as process:
         try:
             yield process
         finally:

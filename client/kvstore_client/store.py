@@ -237,7 +237,11 @@ class ModelStore:
     def export_file(self, path: str | os.PathLike[str], tokens: Any, metadata: dict[str, str] | None = None) -> Hit:
         """Writes the longest stored prefix as a prompt-cache file; nothing on a miss."""
         ids = as_tokens(tokens)
-        hit = self.get(ids, allow_full=True)
+        scope = self.current_scope()
+        query = scope.query(ids, len(ids))
+        query.is_reported = True  # Nobody is spared a prefill, so it is left out of the figures.
+        found = scope.restore(query, lambda length: 0)
+        hit = Hit(found.cache, found.length, ids[found.length :].tolist(), found.tier, found.reason, found.matched)
         if hit:
             files.write(path, ids[: hit.length], hit.cache, (metadata or {}) | origin_of(self.scope))
         return hit

@@ -63,17 +63,22 @@ class Selection:
         self.roots, self.scope, self.tokens = [prompt.chain.root.key], prompt.chain.root.parent, prompt.tokens
 
 
-def models_of_tenant(parts: Parts, tenant: pb.EvictRequest.Tenant) -> tuple[list[pb.Model], list[str]]:
-    """The stored models, under the tenant's salt; and the names of the models whose salts cannot be told apart."""
+def models_of_tenant(parts: Parts, request: pb.EvictRequest) -> tuple[list[pb.Model], list[str]]:
+    """Each model that the tenant may have used, under its salt; and the names of those whose full id is unknown."""
+    tenant = request.tenant
     if not tenant.salt:
         raise InvalidInput("the salt is empty")
-    wanted = model_named(parts, tenant.name) if tenant.name else None
+    names = {stored.id: stored.name for stored in parts.ledger.models()}
+    if tenant.name:
+        wanted = [model_named(parts, tenant.name)]
+    else:
+        in_bucket = parts.shared.model_ids() if parts.shared and request.shared else []
+        wanted = list(dict.fromkeys([*names, *in_bucket]))
     models, unmatched = [], []
-    for stored in parts.ledger.models():
-        if wanted not in (None, stored.id):
-            continue
-        if (found := full_id(parts, stored)) is None:
-            unmatched.append(stored.name)
-        else:
+    for listed_id in wanted:
+        name = names.get(listed_id, listed_id)
+        if found := full_id(parts, listed_id, name):
             models.append(pb.Model(id=found, salt=tenant.salt))
+        else:
+            unmatched.append(name)
     return models, unmatched

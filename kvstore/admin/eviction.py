@@ -79,7 +79,7 @@ class Eviction:
             worker.submit(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
         if not request.ram_only:
-            self._parts.misses.forget_text(self._roots)
+            self._parts.misses.forget_text(self._selection.model_id if self._selection else None)
         if not self._tokens:
             memory.trim_heap()
         return self._response
@@ -211,10 +211,12 @@ def evict(store: Store, request: pb.EvictRequest, is_preview: bool) -> pb.EvictR
     if request.HasField("tenant"):
         if request.everything or request.HasField("target"):
             raise InvalidInput("a tenant is given in place of a target")
-        models, unmatched = models_of_tenant(store.parts, request.tenant)
+        models, unmatched = models_of_tenant(store.parts, request)
         response.unmatched.extend(unmatched)
         options = {"idle_seconds": request.idle_seconds, "ram_only": request.ram_only, "shared": request.shared}
         requests = [pb.EvictRequest(target=pb.Target(model=model), **options) for model in models]  # type: ignore[arg-type]
+        if not (is_preview or request.ram_only or request.tenant.name):
+            store.parts.misses.forget_text(None)  # Also of models that have nothing stored any more.
     for each in requests:
         eviction = Eviction(store, each)
         done = eviction.preview() if is_preview else eviction.run()

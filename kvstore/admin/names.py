@@ -2,7 +2,6 @@
 
 from pathlib import PurePosixPath
 
-from kvstore.engine.ledger import StoredModel
 from kvstore.engine.parts import Parts
 from kvstore.format.records import ModelName, model_id
 from kvstore.v1 import kvstore_pb2 as pb
@@ -41,7 +40,7 @@ def model_named(parts: Parts, name: str) -> str:
     return ids[0]
 
 
-def full_id(parts: Parts, stored: StoredModel) -> str | None:
+def full_id(parts: Parts, listed_id: str, name: str) -> str | None:
     """What its workers give as `Model.id`; None if the register does not have it. With `for_id` that is its name."""
-    candidates = parts.register.known(stored.id).full_id, stored.name
-    return next((each for each in candidates if model_id(pb.Model(id=each)) == stored.id), None)
+    candidates = parts.register.known(listed_id).full_id, name
+    return next((each for each in candidates if model_id(pb.Model(id=each)) == listed_id), None)

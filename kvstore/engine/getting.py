@@ -6,6 +6,7 @@ from collections.abc import Generator
 from kvstore.engine.misses import Fork, is_miss
 from kvstore.engine.parts import Parts
 from kvstore.engine.reading import Interrupted, Reading
+from kvstore.engine.register import KnownModel
 from kvstore.engine.steps import Done, FileTransfer, Transfer, Waiting
 from kvstore.format.records import Kind, model_id
 from kvstore.format.worth import Worth
@@ -32,18 +33,20 @@ def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]
     return search, None
 
 
-def _blame_namesake(parts: Parts, model: pb.Model, reason: pb.Reason) -> None:
-    """Where nothing is stored, it adds what another model of the same name has under this salt."""
-    if reason.kind != pb.Reason.NOTHING_STORED:
-        return
+def _namesake(parts: Parts, model: pb.Model) -> KnownModel | None:
+    """Another model of its name that has something stored. Other salts are none of this worker's business."""
     for other in parts.register.namesakes(model):
-        if next(chains_of(parts.tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None) is None:
-            continue
-        if model.engine and other.engine and model.engine != other.engine:
-            reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
-        else:
-            reason.text += "; what is stored by its name came from other weights or code"
-        return
+        if next(chains_of(parts.tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
+            return other
+    return None
+
+
+def _blame_namesake(parts: Parts, model: pb.Model, reason: pb.Reason) -> None:
+    other = _namesake(parts, model) if reason.kind == pb.Reason.NOTHING_STORED else None
+    if other and model.engine and other.engine and model.engine != other.engine:
+        reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
+    elif other:
+        reason.text += "; what is stored by its name came from other weights or code"
 
 
 def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
@@ -69,7 +72,9 @@ def _count(parts: Parts, query: pb.Query, search: Search, plan: Plan, seconds: f
         text=plan.reason.text,
     )
     parts.activity.note_miss(miss)
-    parts.misses.add(model_id(model), miss, Fork.of(search.furthest))
+    # A first prompt has lost nothing: there was nothing to reuse.
+    is_first = plan.reason.kind == pb.Reason.NOTHING_STORED and _namesake(parts, model) is None
+    parts.misses.add(model_id(model), miss, Fork.of(search.furthest), 0 if is_first else asked - miss.restored)
 
 
 def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.Reason:

@@ -1,7 +1,6 @@
 """The latest misses, grouped, with the tokens around the point where each parted from what is stored."""
 
 import threading
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from kvstore.matching.planner import Plan
@@ -95,8 +94,8 @@ class Misses:
         self._lock = threading.Lock()
         self._groups: list[_Group] = []
 
-    def add(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork) -> None:
-        count, tokens_lost = 1, miss.asked - miss.restored
+    def add(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork, tokens_lost: int) -> None:
+        count = 1
         with self._lock:
             for index, group in enumerate(self._groups):
                 if group.takes(model_id, miss, fork):
@@ -108,10 +107,12 @@ class Misses:
                 # Of the older half, the least. So small misses do not push a large one out at once.
                 self._groups.remove(min(self._groups[: _MAX_GROUPS // 2], key=lambda group: group.tokens_lost))
 
-    def forget_text(self, roots: Collection[bytes]) -> None:
-        """What has been evicted on purpose is not to be read here either."""
+    def forget_text(self, model_id: str | None) -> None:
+        """What has been evicted on purpose is not to be read here either. None stands for every model."""
         with self._lock:
-            self._groups = [group for group in self._groups if not (group.fork.asked and group.fork.root in roots)]
+            self._groups = [
+                group for group in self._groups if not (group.fork.asked and model_id in (None, group.model_id))
+            ]
 
     def groups(self) -> list[pb.MissesResponse.Group]:
         with self._lock:

@@ -122,6 +122,12 @@ class Bucket:
                     if name := Name.parse(item["path"]):
                         yield Listed(name, item["size"], item["last_modified"].timestamp())
 
+    def folders(self, folder: str) -> list[str]:
+        """The names of those directly below."""
+        with self._translated(missing_is_failure=True):
+            found = self._reads.list_with_delimiter(folder)["common_prefixes"]
+        return [path.rstrip("/").rpartition("/")[2] for path in found]
+
     def modified(self, path: str) -> float | None:
         """None if there is no such object."""
         try:

@@ -15,6 +15,7 @@ from kvstore.format.records import FORMAT_VERSION, PARENT_PREFIX_BYTES, Chain, K
 
 TOP = f"v{FORMAT_VERSION}"
 MARK_LEVELS = (1024, 128, 16)
+MODEL_ID = re.compile("[0-9a-f]{12}")
 _HINT_STEP = 8
 _PATH = re.compile(
     rf"{TOP}/[0-9a-f]{{12}}/[0-9a-f]{{32}}/(?:(?P<parent>[0-9a-f]{{32}})|marks(?:/[0-9a-f]{{16}}){{3}})/"

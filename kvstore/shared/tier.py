@@ -98,6 +98,10 @@ class SharedTier:
     def explore(self, folder: str) -> Exploration:
         return Exploration(self._link, Evicted(), self._local, folder)
 
+    def model_ids(self) -> list[str]:
+        """Of all that the bucket has. Raises Unavailable."""
+        return [name for name in self._link.bucket.folders(names.TOP) if names.MODEL_ID.fullmatch(name)]
+
     def delete_folder(self, folder: str) -> int:
         """Returns the number of objects. Raises Unavailable."""
         listing = sorted(self._link.bucket.listing(folder), key=lambda item: -item.name.end)

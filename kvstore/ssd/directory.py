@@ -19,7 +19,7 @@ from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_NOTES = ("pins", "quotas", "ghosts", "register", "evicted", "uploads")
+_NOTES = ("budget", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
 _OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_NOTES)})\.kvs(\.new)?")
 _HARMLESS = {".DS_Store", "lost+found"}
 

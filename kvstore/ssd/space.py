@@ -1,6 +1,7 @@
 """Keeps the directory within its budget: what to evict, where to write, which volume to give back."""
 
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from kvstore.format.interfaces import Pinned
 from kvstore.format.records import Record
@@ -25,10 +26,19 @@ _RECORDS_PER_EVICTION = 1000
 _RESERVE_SHARE_OF_LIVE = 1 / 8
 
 
-def default_budget_bytes(directory: Directory) -> int:
-    """A tenth of the space that would be free without the store."""
-    free, _ = directory.free_bytes()
-    return min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES)
+def choose_budget(directory: Directory, given_bytes: int | None) -> int:
+    """By default a tenth of the space that would be free without the store.
+
+    Or the budget that was given last, if that is more: a start that forgets the flag must not evict most of the store.
+    """
+    last_given: int = directory.read_note("budget") or 0
+    if given_bytes is None:
+        free, _ = directory.free_bytes()
+        return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
+    if given_bytes != last_given:
+        with suppress(OSError):
+            directory.write_note("budget", given_bytes)
+    return given_bytes
 
 
 class Space:

@@ -67,7 +67,7 @@ _SPECS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "disk_budget": (
         parse_size,
         "SIZE",
-        "SSD space; 0 for RAM only. Default: a tenth of what is free, up to 100G.",
+        "SSD space; 0 for RAM only. Default: a tenth of what is free, up to 100G, or the last given if that is more.",
     ),
     "daily_write_cap": (parse_size, "SIZE", "The most to write to the SSD in a day. Default: no cap."),
     "listen": (

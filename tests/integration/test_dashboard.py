@@ -116,6 +116,17 @@ def _use_the_page(page, link, daemon, folder):
     expect(page.locator("#prompts li")).to_have_count(1)
     assert [row.tokens for row in daemon.client().link.list(HOSTILE).prompts] == [len(tokens)]
 
+    twin = daemon.store("twin")
+    twin.identity.name, twin.identity.tokenizer = HOSTILE, str(folder)
+    twin.put(tokens, plain(tokens))
+    twins_id = daemon.stats()["models"][0]["id"]
+    page.locator("#models tr", has_text=twins_id).locator("button.name").click()
+    expect(page.locator("#models .selected")).to_contain_text(twins_id)
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("#prompts").get_by_role("button", name="Evict").click()
+    expect(page.locator("#models button.name")).to_have_count(1)
+    assert (store.lookup(tokens).longest, twin.lookup(tokens).longest) == (len(tokens), 0)
+
     daemon.stop()
     expect(page.get_by_role("alert")).to_contain_text("The daemon does not answer")
     daemon.start()

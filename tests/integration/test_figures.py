@@ -198,3 +198,10 @@ def test_evicting_a_salt_takes_that_tenant_alone(daemon):
     (daemon.dir / "register.kvs").unlink()  # As in a store of the first release.
     refused = daemon.start().cli("evict", "--salt", "b")
     assert (refused.returncode, "salts of chat cannot be told apart" in refused.stderr) == (1, True)
+
+
+def test_an_export_saves_nobody_any_time(in_process, tmp_path):
+    client, tokens = in_process().client(), prompt(300)
+    client.for_id("model").put(tokens, plain(tokens))
+    assert client.for_id("model").export_file(tmp_path / "cache.safetensors", tokens)
+    assert figures(client.stats()) == [0, 0, 0]

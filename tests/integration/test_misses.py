@@ -7,6 +7,7 @@ import pytest
 
 import tiny
 from caches import plain
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.insight.misses import explained_misses
 from kvstore_client.insight.prompts import previews
 
@@ -44,6 +45,9 @@ CAUSES = [
     ),
     ("reordered_tools", "\n".join(TOOLS), "\n".join([TOOLS[0], TOOLS[2], TOOLS[1]])),
     ("edited", "You work in the garden. ", "You work in the kitchen. "),
+    ("clock", "Today is Monday. ", "Today is Tuesday. "),
+    ("edited", "See John 3:16. ", "See John 3:17. "),
+    ("edited", "It has 1234567 people. ", "It has 1234999 people. "),
     ("edited", "You have 12 files. ", "You have 13 files. "),
 ]
 
@@ -72,7 +76,7 @@ def test_fifty_questions_are_one_row_below_the_miss_that_cost_more(in_process, t
     store.put(list(f"{RULES} What?".encode()), plain(list(f"{RULES} What?".encode()), width=2))
     for number in range(50):
         ask(store, f"{RULES} {('Why', 'Who', 'Where', 'How')[number % 4]} is {chr(65 + number)}?")
-    clock, first, questions = explained_misses(client, 10, tokenizer)
+    clock, questions, first = explained_misses(client, 10, tokenizer)
     assert (clock["cause"], clock["count"], first["kind"]) == ("clock", 3, "nothing_stored")
     assert (questions["cause"], questions["count"]) == ("new_text", 50)
     assert "Nothing to fix" in questions["advice"]
@@ -117,3 +121,14 @@ def test_the_tree_says_where_each_prompt_parts(in_process, tokenizer):
         (right["id"], len(RULES) + 1, "left, an"),
     ]
     assert middle["preview"] == texts[1][-64:]
+
+
+@pytest.mark.parametrize("request_", [{"everything": True}, {"tenant": {"salt": "a"}}])
+def test_an_eviction_takes_the_text_of_prompts_that_had_gone_already(in_process, request_):
+    client = in_process(disk_budget=0).client()
+    for text in ("my password is one", "my password is two"):
+        ask(client.for_id("model", salt="a"), text)
+    client.link.evict(pb.EvictRequest(everything=True, ram_only=True))
+    assert not client.stats()["models"]
+    client.link.evict(pb.EvictRequest(**request_))
+    assert not any(group.asked for group in client.link.miss_groups().groups)

@@ -27,7 +27,7 @@ from kvstore_client.tensors import transfer
 def test_start_status_logs_and_stop(home):
     assert (home.cli("status").returncode, home.cli("stop").returncode) == (1, 0)
     assert "leave out the unit" in home.cli("start", "--budget", "28").stderr
-    pid = json.loads(home.cli("start", "--budget", "64M", "--dir", "~/my store", "--json").stdout)["pid"]
+    pid = json.loads(home.cli("start", "--disk-budget", "1T", "--dir", "~/my store", "--json").stdout)["pid"]
     assert ("already" in home.cli("start").stdout, home.cli("start", "--budget", "1G").returncode) == (True, 1)
     tokens = prompt(300)
     with Client(home.address) as client:
@@ -42,6 +42,7 @@ def test_start_status_logs_and_stop(home):
         assert home.cli("logs").stdout.endswith("stopped\n")
         assert home.cli("start", "--dir", "~/my store").returncode == 0
         assert_hit(store, tokens, plain(tokens), "ssd")
+        assert client.stats()["ssd"]["budget_bytes"] == 1 << 40  # The default would have evicted from a full store.
 
 
 def test_a_daemon_that_was_started_by_hand_and_has_been_paused(start_daemon):
@@ -82,6 +83,7 @@ cd "$HOME"
 case "$1 $2" in
   "print gui/"*/*|"print user/"*/*)
     [ -f job ] && read -r domain < job && [ "$domain" = "${2%/*}" ] || exit 113
+    if [ -f pid ]; then read -r pid < pid; echo "  pid = $pid"; fi
     if [ -f leaving ]; then /bin/rm job leaving; fi ;;
   "print gui/"*) [ -f desktop ] ;;
   "bootout "*) : > leaving ;;
@@ -115,6 +117,15 @@ def test_a_reinstall_waits_for_launchd_on_a_desktop_and_without(home, mac, domai
         assert (home.folder / "job").read_text() == f"{domain}/{os.getuid()}\n"
     mac("service", "uninstall")
     assert not (home.folder / "job").exists()
+
+
+def test_stop_unloads_the_service_if_the_daemon_is_its_own(home, mac):
+    mac("service", "install")
+    for is_its_own in (False, True):
+        pid = json.loads(home.cli("start", "--budget", "64M", "--json").stdout)["pid"]
+        (home.folder / "pid").write_text(f"{pid if is_its_own else 1}\n")
+        mac("stop")
+        assert ((home.folder / "job").exists(), home.status()) == (not is_its_own, None)
 
 
 def test_credentials_outlast_a_reinstall_and_stay_out_of_the_service_file(home, mac):

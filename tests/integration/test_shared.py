@@ -311,6 +311,16 @@ def test_evicting_from_the_shared_tier_spares_what_others_need(team):
     assert team.objects() == []
 
 
+def test_a_tenant_leaves_the_bucket_or_the_models_that_it_may_still_have_there_are_named(team):
+    first, tokens = team.join(), prompt(300)
+    first.client().for_id("model", salt="a").put(tokens, plain(tokens))
+    assert first.flush()
+    assert "cannot be told apart" in team.join().cli("evict", "--salt", "a", "--shared").stderr
+    first.cli("evict", "--salt", "a")
+    assert team.objects()
+    assert (first.cli("evict", "--salt", "a", "--shared").returncode, team.objects()) == (0, [])
+
+
 def test_trim_takes_tails_first_and_nothing_foreign(team, weed):
     old = prompt(1024)
     fresh = old[:512] + prompt(512, 1)

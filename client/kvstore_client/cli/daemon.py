@@ -16,6 +16,7 @@ from kvstore.wire.addresses import UnixAddress, default_log_file
 from kvstore.wire.errors import KVStoreError, Unavailable
 from kvstore.wire.text import format_size, printable
 from kvstore_client.cli.common import START_ADVICE, json_option, new_client, report
+from kvstore_client.cli.managers import native_manager
 
 if TYPE_CHECKING:
     from kvstore_client.client import Client
@@ -72,7 +73,6 @@ def start(as_json: bool, **flags: Any) -> None:
     Without flags, it starts the service if that is installed.
     """
     from kvstore_client import launching
-    from kvstore_client.cli.managers import native_manager
     from kvstore_client.client import Client
 
     context = click.get_current_context()
@@ -120,7 +120,9 @@ def stop(as_json: bool) -> None:
             occupant.write(address, crashed._replace(restart_with=None))
         report(as_json, {"pid": None, "stopped": False}, f"No daemon is running at {address}.")
         return
-    problem = flush_before_stopping(client)
+    problem, service = flush_before_stopping(client), native_manager()
+    if service.path.exists() and service.pid() == pid:
+        service.halt()  # It would take a stop that could not write everything for a crash, and start another.
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGTERM)
         os.kill(pid, signal.SIGCONT)  # Ctrl-Z may have paused it.

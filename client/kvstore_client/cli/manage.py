@@ -74,6 +74,8 @@ def evict(
     done = client.link.preview_evict(request) if dry_run else client.link.evict(request)
     amount = f"{done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}"
     sentence = f"Would evict {amount}." if dry_run else f"Evicted {amount}."
+    if salt and not (done.records or done.shared_objects or older_than or ram_only):
+        sentence = "Nothing is stored here under that salt."
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
     elif shared and dry_run:
@@ -83,8 +85,8 @@ def evict(
     report(as_json, _facts(done), sentence)
     if done.unmatched:
         raise KVStoreError(
-            f"the salts of {', '.join(done.unmatched)} cannot be told apart until a worker opens that model again; "
-            "do that and repeat this, or evict the whole model"
+            f"the salts of {', '.join(done.unmatched)} cannot be told apart until a worker of this daemon opens "
+            "that model; do that and repeat this, or evict the whole model"
         )
 
 

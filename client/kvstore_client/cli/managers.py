@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import re
 import subprocess
 import sys
 import time
@@ -17,11 +18,20 @@ from kvstore.wire.errors import KVStoreError
 _STOP_SECONDS = 300  # Time to flush a full RAM tier. launchd may allow only 60.
 
 
-def _control(*command: str, check: bool = True) -> bool:
+def _run(*command: str) -> "subprocess.CompletedProcess[str]":
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        return subprocess.run(command, capture_output=True, text=True, errors="replace")
     except FileNotFoundError:
         raise KVStoreError(f"this machine has no {command[0]}; run `kvstored` in some other way") from None
+
+
+def _pid_in(*command: str) -> int | None:
+    found = re.search(r"(?im)^\s*(?:Main)?pid ?= ?(\d+)$", _run(*command).stdout)
+    return int(found[1]) if found else None
+
+
+def _control(*command: str, check: bool = True) -> bool:
+    done = _run(*command)
     if check and done.returncode:
         raise KVStoreError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
     return not done.returncode
@@ -82,8 +92,15 @@ class Launchd:
                 raise KVStoreError(f"launchd has not stopped {self.label} in {_STOP_SECONDS} seconds")
             time.sleep(0.1)
 
+    def halt(self) -> None:
+        """Until the next login or start."""
+        self.stop()
+
     def is_loaded(self) -> bool:
         return bool(self._loaded_as())
+
+    def pid(self) -> int | None:
+        return next((_pid_in("launchctl", "print", target) for target in self._loaded_as()), None)
 
 
 class Systemd:
@@ -127,8 +144,15 @@ class Systemd:
     def stop(self) -> None:
         _control("systemctl", "--user", "disable", "--now", self.unit, check=False)
 
+    def halt(self) -> None:
+        """Until the next login or start."""
+        _control("systemctl", "--user", "stop", self.unit, check=False)
+
     def is_loaded(self) -> bool:
         return _control("systemctl", "--user", "is-active", self.unit, check=False)
+
+    def pid(self) -> int | None:
+        return _pid_in("systemctl", "--user", "show", "--property=MainPID", self.unit)
 
 
 Manager = Launchd | Systemd

@@ -27,6 +27,8 @@ def _show(as_json: bool, facts: Any, view: str) -> None:
 def stats(watch: bool, as_json: bool) -> None:
     """Show the time saved, the hit rate, and how full the tiers are."""
     client = connect()
+    if not as_json:
+        client.link.status()  # An older daemon lacks this call and most of the figures, and the error says so.
     if not watch:
         _show(as_json, client.stats(), "stats")
         return

@@ -63,8 +63,11 @@ export function tiers(stats) {
   return [...rows, note(`Tokens reused since the daemon started: ${sources}.`)];
 }
 
-function button(label, onclick, selector = "button") {
-  return Object.assign(element(selector, label), { onclick });
+// The target is an attribute, so that a redraw can tell two buttons apart that look alike.
+function button(label, target, act, selector = "button") {
+  const made = Object.assign(element(selector, label), { onclick: () => act(target) });
+  made.dataset.target = JSON.stringify(target);
+  return made;
 }
 
 export function models(rows, selected, actions) {
@@ -73,7 +76,7 @@ export function models(rows, selected, actions) {
   }
   const titles = ["Model", "Size", "Hit rate", "Time saved", "Today", "Last used", ""];
   const line = (model) => {
-    const name = button(visible(model.name), () => actions.select(model.id), "button.name");
+    const name = button(visible(model.name), model.id, actions.select, "button.name");
     const target = { model: model.id };
     const cells = [
       [name, note([model.id, visible(model.engine)].filter(Boolean).join(" · "))],
@@ -83,9 +86,9 @@ export function models(rows, selected, actions) {
       duration(model.today.seconds_saved),
       ago(model.last_used),
       [
-        button("Pin", () => actions.pin(target)),
-        button("Unpin", () => actions.unpin(target)),
-        button("Evict", () => actions.evict(target, `all that ${visible(model.name)} has stored`)),
+        button("Pin", target, actions.pin),
+        button("Unpin", target, actions.unpin),
+        button("Evict", target, () => actions.evict(target, `all that ${visible(model.name)} has stored`)),
       ],
     ];
     return element(model.id === selected ? "tr.selected" : "tr", cells.map((cell) => element("td", cell)));
@@ -124,8 +127,8 @@ export function prompts(listed, model, actions) {
         element("span", element("b", `${count(prompt.tokens)} tokens`), element("span.note", `${start}; ${ago(prompt.last_used)}`), prompt.pinned && element("span.badge", "pinned")),
         element(
           "span.buttons",
-          prompt.pinned ? button("Unpin", () => actions.unpin(target)) : button("Pin", () => actions.pin(target)),
-          button("Evict", () => actions.evict(target, "this conversation")),
+          prompt.pinned ? button("Unpin", target, actions.unpin) : button("Pin", target, actions.pin),
+          button("Evict", target, () => actions.evict(target, "this conversation")),
         ),
       ),
       Object.assign(element("code.line", `${prompt.parent ? "…" : ""}${visible(prompt.opening)}`), {
@@ -136,7 +139,7 @@ export function prompts(listed, model, actions) {
   };
   const older = listed.total - listed.prompts.length;
   return [
-    note(visible(model.name)),
+    note(`${visible(model.name)} · ${model.id}`),
     element("ul.tree", listed.prompts.filter((prompt) => !prompt.parent).map(item)),
     older && note(`And ${count(older)} older.`),
     !listed.is_text && note("These are token ids: this model's tokenizer was not found."),

@@ -25,11 +25,13 @@ _WEEKDAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?"
 _PATTERNS = {
     BILLING_HEADER: r"(?i)x-anthropic-billing-header:[^\n]*",
     CLOCK: (
-        r"(?<!\d)\d{4}[-/]\d\d[-/]\d\d(?!\d)|\b\d\d?[./]\d\d?[./]\d{4}\b|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"
+        r"(?<!\d)\d{4}[-/]\d\d[-/]\d\d(?!\d)|\b\d\d?[./]\d\d?[./]\d{4}\b"
+        r"|(?<!\d)\d?\d:\d\d(?::\d\d(?:\.\d+)?| ?[AaPp][Mm]\b)|(?<!\d)\d\d:\d\d"
+        r"|\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day\b"
         rf"|\b{_WEEKDAY}(?:{_MONTH} +\d\d?,? \d{{4}}|\d\d? {_MONTH},? \d{{4}})|\b1[5-9]\d{{8}}(?:\d{{3}}|\.\d+)?\b"
     ),
     NONCE: (
-        r"(?i)\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|(?<![0-9a-z])(?=[0-9a-f]*\d)[0-9a-f]{6,}\b"
+        r"(?i)\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|(?<![0-9a-z])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{6,}\b"
         r"|(?<![0-9a-z])(?=(?:[a-z]*\d){2})[0-9a-z]{12,}"
     ),
 }

@@ -7,7 +7,7 @@ from collections.abc import Collection
 DEFAULT_MODEL = "default_model"
 
 # Clients send these when nobody has told them otherwise. A repository's name has a slash.
-_HOSTED = re.compile(r"((chat)?gpt-|claude-|gemini-|codex-|o\d\b)[^/]*")
+_HOSTED = re.compile(r"((chat)?gpt-(?!oss)|claude-|gemini-|codex-|o\d\b)[^/]*")
 
 
 def means_default_model(name: str, aliases: Collection[str]) -> bool:
