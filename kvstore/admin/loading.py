@@ -80,6 +80,9 @@ def load(parts: Parts, pieces: Iterable[bytes]) -> Iterator[pb.LoadResponse]:
         for record in archive.read_records(reader):
             for _ in loading.add(record):
                 yield pb.LoadResponse()
+        with suppress(Damage):
+            reader.read(1)
+            loading.result.problem = f"the file goes on after its end, at byte {reader.bytes_read - 1:,}"
     except Damage as error:
         loading.result.problem = f"the file is cut or damaged near byte {reader.bytes_read:,}: {error}"
     except Incomplete as error:

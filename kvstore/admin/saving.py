@@ -72,4 +72,6 @@ def save(parts: Parts, target: pb.Target) -> Generator[pb.FilePiece, None, None]
         if not is_written:
             left_out.add(record.key)
         done_bytes += record.size
-    yield pb.FilePiece(data=bytes(buffer + archive.END), done_bytes=total_bytes, total_bytes=total_bytes)
+    yield pb.FilePiece(
+        data=bytes(buffer + archive.END), done_bytes=total_bytes, total_bytes=total_bytes, left_out=len(left_out)
+    )

@@ -628,14 +628,16 @@ class ResizeResponse(_message.Message):
     def __init__(self, budget_bytes: _Optional[int] = ..., disk_budget_bytes: _Optional[int] = ...) -> None: ...
 
 class FilePiece(_message.Message):
-    __slots__ = ("data", "done_bytes", "total_bytes")
+    __slots__ = ("data", "done_bytes", "total_bytes", "left_out")
     DATA_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     done_bytes: int
     total_bytes: int
-    def __init__(self, data: _Optional[bytes] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    left_out: int
+    def __init__(self, data: _Optional[bytes] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., left_out: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ("done", "models", "new_bytes", "known_bytes", "problem")

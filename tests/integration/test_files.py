@@ -12,6 +12,7 @@ from mlx_lm.models import cache as lm
 import tiny
 from caches import assert_hit, assert_same, hybrid, noise, plain, prompt, quantized, windowed
 from harness import EVERYTHING, MIB
+from kvstore.format.records import Chain
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import InvalidInput
 from servers import system, user
@@ -128,6 +129,44 @@ def test_import_notices_one_other_token_late_in_the_prompt(client, tmp_path, fam
     stock_file(file, tiny.model(family), tokens)
     with pytest.raises(InvalidInput, match="other tokens"):
         store.import_file(file, [*tokens[:90], tokens[90] + 1, *tokens[91:]])
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "llama4", "qwen3_next", "falcon_h1"])
+def test_import_notices_one_other_token_that_the_first_layer_has_no_row_for(common_daemon, tmp_path, family):
+    tokens, file, model = prompt(700), tmp_path / "a.safetensors", tiny.model(family)
+    store = common_daemon.client().for_model(model)
+    stock_file(file, model, tokens)
+    with pytest.raises(InvalidInput, match="other tokens"):
+        store.import_file(file, [*tokens[:99], tokens[99] + 1, *tokens[100:]])
+    assert store.import_file(file, tokens)
+
+
+def test_import_refuses_rows_that_are_not_numbers(common_daemon, tmp_path):
+    tokens, file, model = prompt(200), tmp_path / "a.safetensors", tiny.model("llama")
+    cache = tiny.run(model, tokens)
+    cache[1].values[:, :, 150] = float("nan")
+    lm.save_prompt_cache(str(file), cache)
+    with pytest.raises(InvalidInput, match="not numbers"):
+        common_daemon.client().for_model(model).import_file(file, tokens)
+
+
+def test_nothing_is_left_out_without_a_word(daemon, tmp_path):
+    tokens, whole = prompt(600), tmp_path / "whole"
+    daemon.store().put(tokens, plain(tokens))
+    daemon.cli("save", "model", whole)
+    (tmp_path / "twice").write_bytes(whole.read_bytes() * 2)
+    assert "goes on after its end" in daemon.cli("load", tmp_path / "twice").stderr
+    (tmp_path / "chat.json").write_text('{"system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}]}')
+    assert '"system"' in daemon.cli("warm", "--model", "any", "--prompt-file", tmp_path / "chat.json").stderr
+
+
+def test_a_save_says_that_it_left_out_what_was_damaged(in_process, tmp_path, monkeypatch):
+    site, tokens = in_process(), prompt(600)
+    site.store().put(tokens, plain(tokens))
+    monkeypatch.setattr(Chain, "is_sound", lambda chain, record: record.start != 256)
+    done = site.cli("save", "model", tmp_path / "file")
+    monkeypatch.undo()
+    assert (done.returncode, "without 3 records" in done.stderr, (tmp_path / "file").exists()) == (1, True, True)
 
 
 def test_what_cannot_be_checked_needs_trust(daemon, tmp_path):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import PIL.Image
 import pytest
 
 import tiny_vlm
@@ -193,6 +194,32 @@ def test_batch_generate_computes_a_shared_start_once(daemon, folders, family):
         assert client.misses["nothing_stored"] == 1
 
 
+def test_each_picture_of_a_batch_keeps_its_own_features(common_daemon, folders):
+    model, processor = mlx_vlm.load(folders["qwen3_vl"])
+    manager = StoreAPCManager(common_daemon.client().for_model(model, salt="batch"))
+
+    def ask(seeds, **options):
+        images, prompts = [tiny_vlm.picture(seed) for seed in seeds], ["What is that over there?"] * len(seeds)
+        return mlx_vlm.batch_generate(model, processor, images=images, prompts=prompts, max_tokens=12, **options).texts
+
+    cold = [*ask([0]), *ask([2])]
+    assert ask([0, 2], apc_manager=manager) == cold
+    assert ask([2], apc_manager=manager) == ask([2], apc_manager=manager, apc_tenant="other") == cold[1:]
+
+
+def test_penalties_see_the_whole_prompt_and_a_pictures_shape_counts(common_daemon, folders):
+    model, processor = mlx_vlm.load(folders["qwen3_vl"])
+    manager = StoreAPCManager(common_daemon.client().for_model(model, salt="penalties"))
+    text = chat(model, processor, "abcdefghijklmnopqrstuvwxyz ABCDEFGHIJKLMNOPQRSTUVWXYZ", 1)
+    options = {"max_tokens": 8, "temperature": 0, "presence_penalty": 3.0, "presence_context_size": 100}
+    for size, is_hit in (((64, 256), False), ((64, 256), True), ((256, 64), False)):
+        ours, cold = (
+            mlx_vlm.generate(model, processor, text, [PIL.Image.new("RGB", size)], **options, **more)
+            for more in ({"apc_manager": manager}, {})
+        )
+        assert (ours.text, ours.cached_tokens > 0) == (cold.text, is_hit)
+
+
 def test_the_manager_refuses_what_does_not_fit(client, folders):
     model, processor = mlx_vlm.load(folders["llama"])
     with pytest.raises(InvalidInput, match="for_model"):
@@ -201,6 +228,9 @@ def test_the_manager_refuses_what_does_not_fit(client, folders):
     mlx_vlm.generate(model, processor, "Some text. " * 5, max_tokens=2, apc_manager=manager)
     with pytest.raises(InvalidInput, match="quantizes otherwise"):
         mlx_vlm.generate(model, processor, "Some text. " * 5, apc_manager=manager, kv_bits=8, kv_group_size=32)
+    for options in ({"max_kv_size": 32}, {"kv_bits": 3.5, "kv_quant_scheme": "turboquant"}):
+        with pytest.raises(InvalidInput, match=r"max_kv_size=32|quantizes otherwise"):
+            mlx_vlm.generate(model, processor, "Never seen before.", apc_manager=manager, max_tokens=1, **options)
     with pytest.raises(InvalidInput, match="another model"):
         mlx_vlm.generate(*mlx_vlm.load(folders["llama"]), "Some text.", apc_manager=manager)
 

@@ -173,6 +173,7 @@ def test_tenants_are_salts(ours, models, common_daemon):
     ours.await_listening()
     assert cached({"X-APC-Tenant": "a"}) == cached({"X-Tenant-Id": "b"}) == cached(cache_salt="c") == 0
     assert min(cached(cache_salt="a"), cached({"X-APC-Tenant": "c"})) > 90
+    assert cached({"X-APC-Tenant": "acme"}, cache_salt="bob") == cached({"X-APC-Tenant": "acme bob"}) == 0
     model, tokenizer = tiny_vlm.mlx_vlm.load(models["llama"])
     tokens = tokenizer.encode("[user]" + "A secret. " * 9)
     matched = [common_daemon.client().for_model(model, salt=salt).lookup(tokens).matched for salt in ("b", "d")]
@@ -233,3 +234,9 @@ def test_the_model_answers_to_hosted_names_and_its_reuse_is_counted(ours, models
     assert (hosted.tokens, hosted.cached_tokens) == (by_name.tokens, hosted.prompt_tokens - 1)
     assert "default_model" in [model.id for model in ours.api.models.list()]
     until(lambda: common_daemon.stats()["tokens_asked"] == asked + 2 * hosted.prompt_tokens)
+
+
+def test_a_model_that_cannot_be_loaded_ends_the_server(common_daemon, launch, tmp_path):
+    server = launch(tmp_path, address=common_daemon.address, kind=VlmServer)
+    assert server.process.wait(20) == 1
+    assert f"Error: cannot load {tmp_path}" in server.log

@@ -26,14 +26,14 @@ def save(model: str, file: Path, prompt: str | None, as_json: bool) -> None:
     if os.path.lexists(file):
         raise InvalidInput(f"{file} exists; remove it or choose another name")
     pieces = connect().link.save(messages().Target(name=model, prompt=prompt))
-    first = next(pieces)  # A mistyped name is refused before anything is drawn or made.
+    piece = next(pieces)  # A mistyped name is refused before anything is drawn or made.
     try:
         # It is private, since it holds the prompts, and gets its name only when it is whole.
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".kvstore-") as folder:
             draft = Path(folder, "draft")
             draft.touch(0o600)
             with draft.open("wb") as output, progress_bar("Saving") as advance:
-                output.write(first.data)
+                output.write(piece.data)
                 for piece in pieces:
                     output.write(piece.data)
                     advance(piece.done_bytes, piece.total_bytes)
@@ -44,6 +44,8 @@ def save(model: str, file: Path, prompt: str | None, as_json: bool) -> None:
     except OSError as error:
         raise InvalidInput(f"cannot write {file}: {error.strerror}") from None
     size = file.stat().st_size
+    if piece.left_out:
+        raise KVStoreError(f"saved {file}, but without {piece.left_out:,} records that were damaged or evicted")
     report(as_json, {"bytes": size}, f"Saved {format_size(size)} to {file}.")
 
 

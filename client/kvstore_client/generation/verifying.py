@@ -6,19 +6,23 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from kvstore.wire.errors import InvalidInput
 from kvstore_client.generation.settings import Settings
 from kvstore_client.generation.stream import check_vocabulary
 from kvstore_client.scope import Scope
 from kvstore_client.tensors.files import CacheFile
-from kvstore_client.tensors.layers import Cache, is_ring, keeps_all_rows, leaves, rewound_layer
+from kvstore_client.tensors.layers import Cache, evaluate, is_ring, keeps_all_rows, leaves, rewound_layer
 from kvstore_client.tensors.snapshot import Description
 from kvstore_client.tokens import Tokens
 
 _TOKENS_TO_COMPUTE = 32
+_STEP_SIZE = 512
 # The most that rows may differ, over their size. Other steps or another chip round otherwise, and that adds up.
 _TOLERANCE_32_BITS, _TOLERANCE_16_BITS = 0.005, 0.08
+# Past the first layer, rounding can send one token to other experts. Another token moves its row by more.
+_TOLERANCE_OF_A_DEEP_ROW = 0.25
 
 
 class _Mismatch(Exception):
@@ -59,12 +63,15 @@ def _rows(layer: Any, start: int, end: int) -> list[mx.array] | None:
     return [side[:, :, start - first : end - first] for side in sides]
 
 
-def _differ(layer: Any, theirs: Sequence[mx.array], ours: Sequence[mx.array], by_row: bool) -> bool:
+def _differ(
+    layer: Any, theirs: Sequence[mx.array], ours: Sequence[mx.array], by_row: bool, least_tolerance: float = 0
+) -> bool:
     for given, computed in zip(theirs, ours, strict=True):
         if given.shape != computed.shape:
             return True
         tolerance = _TOLERANCE_32_BITS if computed.dtype.size >= 4 else _TOLERANCE_16_BITS
         tolerance += 4 / 2**layer.bits if hasattr(layer, "bits") else 0
+        tolerance = max(tolerance, least_tolerance)
         axes = (1, 3) if by_row else None
         error, size = (
             mx.square(each).sum(axes) for each in (given.astype(mx.float32) - computed, computed.astype(mx.float32))
@@ -84,6 +91,31 @@ def _check_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) 
             raise _Mismatch("its rows are for other tokens")
 
 
+def _doubt_about_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> str | None:
+    """For the tokens that the first layer has no row of: it computes the layers up to the first that has them all."""
+    rows = ((index, _rows(layer, 0, len(tokens))) for index, layer in enumerate(leaves(cache)))
+    depth, theirs = next(((index, each) for index, each in rows if each), (0, None))
+    if len(tokens) <= _TOKENS_TO_COMPUTE or (theirs and next(leaves(cache)) is cache[0] and not depth):
+        return None
+    if not theirs or depth >= len(list(leaves(Settings().new_cache(model)))):
+        return "no layer holds a row for every token"
+    computed = Settings(max_kv_size=None if settings.draft_model else settings.max_kv_size).new_cache(model)
+    for start in range(0, len(tokens), _STEP_SIZE):
+        model(mx.array(tokens[start : start + _STEP_SIZE].astype(np.int32))[None], cache=computed)
+        evaluate(list(leaves(computed))[: depth + 1])  # The later layers are never computed.
+    ours = _rows(list(leaves(computed))[depth], 0, len(tokens))
+    layer = list(leaves(cache))[depth]
+    if not ours or _differ(layer, theirs, ours, by_row=True, least_tolerance=_TOLERANCE_OF_A_DEEP_ROW):
+        return f"some rows of layer {depth} seem to be for other tokens"
+    return None
+
+
+def _check_numbers(cache: Cache) -> None:
+    arrays: Any = tree_flatten([layer.state for layer in leaves(cache)])
+    if any(mx.isnan(array).any().item() for _, array in arrays if isinstance(array, mx.array) and array.size):
+        raise _Mismatch("it holds values that are not numbers")
+
+
 def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> bool:
     """Raises _Mismatch if the model did not compute the cache. False if the cache has too little to tell by."""
     count = min(len(tokens), _TOKENS_TO_COMPUTE)
@@ -100,6 +132,7 @@ def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> bo
             if len(theirs) != len(expected) or _differ(layer, theirs, expected, by_row=False):
                 raise _Mismatch(f"its first rows differ from what that computes for these tokens, in layer {index}")
     _check_tokens(model, settings, tokens, cache)
+    _check_numbers(cache)
     return compared > 0
 
 
@@ -124,12 +157,15 @@ def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settin
         was_compared = _compare(model, settings, tokens, cache)
     except (_Mismatch, InvalidInput) as error:
         raise InvalidInput(f"{subject} does not fit {scope.model.name}: {error}") from None
-    if not trust and (stated or not was_compared):
-        doubt = (
-            "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
-            if was_compared
-            else "it holds no rows from the prompt's start"
-        )
+    if trust:
+        return cache
+    if not was_compared:
+        doubt: str | None = "it holds no rows from the prompt's start"
+    elif stated:
+        doubt = "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
+    else:
+        doubt = _doubt_about_tokens(model, settings, tokens, cache)
+    if doubt:
         raise InvalidInput(
             f"{subject} cannot be checked against {scope.model.name}: {doubt}. "
             "If you are sure of it, give --trust, or trust=True"

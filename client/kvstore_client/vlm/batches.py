@@ -61,6 +61,11 @@ class _Prefill:
     turn: VlmTurn | None = None
 
 
+def joined_salt(outer: str | None, inner: str | None) -> str | None:
+    """No header can hold the newline, so a client that chooses `inner` cannot pass for another `outer`."""
+    return "\n".join(filter(None, (outer, inner))) or None
+
+
 def unknown_classes(model: Any) -> list[str]:
     return sorted({type(layer).__name__ for layer in leaves(new_cache(model)) if not has_codec(type(layer))})
 

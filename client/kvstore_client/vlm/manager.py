@@ -2,11 +2,13 @@
 
 import functools
 import logging
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from mlx_vlm import apc
 from mlx_vlm.apc_coordinator import APCCoordinator
@@ -26,14 +28,17 @@ from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import cuts_anywhere, evaluate, leaves
 from kvstore_client.tensors.room import capacity_for
 from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
-from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, unknown_classes
-from kvstore_client.vlm.media import as_one_piece, media_spans
-from kvstore_client.vlm.turn import takes_text_in_chunks
+from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, joined_salt, unknown_classes
+from kvstore_client.vlm.media import as_one_piece, digest_of_call, media_spans
+from kvstore_client.vlm.turn import give_each_row_its_features, takes_text_in_chunks
 
 log = logging.getLogger("kvstore_client")
 
 _REMEMBERED_HASHES = 1024
-_stock_hash = apc.tenant_scoped_hash
+_PENALTIES = ("repetition", "presence", "frequency")
+_stock_hash, _stock_timing = apc.tenant_scoped_hash, apc.video_timing_key
+_starting = threading.local()
+"""Has the `coordinator` of a call that has not yet shown its options."""
 _hashed: OrderedDict[int, tuple[str, int]] = OrderedDict()
 """The tenant and the digest of the media that went into each of the latest `extra_hash`es."""
 
@@ -54,6 +59,7 @@ class StoreAPCManager(apc.APCManager):  # type: ignore[misc]
         self.store = store
         # mlx-vlm makes these objects itself, and asks the manager for none of them.
         apc.APCCoordinator, apc.tenant_scoped_hash, ar.BatchGenerator = _coordinator, _noting_hash, _AnyGenerator
+        apc.video_timing_key = _noting_options
 
     def check_model(self, language_model: Any) -> None:
         if language_model is not self.store.identity.model.language_model:
@@ -68,6 +74,30 @@ def _noting_hash(tenant: str | None, payload_hash: int = 0) -> int:
         if len(_hashed) > _REMEMBERED_HASHES:
             _hashed.popitem(last=False)
     return result
+
+
+def _noting_options(options: dict[str, Any]) -> Any:
+    """The one function that is given a call's options, between the making of its coordinator and the lookup."""
+    if coordinator := vars(_starting).pop("coordinator", None):
+        coordinator.take_options(options)
+    return _stock_timing(options)
+
+
+def _with_whole_history(options: dict[str, Any], restored: Sequence[int]) -> None:
+    """mlx-vlm would show penalties and other processors only the tokens after the hit."""
+    settings = [options.pop("logit_bias", None)]
+    for name in _PENALTIES:
+        settings += [
+            options.pop(f"{name}_penalty", None),
+            options.pop(f"{name}_context_size", ar.DEFAULT_REPETITION_CONTEXT_SIZE),
+        ]
+    earlier = mx.array(list(restored))
+
+    def widened(processor: Any) -> Any:
+        return lambda tokens, logits: processor(mx.concatenate([earlier.astype(tokens.dtype), tokens]), logits)
+
+    processors = [*ar.make_logits_processors(*settings), *(options.get("logits_processors") or ())]
+    options["logits_processors"] = list(map(widened, processors)) or None
 
 
 def _coordinator(manager: Any, model: Any) -> Any:
@@ -87,6 +117,29 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         self._stops: Stops | None = None
         self._start = self._matched = 0
         self._prefill_began: float | None = None
+        self._options: dict[str, Any] = {}
+        """The call's own dictionary, which it goes on to generate with."""
+        self._restored: Sequence[int] = ()
+        _starting.coordinator = self
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        settings, self._options = self._store.settings, options
+        if (size := options.get("max_kv_size")) != settings.max_kv_size:
+            raise InvalidInput(f"this call has max_kv_size={size}, and the store {settings.max_kv_size}")
+        usual = {"kv_group_size": ar.DEFAULT_KV_GROUP_SIZE, "kv_quant_scheme": "uniform"}
+        usual["quantized_kv_start"] = ar.DEFAULT_QUANTIZED_KV_START
+        theirs = [options.get("kv_bits"), *(options.get(name, value) for name, value in usual.items())]
+        if (theirs[0] or settings.kv_bits) and theirs != [
+            settings.kv_bits,
+            settings.kv_group_size,
+            "uniform",
+            settings.start,
+        ]:
+            raise self._other_quantizing()
+
+    def _other_quantizing(self) -> InvalidInput:
+        ours = self._store.settings.text(None) or "no kv_bits"
+        return InvalidInput(f"this call quantizes otherwise than the store, which has {ours}")
 
     @property
     def enabled(self) -> bool:
@@ -110,20 +163,22 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
             log.info("this prompt is not stored: the model computes it in one piece")
             return None
         if tenant:
-            self._store = store = store.with_salt(" ".join(filter(None, (store.salt, tenant))))
-        self._ids = as_one_piece(ids, spans[-1][1], str(media).encode()) if media else ids
+            self._store = store = store.with_salt(joined_salt(store.salt, tenant))
+        self._ids = as_one_piece(ids, spans[-1][1], digest_of_call(media, self._options)) if media else ids
         scope = self._scope = store.current_scope()
         found = scope.restore_prompt(self._ids, lambda length: capacity_for(len(ids)) - length)
         where = found.tier.upper() if found.tier else None
         scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
         self._start, self._matched, self._prefill_began = found.length, found.matched, time.monotonic()
+        self._restored = token_ids[: found.length]
         return {"prefix_len": found.length, "warm_cache": found.cache} if found.length else None
 
     def materialize_single(self, hit: dict[str, Any], *, kv_quant_config: dict[str, Any] | None, **_: Any) -> Any:
         settings = self._store.settings
         ours = {"bits": settings.kv_bits, "group_size": settings.kv_group_size, "scheme": "uniform"}
         if kv_quant_config != (ours if settings.kv_bits else None):
-            raise InvalidInput(f"this call quantizes otherwise than the store, which has kv_bits={settings.kv_bits}")
+            raise self._other_quantizing()
+        _with_whole_history(self._options, self._restored)
         return hit["warm_cache"]
 
     def checkpoint_lengths(self, token_ids: Sequence[int], *_: Any, **__: Any) -> list[int]:
@@ -162,16 +217,23 @@ class _AnyGenerator(StoredBatchGenerator):
 
     def __init__(self, model: Any, *arguments: Any, apc_manager: Any = None, **options: Any) -> None:
         is_ours = isinstance(apc_manager, StoreAPCManager)
+        tenant = options.pop("apc_tenant", None) if is_ours else None
         super().__init__(model, *arguments, apc_manager=None if is_ours else apc_manager, **options)
         if is_ours:
             apc_manager.check_model(model)
             apc_manager.store.current_scope()
-            self.attach(Worker(apc_manager.store, LiveCaches(max_size=0)))
+            self._usual_batch_size = self.prefill_batch_size
+            store = apc_manager.store.with_salt(joined_salt(apc_manager.store.salt, tenant))
+            self.attach(Worker(store, LiveCaches(max_size=0)))
 
     def insert(self, *arguments: Any, **options: Any) -> Any:
         """It is not told which tokens stand for images, so each position goes by its embedding."""
         uids = super().insert(*arguments, **options)
-        for uid, token_ids, _, inputs, *_ in self._unprocessed_sequences:
+        queued = {uid: (token_ids, inputs) for uid, token_ids, _, inputs, *_ in self._unprocessed_sequences}
+        if self.worker and not give_each_row_its_features([queued[uid][1] for uid in uids]):
+            log.info("this batch is not stored: its prompts cannot be computed apart")
+            self.worker, self.prefill_batch_size = None, self._usual_batch_size
+        for uid, (token_ids, inputs) in queued.items():
             embeddings, tokens = inputs.get("inputs_embeds"), as_tokens(token_ids)
             if self.worker and uid in uids and embeddings is not None and embeddings.shape[1] == len(tokens):
                 spans = media_spans(self.worker.store.identity.model.config, tokens)

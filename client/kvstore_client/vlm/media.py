@@ -44,6 +44,17 @@ def _digest(value: Any) -> bytes:
     return hashlib.sha256(repr(value).encode()).digest()
 
 
+def digest_of_call(media_hash: int, options: Mapping[str, Any]) -> bytes:
+    """mlx-vlm's hash has the pixels, and not what the processor says of them, such as each image's grid."""
+    about_media = {
+        name: value
+        for name, value in options.items()
+        if isinstance(value, mx.array | np.ndarray) or (isinstance(value, list | tuple) and "image" in name)
+        if name not in {*_PER_TOKEN, "cached_image_features"}
+    }
+    return _digest([media_hash, about_media])
+
+
 def _by_image(name: str, inputs: Mapping[str, Any], count: int) -> list[Any]:
     """Each image's share of one input. Where that cannot be told, each gets all of it."""
     value, grids = inputs[name], inputs.get("image_grid_thw")

@@ -34,12 +34,13 @@ from kvstore_client.serving.help import reword_help
 from kvstore_client.serving.messages import Chat, Messages
 from kvstore_client.serving.requests import check_salt
 from kvstore_client.tokens import as_tokens
-from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, unknown_classes
+from kvstore_client.vlm.batches import Ask, StoredBatchGenerator, Worker, joined_salt, unknown_classes
 from kvstore_client.vlm.media import ids_of_request
 
 log = logging.getLogger("kvstore_client")
 
 _REMEMBERED_CHATS = 64
+_LANGUAGE_MODEL = "text_generation"
 _SERVED = "_KVSTORE_SERVED"
 """With --reload the server is another process, which learns the model and its aliases from this variable."""
 _stock_arguments = request_normalization._build_gen_args
@@ -83,7 +84,7 @@ def _arguments(request: Any, processor: Any = None, tenant_id: str | None = None
     salt = getattr(request, "cache_salt", None)
     try:
         check_salt(salt)
-        tenant = " ".join(filter(None, (tenant_id, salt))) or None
+        tenant = joined_salt(tenant_id, salt)
         check_salt(tenant, "the tenant")
     except InvalidInput as error:
         raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from None
@@ -199,6 +200,13 @@ def create_app() -> Any:
     return mlx_vlm.server.app
 
 
+def _end_if_the_model_fails_to_load() -> None:
+    """mlx-vlm loads it in the background, and would go on without it."""
+    while _LANGUAGE_MODEL not in runtime.preload_failures:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def serve(arguments: list[str], aliases: list[str], find_daemon: Callable[[], None]) -> None:
     """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
 
@@ -209,7 +217,10 @@ def serve(arguments: list[str], aliases: list[str], find_daemon: Callable[[], No
         os.environ[_SERVED] = json.dumps([model, aliases])
         find_daemon()
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down.
+        threading.Thread(target=_end_if_the_model_fails_to_load, name="kvstore-preload", daemon=True).start()
         uvicorn.run(f"{__name__}:create_app", factory=True, **options)
+        if failure := runtime.preload_failures.get(_LANGUAGE_MODEL):
+            raise InvalidInput(f"cannot load {model}: {failure['error'].strip().splitlines()[0]}")
 
     # mlx-vlm's `main` is the only way to its flags. It parses them, and calls this.
     cli.uvicorn, cli.DEFAULT_SERVER_HOST = SimpleNamespace(run=run), "127.0.0.1"

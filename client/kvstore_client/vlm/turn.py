@@ -85,6 +85,24 @@ def _has_packed_features(batch: Any) -> bool:
     return _PACKED in batch._prompt_kwargs and _PACKED not in keys and "visual_pos_masks" in keys
 
 
+def give_each_row_its_features(rows: list[dict[str, Any]]) -> bool:
+    """mlx-vlm splits a batch's arrays by prompt, but gives each prompt all of a list. False if we cannot split one."""
+    if len(rows) < 2:
+        return True
+    names = (each.name for each in dataclasses.fields(InputEmbeddingsFeatures))
+    unsplit = [name for name in names if rows[0].get(name) is not None and not isinstance(rows[0][name], mx.array)]
+    if not unsplit:
+        return True
+    if unsplit != [_PACKED] or rows[0].get("visual_pos_masks") is None:
+        return False
+    ends = np.cumsum([int(row["visual_pos_masks"].sum()) for row in rows]).tolist()
+    if any(len(features) != ends[-1] for features in rows[0][_PACKED]):
+        return False
+    for row, start, end in zip(rows, [0, *ends], ends, strict=False):
+        row[_PACKED] = [features[start:end] for features in row[_PACKED]]
+    return True
+
+
 def _has_inputs_of_unknown_extent(batch: Any) -> bool:
     """Whether the vision side has given the model something that we cannot cut to fit a step."""
     known = {*batch._prompt_length_aware_keys, "rope_deltas", *([_PACKED] if _has_packed_features(batch) else [])}
