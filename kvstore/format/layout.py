@@ -22,12 +22,11 @@ def _at_most(count: int, limit: int, what: str) -> None:
         raise InvalidInput(f"{count} {what}, over the limit of {limit}")
 
 
-def _tensor_bytes(name: str, dtype: int, shape: Sequence[int]) -> int:
+def _check_tensor(name: str, dtype: int, shape: Sequence[int]) -> None:
     if dtype not in ITEM_BYTES:
         raise InvalidInput(f"tensor {name[:80]!r} has the unknown dtype {dtype}")
     _at_most(len(shape), limits.MAX_DIMENSIONS, "dimensions")
     _at_most(max(shape, default=0), limits.MAX_DIMENSION, "elements along one dimension")
-    return math.prod(shape) * ITEM_BYTES[dtype]
 
 
 def check_tokens(tokens: bytes) -> int:
@@ -76,35 +75,24 @@ class Geometry:
                 raise InvalidInput(f"a window of {size} rows cannot keep {keep}")
         self.tensors: list[list[tuple[int, int]]] = [[] for _ in range(len(layout.windows) + 1)]
         """On each track, the outer size and the bytes in a row of each tensor."""
+        described = []
         for layer in layout.layers:
             if layer.track > len(layout.windows):
                 raise InvalidInput(f"a layer is on track {layer.track}, for which there is no window")
-            for tensor in layer.rows:
-                _tensor_bytes(tensor.name, tensor.dtype, (*tensor.outer, *tensor.inner))
-                row_bytes = _tensor_bytes(tensor.name, tensor.dtype, tensor.inner)
-                self.tensors[layer.track].append((math.prod(tensor.outer), row_bytes))
+            # Every put comes through here, and a slice reads a repeated field several times faster than a loop.
+            rows = [(tensor.name, tensor.dtype, tensor.outer[:], tensor.inner[:]) for tensor in layer.rows]
+            on_track = self.tensors[layer.track]
+            for name, dtype, outer, inner in rows:
+                _check_tensor(name, dtype, outer + inner)
+                on_track.append((math.prod(outer), math.prod(inner) * ITEM_BYTES[dtype]))
+            params = sorted(layer.params.items())
+            described.append([layer.kind, params, rows, layer.track, layer.stateful, layer.num_children])
         self.token_bytes = [sum(outer * row_bytes for outer, row_bytes in track) for track in self.tensors]
         _at_most(max(self.token_bytes) * limits.BLOCK_TOKENS, limits.MAX_RECORD_BYTES, "bytes in one block")
         self.stateful = any(layer.stateful for layer in layout.layers)
         self.kinds = {layer.kind for layer in layout.layers}
         # Protobuf's own bytes may vary with the library, so keys are made from this.
-        self.canonical: bytes = msgpack.packb(
-            [
-                [
-                    [
-                        layer.kind,
-                        sorted(layer.params.items()),
-                        [[t.name, t.dtype, list(t.outer), list(t.inner)] for t in layer.rows],
-                        layer.track,
-                        layer.stateful,
-                        layer.num_children,
-                    ]
-                    for layer in layout.layers
-                ],
-                list(self.windows.values()),
-                layout.min_length,
-            ]
-        )
+        self.canonical: bytes = msgpack.packb([described, list(self.windows.values()), layout.min_length])
 
     def state_bytes(self, checkpoint: pb.Checkpoint, length: int) -> int:
         """Checks a checkpoint at `length` against the layout, and returns the size of its payload."""
@@ -121,7 +109,11 @@ class Geometry:
             raise InvalidInput(f"a window starts at row {max(checkpoint.first_rows)} of {length} tokens")
         arrays = [array for layer in checkpoint.layers for array in layer.arrays]
         _at_most(len(arrays), limits.MAX_TENSORS, "tensors")
-        size = sum(_tensor_bytes(array.name, array.dtype, array.shape) for array in arrays)
+        size = 0
+        for array in arrays:
+            shape = array.shape[:]
+            _check_tensor(array.name, array.dtype, shape)
+            size += math.prod(shape) * ITEM_BYTES[array.dtype]
         _at_most(size, limits.MAX_RECORD_BYTES, "bytes of state")
         return size
 

@@ -1,11 +1,12 @@
 """A cache at one moment: its description, and views of its bytes that any thread can send."""
 
-import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from numpy.typing import NDArray
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
@@ -14,7 +15,7 @@ from kvstore_client.codecs import load_engine_codecs
 from kvstore_client.codecs.base import Parts, Run
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import codec_for
-from kvstore_client.tensors.arrays import as_matrix, dtype_number, raw_views
+from kvstore_client.tensors.arrays import Bytes, as_matrix, dtype_number, raw_views
 from kvstore_client.tensors.copying import STATE, Tensor, Tracks
 
 
@@ -114,6 +115,20 @@ class Description:
             self.arrays.append(Described(STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
 
 
+@dataclass
+class _LazyMatrix:
+    """An array that is not contiguous has to be copied, which is wasted if the daemon wants none of its rows."""
+
+    view: NDArray[Any]
+    outer: int
+    _matrix: Bytes | None = None
+
+    def __call__(self) -> Bytes:
+        if self._matrix is None:
+            self._matrix = as_matrix(self.view, self.outer)
+        return self._matrix
+
+
 def _copy_rows(tensor: Tensor, rows: range) -> Tensor:
     """A tensor that owns a copy of these positions, and has no others."""
     if len(tensor.runs) != 1 or tensor.runs[0][:2] != (0, 0):
@@ -138,7 +153,7 @@ class Snapshot:
         self.held_bytes = 0
         arrays = [each for each in description.arrays if each.track == 0 or not rows_only]
         for view, each in zip(raw_views([each.array for each in arrays]), arrays, strict=True):
-            matrix = functools.cache(functools.partial(as_matrix, view, each.outer))
+            matrix = _LazyMatrix(view, each.outer)
             tensor, num_bytes = Tensor(each.outer, each.row_bytes, each.runs, matrix), view.nbytes
             if each.track == 0 and rows is not None:
                 tensor, num_bytes = _copy_rows(tensor, rows), len(rows) * each.outer * each.row_bytes
