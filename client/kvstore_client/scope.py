@@ -8,6 +8,7 @@ from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore.wire.images import ends_inside_image
 from kvstore_client.codecs import load_engine_codecs
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import BY_KIND
@@ -17,7 +18,7 @@ from kvstore_client.tensors import transfer
 from kvstore_client.tensors.from_files import Stalled
 from kvstore_client.tensors.layers import evaluate, is_ring, leaves, rewound
 from kvstore_client.tensors.snapshot import Description, Snapshot
-from kvstore_client.tokens import Tokens, ends_inside_image
+from kvstore_client.tokens import Tokens
 from kvstore_client.transport.link import Link
 
 log = logging.getLogger("kvstore_client")

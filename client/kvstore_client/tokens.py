@@ -61,17 +61,6 @@ def with_images(tokens: Any, images: Iterable[Image]) -> list[int]:
     return result
 
 
-def ends_inside_image(tokens: Tokens, length: int) -> bool:
-    return bool(0 < length < len(tokens) and tokens[length] < 0 and tokens[length] == tokens[length - 1])
-
-
-def before_image(tokens: Tokens, length: int) -> int:
-    """The length, or the start of the image that it would end inside."""
-    while ends_inside_image(tokens, length):
-        length -= 1
-    return length
-
-
 def common_length(first: Tokens, second: Tokens) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])

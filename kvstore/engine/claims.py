@@ -14,6 +14,7 @@ from kvstore.matching.planner import Question, Search
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Exhausted, InvalidInput
+from kvstore.wire.images import before_image
 from kvstore.wire.limits import BLOCK_TOKENS, MAX_CLAIMS
 
 _GRACE_SECONDS = 3.0
@@ -88,10 +89,7 @@ class Claim:
     def _shared_with(self, other: "Claim") -> int:
         """No more than a hit could serve: it never ends inside an image."""
         length = common_tokens(self._question.tokens, other._question.tokens)
-        for ids in (self.ids, other.ids):
-            while 0 < length < len(ids) and ids[length - 1] == ids[length] < 0:
-                length -= 1
-        return length
+        return before_image(other.ids, before_image(self.ids, length))
 
     def _find_holder(self) -> set[int]:
         """Waits for the one that will save the most of its prompt, or becomes one. Two that come at once must not both.

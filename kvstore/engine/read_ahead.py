@@ -15,7 +15,7 @@ from kvstore.format.worth import LastUse
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
 from kvstore.ram.arena import Slot, chunks
-from kvstore.ram.room import Claim
+from kvstore.ram.room import SlotRequest
 from kvstore.v1 import kvstore_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ class ReadAhead:
             if record.size and not (ram.entry(record.key) or record.key in self._loading):
                 slot = ram.reserve_free(record.size)
                 if slot is None and wish.may_evict and not ram.usage().is_under_pressure:
-                    slot = ram.reserve(Claim(record.size, wanted.use.stamp, will_be_queued=False))
+                    slot = ram.reserve(SlotRequest(record.size, wanted.use.stamp, will_be_queued=False))
                 if slot is None:
                     return False
                 self._loading.add(record.key)

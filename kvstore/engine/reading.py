@@ -15,7 +15,7 @@ from kvstore.format.records import Record
 from kvstore.format.worth import LastUse
 from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.entries import Entry
-from kvstore.ram.room import Claim
+from kvstore.ram.room import SlotRequest
 from kvstore.shared.discovery import Discovery
 from kvstore.ssd.tier import SsdTier
 from kvstore.v1 import kvstore_pb2 as pb
@@ -135,8 +135,8 @@ class Reading:
             raise Interrupted(record, is_late=False)
         return ssd
 
-    def _claim(self, record: Record, source: Source) -> Claim:
-        return Claim(record.size, self._since, will_be_queued=source is self._remote)
+    def _request_for(self, record: Record, source: Source) -> SlotRequest:
+        return SlotRequest(record.size, self._since, will_be_queued=source is self._remote)
 
     def _look_ahead(self) -> None:
         """Leases or starts to load the next records, up to one for which there is no room."""
@@ -155,7 +155,7 @@ class Reading:
                 return
             if self._ahead and self._loading_bytes + record.size > self._most_loading_bytes:
                 return
-            slot = self._ram.reserve(self._claim(record, source))
+            slot = self._ram.reserve(self._request_for(record, source))
             if slot is None:
                 return
             self._start_load(source, slot)
@@ -212,8 +212,8 @@ class Reading:
         record = self._todo[0]
         source = self._source_of(record)
         if source is self._remote:  # It is worth a wait, since only what passes through RAM is kept on the SSD.
-            claim = self._claim(record, source)
-            slot = yield from steps.await_slot(self._ram, claim, steps.PATIENCE_SECONDS, self._hurry)
+            request = self._request_for(record, source)
+            slot = yield from steps.await_slot(self._ram, request, steps.PATIENCE_SECONDS, self._hurry)
             if slot is not None:
                 self._start_load(source, slot)
                 return

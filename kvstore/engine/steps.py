@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kvstore.format.payload import Bytes
 from kvstore.ram.arena import Slot, Span, chunks
-from kvstore.ram.room import Claim
+from kvstore.ram.room import SlotRequest
 from kvstore.ram.staging import LANE_BYTES
 from kvstore.ram.tier import RamTier
 from kvstore.ssd.lending import Located
@@ -69,18 +69,18 @@ def lane_loans(lane: Span, part: int, size: int) -> list[Loan]:
 
 
 def await_slot(
-    ram: RamTier, claim: Claim, seconds: float, hurry: Callable[[], None]
+    ram: RamTier, request: SlotRequest, seconds: float, hurry: Callable[[], None]
 ) -> Generator[Waiting, None, Slot | None]:
     """Waits in line for as long as that can help. `hurry` asks the writer not to delay."""
-    if (slot := ram.reserve(claim)) is not None:
+    if (slot := ram.reserve(request)) is not None:
         return slot
     deadline = beat = time.monotonic()
     deadline += seconds
-    with ram.in_line(claim):
+    with ram.in_line(request):
         hurry()
-        while (slot := ram.reserve(claim, BEAT_SECONDS / 2)) is None:
-            if time.monotonic() > deadline or not ram.room_may_come(claim):
-                return ram.reserve(claim)
+        while (slot := ram.reserve(request, BEAT_SECONDS / 2)) is None:
+            if time.monotonic() > deadline or not ram.room_may_come(request):
+                return ram.reserve(request)
             if time.monotonic() > beat + BEAT_SECONDS:
                 beat = time.monotonic()
                 yield Waiting()

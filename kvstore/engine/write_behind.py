@@ -55,7 +55,7 @@ class WriteBehind:
         if not usage.queued_records:
             self._empty_at = now
             return False
-        is_short_of_room = usage.waiting_claims > 0 or usage.queued_bytes > usage.limit_bytes // 2
+        is_short_of_room = usage.waiting_requests > 0 or usage.queued_bytes > usage.limit_bytes // 2
         return is_awaited or is_short_of_room or not self.transfers or now > self._empty_at + _MAX_DELAY_SECONDS
 
     def retry(self, now: bool = False) -> None:

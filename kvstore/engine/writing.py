@@ -16,7 +16,7 @@ from kvstore.format.records import Kind, Record
 from kvstore.format.worth import LastUse
 from kvstore.ram.arena import Slot
 from kvstore.ram.entries import State
-from kvstore.ram.room import Claim
+from kvstore.ram.room import SlotRequest
 from kvstore.ssd.tier import SsdTier
 from kvstore.ssd.volume import Placed, Spill
 from kvstore.wire.errors import KVStoreError
@@ -75,21 +75,21 @@ class Writing:
     def _state_of(self, record: Record) -> State:
         return State.DEFERRED if self._defers_state and record.kind > Kind.BLOCK else State.QUEUED
 
-    def _claim(self, record: Record) -> Claim:
-        return Claim(record.size, self._since, will_be_queued=True)
+    def _request_for(self, record: Record) -> SlotRequest:
+        return SlotRequest(record.size, self._since, will_be_queued=True)
 
     def _await_slot(self, record: Record) -> Generator[Waiting, None, Slot | None]:
-        started, claim = time.monotonic(), self._claim(record)
+        started, request = time.monotonic(), self._request_for(record)
         seconds = min(self._patience, steps.PATIENCE_SECONDS)
-        slot = yield from steps.await_slot(self._ram, claim, seconds, self._worker.wake)
+        slot = yield from steps.await_slot(self._ram, request, seconds, self._worker.wake)
         self._patience -= time.monotonic() - started
-        if slot is None and self._ram.room_may_come(claim) and self._ram.usage().queued_records:
+        if slot is None and self._ram.room_may_come(request) and self._ram.usage().queued_records:
             raise Incomplete(_BEHIND)
         return slot
 
     def _reserve_more(self, num_bytes: int) -> None:
         while self._todo and self._todo[0].size <= num_bytes:
-            slot = self._ram.reserve(self._claim(self._todo[0]))
+            slot = self._ram.reserve(self._request_for(self._todo[0]))
             if slot is None:
                 return
             num_bytes -= self._todo[0].size

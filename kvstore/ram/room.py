@@ -20,12 +20,12 @@ _FREE_QUEUED_RECORDS = 1000
 
 
 @dataclass(eq=False)
-class Claim:
+class SlotRequest:
     """A request for one slot."""
 
     size: int
     since: int
-    """The earliest stamp of its own request. It evicts nothing newer that the SSD lacks."""
+    """The earliest stamp of the get or put that it is for. It evicts nothing newer that the SSD lacks."""
     will_be_queued: bool
 
 
@@ -40,7 +40,7 @@ class Room:
         self.evictions = self.drops = 0
         self.busy_bytes = 0
         """In slots that are reserved or leased."""
-        self.waiting: deque[Claim] = deque()
+        self.waiting: deque[SlotRequest] = deque()
         self.order = EvictionOrder(entries.by_key, self._is_evictable)
         self._passed_over: set[bytes] = set()
         """Pinned keys that have left the eviction order."""
@@ -63,44 +63,48 @@ class Room:
         """A quarter stays open to reads, however far the SSD is behind."""
         return self.limit_bytes * 3 // 4
 
-    def reserve(self, claim: Claim) -> Slot | None:
-        """Claims that wait are served in order, and before any other."""
+    def reserve(self, request: SlotRequest) -> Slot | None:
+        """Requests that wait are served in order, and before any other."""
         entries = self._entries
-        if claim.size > self.limit_bytes or (claim.size and self.waiting and self.waiting[0] is not claim):
+        if request.size > self.limit_bytes or (request.size and self.waiting and self.waiting[0] is not request):
             return None
-        if claim.will_be_queued and entries.queued:
+        if request.will_be_queued and entries.queued:
             bookkeeping = max(len(entries.queued) - _FREE_QUEUED_RECORDS, 0) * ENTRY_OVERHEAD_BYTES
-            if entries.queued_bytes + bookkeeping + claim.size > self._write_limit_bytes():
+            if entries.queued_bytes + bookkeeping + request.size > self._write_limit_bytes():
                 return None
-        while (slot := self.allocate(claim.size)) is None:
-            victim = self.victim(claim.since)
-            if victim is None or self._should_wait(claim, victim):
+        while (slot := self.allocate(request.size)) is None:
+            victim = self.victim(request.since)
+            if victim is None or self._should_wait(request, victim):
                 return None
             self.evict(victim)
-        self.busy_bytes += claim.size
+        self.busy_bytes += request.size
         return slot
 
     def allocate(self, size: int) -> Slot | None:
         fits = self.arena.used_bytes + size <= self.limit_bytes
         return self.arena.allocate(size, self.limit_bytes) if fits else None
 
-    def may_come(self, claim: Claim) -> bool:
+    def may_come(self, request: SlotRequest) -> bool:
         """Whether waiting can help: only other transfers and the writer free anything."""
-        could_fit = claim.size <= self.limit_bytes // CHUNK_BYTES * CHUNK_BYTES
-        is_behind_another = bool(self.waiting) and self.waiting[0] is not claim
+        could_fit = request.size <= self.limit_bytes // CHUNK_BYTES * CHUNK_BYTES
+        is_behind_another = bool(self.waiting) and self.waiting[0] is not request
         return could_fit and bool(self._entries.queued or self.busy_bytes or is_behind_another)
 
-    def _should_wait(self, claim: Claim, victim: Entry) -> bool:
+    def _should_wait(self, request: SlotRequest, victim: Entry) -> bool:
         """For a queued record to be written and go in the victim's place.
 
         Otherwise a flood of puts would push out every prompt that is in use.
         """
         first_queued = next(iter(self._entries.queued), None)
-        if not (claim.will_be_queued and first_queued) or victim.worth == Worth.SPENT or victim.state == State.DEFERRED:
+        if (
+            not (request.will_be_queued and first_queued)
+            or victim.worth == Worth.SPENT
+            or victim.state == State.DEFERRED
+        ):
             return False
         if victim.worth > first_queued.worth and self._entries.queued_bytes > self.limit_bytes * PROBATION_SHARE:
             return True
-        return first_queued.used_at < min(victim.used_at, claim.since)
+        return first_queued.used_at < min(victim.used_at, request.since)
 
     # ---- Eviction ----
 
@@ -113,7 +117,7 @@ class Room:
         return entry.state == State.WRITTEN and self.pressure_cap_bytes is not None
 
     def victim(self, since: float = math.inf) -> Entry | None:
-        """None that would be lost, if it was used since that stamp: it may be the head of the claim's own prompt."""
+        """None that would be lost, if it was used since that stamp: it may be the head of the request's own prompt."""
         pin_state = (self._pinned.releases, self.pressure_cap_bytes is not None)
         if pin_state != self._pin_state:
             self._pin_state, passed_over, self._passed_over = pin_state, self._passed_over, set()

@@ -15,7 +15,7 @@ from kvstore.matching.tree import neighbour_in
 from kvstore.ram import memory
 from kvstore.ram.arena import Segment, Slot, chunks
 from kvstore.ram.entries import Entries, Entry, State
-from kvstore.ram.room import Claim, Room
+from kvstore.ram.room import Room, SlotRequest
 from kvstore.ram.staging import Staging
 
 _IDLE_SEGMENT_SECONDS = 30.0
@@ -33,7 +33,7 @@ class Usage(NamedTuple):
     queued_bytes: int
     records: int
     queued_records: int
-    waiting_claims: int
+    waiting_requests: int
     evictions: int
     is_under_pressure: bool
 
@@ -41,7 +41,7 @@ class Usage(NamedTuple):
 class RamTier:
     """Records in shared memory, evicted by worth and last use. Each has its parent here or on the SSD.
 
-    `_changed` guards the entries and the room, and is signalled when a claim may have become possible. Nothing is
+    `_changed` guards the entries and the room, and is signalled when a slot may have become free. Nothing is
     read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
     reused or moved.
     """
@@ -101,43 +101,43 @@ class RamTier:
                 queued_bytes=entries.queued_bytes,
                 records=len(entries.by_key),
                 queued_records=len(entries.queued),
-                waiting_claims=len(room.waiting),
+                waiting_requests=len(room.waiting),
                 evictions=room.evictions,
                 is_under_pressure=room.pressure_cap_bytes is not None,
             )
 
     # ---- Slots ----
 
-    def reserve(self, claim: Claim, timeout: float = 0) -> Slot | None:
-        """The caller gives the slot to `insert` or to `free`. To wait, the claim must be `in_line`."""
+    def reserve(self, request: SlotRequest, timeout: float = 0) -> Slot | None:
+        """The caller gives the slot to `insert` or to `free`. To wait, the request must be `in_line`."""
         with self._changed:
-            slot = self._room.reserve(claim)
-            if slot is None and timeout and self._room.may_come(claim):
+            slot = self._room.reserve(request)
+            if slot is None and timeout and self._room.may_come(request):
                 self._changed.wait(timeout)
-                slot = self._room.reserve(claim)
+                slot = self._room.reserve(request)
             return slot
 
     def reserve_free(self, size: int) -> Slot | None:
-        """Likewise, but it evicts nothing, and takes nothing under memory pressure or ahead of a claim."""
+        """Likewise, but it evicts nothing, and takes nothing under memory pressure or ahead of a request."""
         with self._changed:
             room = self._room
             slot = None if room.waiting or room.pressure_cap_bytes else room.allocate(size)
             room.busy_bytes += size if slot else 0
             return slot
 
-    def room_may_come(self, claim: Claim) -> bool:
+    def room_may_come(self, request: SlotRequest) -> bool:
         with self._changed:
-            return self._room.may_come(claim)
+            return self._room.may_come(request)
 
     @contextmanager
-    def in_line(self, claim: Claim) -> Iterator[None]:
+    def in_line(self, request: SlotRequest) -> Iterator[None]:
         with self._changed:
-            self._room.waiting.append(claim)
+            self._room.waiting.append(request)
         try:
             yield
         finally:
             with self._changed:
-                self._room.waiting.remove(claim)
+                self._room.waiting.remove(request)
                 self._changed.notify_all()
 
     def free(self, slot: Slot) -> None:

@@ -1,4 +1,4 @@
-"""The LRU, the line of waiting claims, and what a flush is owed."""
+"""The LRU, the line of waiting requests, and what a flush is owed."""
 
 import itertools
 import threading
@@ -10,7 +10,7 @@ from kvstore.format.totals import ChangedChains
 from kvstore.format.worth import LastUse
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.entries import State
-from kvstore.ram.room import Claim
+from kvstore.ram.room import SlotRequest
 from kvstore.ram.tier import RamTier
 from records import ROOT, Pinned, blocks
 
@@ -23,7 +23,7 @@ class Ram(RamTier):
 
     def add(self, record, state=State.WRITTEN, stamp=None):
         stamp = stamp or next(self.stamps)
-        slot = self.reserve(Claim(record.size, stamp, will_be_queued=False))
+        slot = self.reserve(SlotRequest(record.size, stamp, will_be_queued=False))
         if slot is not None:
             self.release([self.insert(record, slot, state, LastUse(stamp), self.ssd_removals)])
         return self.entry(record.key)
@@ -90,8 +90,8 @@ def test_what_hangs_from_a_record_that_no_tier_keeps_goes_with_it(ram):
 
 
 def test_claims_that_wait_are_served_in_order(ram):
-    slots = [ram.reserve(Claim(MIB, 0, False)) for _ in range(4)]
-    large, small = Claim(2 * MIB, 0, False), Claim(MIB, 0, False)
+    slots = [ram.reserve(SlotRequest(MIB, 0, False)) for _ in range(4)]
+    large, small = SlotRequest(2 * MIB, 0, False), SlotRequest(MIB, 0, False)
     with ram.in_line(large):
         ram.free(slots.pop())
         assert (ram.reserve(large), ram.reserve(small)) == (None, None)
@@ -118,7 +118,7 @@ def test_usage_can_be_read_while_segments_come_and_go(ram):
 
     def churn():
         for _ in range(200):
-            ram.free(ram.reserve(Claim(32 * MIB, 0, False)))
+            ram.free(ram.reserve(SlotRequest(32 * MIB, 0, False)))
             ram.fit(idle_seconds=0)
 
     thread, seen = threading.Thread(target=churn), set()

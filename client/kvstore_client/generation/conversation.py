@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from kvstore.wire.images import before_image
 from kvstore_client.generation.backup import Backup
 from kvstore_client.generation.checkpoints import State
 from kvstore_client.scope import Scope
 from kvstore_client.tensors.layers import Cache, cuts_anywhere, is_quantized, keeps_all_rows, leaves, size_of
-from kvstore_client.tokens import Tokens, before_image, common_length
+from kvstore_client.tokens import Tokens, common_length
 
 
 @dataclass(eq=False)

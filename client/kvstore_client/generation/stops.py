@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.images import before_image
 from kvstore.wire.limits import BLOCK_TOKENS
-from kvstore_client.tokens import Tokens, before_image
+from kvstore_client.tokens import Tokens
 
 TOKENS_WORTH_A_BRANCH = 16
 """Fewer are only a template's own words."""

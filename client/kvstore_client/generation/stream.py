@@ -18,6 +18,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
+from kvstore.wire.images import ends_inside_image
 from kvstore_client.generation.claim import POLL_SECONDS, Claim
 from kvstore_client.generation.conversation import Conversation
 from kvstore_client.generation.decoding import decode_alone
@@ -30,7 +31,7 @@ from kvstore_client.results import Reason, Saved
 from kvstore_client.scope import Scope
 from kvstore_client.tensors.arrays import as_matrix, raw_views
 from kvstore_client.tensors.layers import Cache
-from kvstore_client.tokens import Image, Tokens, as_tokens, ends_inside_image, negative_id, with_images
+from kvstore_client.tokens import Image, Tokens, as_tokens, negative_id, with_images
 
 Progress = Callable[[int, int], None]
 

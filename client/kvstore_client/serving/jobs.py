@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvstore.wire.images import before_image
 from kvstore_client.generation.claim import Claim
 from kvstore_client.generation.stops import TOKENS_WORTH_A_BRANCH, Prompt
 from kvstore_client.generation.turn import Turn
 from kvstore_client.results import Saved
 from kvstore_client.scope import Scope
 from kvstore_client.serving.requests import Request, Task
-from kvstore_client.tokens import before_image, common_length
+from kvstore_client.tokens import common_length
 
 
 @dataclass(eq=False)

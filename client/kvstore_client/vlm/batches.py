@@ -14,6 +14,7 @@ from typing import Any
 
 from mlx_vlm.generate import ar
 
+from kvstore.wire.images import before_image
 from kvstore_client.codecs.registry import has_codec
 from kvstore_client.engines import new_cache
 from kvstore_client.generation.claim import POLL_SECONDS, Claim
@@ -26,7 +27,7 @@ from kvstore_client.generation.turn import DEFAULT_STEP_SIZE, Runner
 from kvstore_client.scope import Scope
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import Cache, leaves
-from kvstore_client.tokens import before_image, common_length
+from kvstore_client.tokens import common_length
 from kvstore_client.vlm.turn import VlmTurn, as_batch_of_one, settings_text, single_cache, splittable
 
 log = logging.getLogger("kvstore_client")

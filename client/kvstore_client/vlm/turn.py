@@ -14,6 +14,7 @@ from mlx_vlm.models import cache as vlm
 from mlx_vlm.models.base import InputEmbeddingsFeatures
 from mlx_vlm.turboquant import BatchTurboQuantKVCache, TurboQuantKVCache
 
+from kvstore.wire.images import ends_inside_image
 from kvstore_client.engines import new_cache
 from kvstore_client.generation.claim import Claim
 from kvstore_client.generation.conversation import Conversation
@@ -22,7 +23,7 @@ from kvstore_client.generation.stops import Prompt
 from kvstore_client.generation.turn import Runner, Turn
 from kvstore_client.tensors.layers import Cache, leaves, map_leaves
 from kvstore_client.tensors.room import room_for
-from kvstore_client.tokens import Tokens, ends_inside_image
+from kvstore_client.tokens import Tokens
 from kvstore_client.vlm.media import as_one_piece, media_spans
 
 _PACKED = "deepstack_visual_embeds"
