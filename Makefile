@@ -7,13 +7,16 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
-.PHONY: demo test lint bench traces soak stubs lock bytecode
+.PHONY: demo test test-oldest-mlx-lm lint bench traces soak stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
-test: lint bytecode .tools/mlx-lm-0.31.3
+test: bytecode .tools/mlx-lm-0.31.3
+	$(MAKE) -j2 lint test-oldest-mlx-lm
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
+
+test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
 
 lint: .venv/.dev
