@@ -12,6 +12,7 @@ from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.ssd.files import Wiring
+from kvstore.ssd.space import remember_budget
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
@@ -42,6 +43,7 @@ class Disk:
         """0 while the tier is off. None stands for the default, until the tier has been open."""
         self.problem: str | None = None
         """Why the tier is away."""
+        self._budget_at_start: int | None = None
         self._commit_bytes = 0
         self._device: int | None = None
         self._retry_at = 0.0
@@ -61,6 +63,12 @@ class Disk:
         self._commit_bytes = num_bytes
         if ssd := self._tiers.ssd:
             ssd.set_commit_bytes(num_bytes)
+
+    def start(self, budget_bytes: int | None) -> None:
+        """The store remembers this budget, unlike that of a resize or of a check."""
+        self._budget_at_start = budget_bytes
+        if budget_bytes != 0:
+            self.turn_on(budget_bytes)
 
     def turn_on(self, budget_bytes: int | None) -> None:
         """Raises InvalidInput for a directory that cannot be ours. An absent drive is waited for."""
@@ -82,6 +90,8 @@ class Disk:
             directory.close()
             raise
         self._device, self.budget_bytes = directory.device, ssd.budget_bytes
+        if self._budget_at_start:
+            remember_budget(directory, self._budget_at_start)
         if self._commit_bytes:
             ssd.set_commit_bytes(self._commit_bytes)
         if not ssd.has_index:

@@ -69,8 +69,7 @@ class Store:
         self.parts = parts = Parts(config.directory, budget_bytes, config.daily_write_bytes, config.shared_url)
         self.ram = parts.tiers.ram
         self._set_budget(budget_bytes)
-        if config.disk_budget_bytes != 0:
-            parts.disk.turn_on(config.disk_budget_bytes)
+        parts.disk.start(config.disk_budget_bytes)
         self._under_pressure, self._governor = under_pressure, PressureGovernor()
         self._stopping = threading.Event()
         self._ticker = threading.Thread(target=self._keep_ticking, name="kvstore-tick", daemon=True)

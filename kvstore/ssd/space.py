@@ -26,19 +26,20 @@ _RECORDS_PER_EVICTION = 1000
 _RESERVE_SHARE_OF_LIVE = 1 / 8
 
 
-def choose_budget(directory: Directory, given_bytes: int | None) -> int:
-    """By default a tenth of the space that would be free without the store.
+def default_budget(directory: Directory) -> int:
+    """A tenth of the space that would be free without the store.
 
-    Or the budget that was given last, if that is more: a start that forgets the flag must not evict most of the store.
+    Or what a start was last given, if that is more: a start that forgets the flag must not evict most of the store.
     """
     last_given: int = directory.read_note("budget") or 0
-    if given_bytes is None:
-        free, _ = directory.free_bytes()
-        return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
-    if given_bytes != last_given:
+    free, _ = directory.free_bytes()
+    return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
+
+
+def remember_budget(directory: Directory, budget_bytes: int) -> None:
+    if budget_bytes != directory.read_note("budget"):
         with suppress(OSError):
-            directory.write_note("budget", given_bytes)
-    return given_bytes
+            directory.write_note("budget", budget_bytes)
 
 
 class Space:

@@ -12,7 +12,7 @@ from kvstore.format.worth import NEVER_USED, LastUse
 from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files, Reader, ToWrite, Wiring
-from kvstore.ssd.space import Space, choose_budget
+from kvstore.ssd.space import Space, default_budget
 from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MIB
@@ -40,7 +40,7 @@ class SsdTier:
         self, directory: Directory, wiring: Wiring, pinned: Pinned, budget_bytes: int | None, daily_bytes: int | None
     ) -> None:
         self._files = Files(directory, wiring)
-        budget_bytes = choose_budget(directory, budget_bytes)
+        budget_bytes = default_budget(directory) if budget_bytes is None else budget_bytes
         self._space = Space(self._files, pinned, budget_bytes, daily_bytes)
         self.notes: Notes = directory
 

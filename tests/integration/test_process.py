@@ -45,6 +45,22 @@ def test_start_status_logs_and_stop(home):
         assert client.stats()["ssd"]["budget_bytes"] == 1 << 40  # The default would have evicted from a full store.
 
 
+def test_only_a_start_sets_the_disk_budget_that_later_starts_keep(home):
+    def budget_after_a_plain_start():
+        home.cli("stop")
+        assert home.cli("start", "--dir", "~/store").returncode == 0
+        with Client(home.address) as client:
+            return client.stats()["ssd"]["budget_bytes"]
+
+    home.cli("start", "--dir", "~/store", "--disk-budget", "1T")
+    home.cli("stop")
+    assert home.cli("check", "--dir", home.folder / "store").returncode == 0
+    assert budget_after_a_plain_start() == 1 << 40
+    for size in ("0", "2T"):
+        assert home.cli("resize", "--disk-budget", size).returncode == 0
+    assert budget_after_a_plain_start() == 1 << 40
+
+
 def test_a_daemon_that_was_started_by_hand_and_has_been_paused(start_daemon):
     daemon = start_daemon(env={"KVSTORE_LOG_LEVEL": "info"})  # So it is not a fork, and has its own command line.
     command = [BIN / "kvstore-cli", "logs", "--follow", "--address", daemon.address]
