@@ -220,6 +220,33 @@ def test_penalties_see_the_whole_prompt_and_a_pictures_shape_counts(common_daemo
         assert (ours.text, ours.cached_tokens > 0) == (cold.text, is_hit)
 
 
+@pytest.mark.parametrize("earlier", ["", "What the caller has said before. " * 3])
+def test_a_cache_of_the_callers_is_neither_stored_nor_replaced(daemon, folders, earlier):
+    model, processor = mlx_vlm.load(folders["llama"])
+    manager, text = StoreAPCManager(daemon.client().for_model(model)), "Tell me more. " * 9
+
+    def ask(**options):
+        return mlx_vlm.generate(model, processor, text, max_tokens=8, **options)
+
+    def go_on(**options):
+        cache = vlm.make_prompt_cache(model.language_model)
+        if earlier:
+            mlx_vlm.generate(model, processor, earlier, max_tokens=1, prompt_cache=cache)
+        return ask(prompt_cache=cache, **options).text, cache[0].offset
+
+    assert go_on(apc_manager=manager) == go_on()
+    assert ask(apc_manager=manager).text == ask().text
+    assert go_on(apc_manager=manager) == go_on()
+
+
+def test_positions_of_the_callers_are_not_stored(daemon, folders):
+    model, processor = mlx_vlm.load(folders["qwen3_vl"])
+    manager, text = StoreAPCManager(daemon.client().for_model(model)), "Tell me more. " * 9
+    positions = mx.broadcast_to(2 * mx.arange(len(text) + 8), (3, 1, len(text) + 8))
+    mlx_vlm.generate(model, processor, text, max_tokens=1, position_ids=positions, apc_manager=manager)
+    assert mlx_vlm.generate(model, processor, text, max_tokens=1, apc_manager=manager).cached_tokens == 0
+
+
 def test_the_manager_refuses_what_does_not_fit(client, folders):
     model, processor = mlx_vlm.load(folders["llama"])
     with pytest.raises(InvalidInput, match="for_model"):
@@ -231,6 +258,10 @@ def test_the_manager_refuses_what_does_not_fit(client, folders):
     for options in ({"max_kv_size": 32}, {"kv_bits": 3.5, "kv_quant_scheme": "turboquant"}):
         with pytest.raises(InvalidInput, match=r"max_kv_size=32|quantizes otherwise"):
             mlx_vlm.generate(model, processor, "Never seen before.", apc_manager=manager, max_tokens=1, **options)
+    eight_bits = StoreAPCManager(client.for_model(model, kv_bits=8, kv_group_size=32, quantized_kv_start=0))
+    with pytest.raises(InvalidInput, match="quantizes otherwise"):
+        options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "kv_value_bits": 4}
+        mlx_vlm.generate(model, processor, "Never seen before.", apc_manager=eight_bits, max_tokens=1, **options)
     with pytest.raises(InvalidInput, match="another model"):
         mlx_vlm.generate(*mlx_vlm.load(folders["llama"]), "Some text.", apc_manager=manager)
 

@@ -178,9 +178,10 @@ def test_tenants_are_salts(ours, models, common_daemon):
     tokens = tokenizer.encode("[user]" + "A secret. " * 9)
     matched = [common_daemon.client().for_model(model, salt=salt).lookup(tokens).matched for salt in ("b", "d")]
     assert matched == [len(tokens), 0]
-    with pytest.raises(openai.BadRequestError) as refusal:
-        cached(cache_salt=7)
-    assert "cache_salt must be text" in refusal.value.response.text
+    for salt, cause in ((7, "cache_salt must be text"), ("acme\nbob", "line break")):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            cached(cache_salt=salt)
+        assert cause in refusal.value.response.text
 
 
 def test_an_adapter_is_another_model(ours, stock, models, tmp_path):

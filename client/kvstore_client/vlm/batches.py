@@ -14,6 +14,7 @@ from typing import Any
 
 from mlx_vlm.generate import ar
 
+from kvstore.wire.errors import InvalidInput
 from kvstore.wire.images import before_image
 from kvstore_client.codecs.registry import has_codec
 from kvstore_client.engines import new_cache
@@ -64,6 +65,8 @@ class _Prefill:
 
 def joined_salt(outer: str | None, inner: str | None) -> str | None:
     """No header can hold the newline, so a client that chooses `inner` cannot pass for another `outer`."""
+    if inner and "\n" in inner:
+        raise InvalidInput("a tenant's salt cannot hold a line break")
     return "\n".join(filter(None, (outer, inner))) or None
 
 

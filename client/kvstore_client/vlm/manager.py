@@ -36,6 +36,9 @@ log = logging.getLogger("kvstore_client")
 
 _REMEMBERED_HASHES = 1024
 _PENALTIES = ("repetition", "presence", "frequency")
+# With one of these, a prompt's rows depend on more than its tokens and images.
+_OPTIONS_THAT_CHANGE_ROWS = ("prompt_cache", "position_ids")
+_OPTIONS_FOR_ONE_SIDE = ("kv_key_bits", "kv_value_bits", "kv_key_scheme", "kv_value_scheme")
 _stock_hash, _stock_timing = apc.tenant_scoped_hash, apc.video_timing_key
 _starting = threading.local()
 """Has the `coordinator` of a call that has not yet shown its options."""
@@ -136,6 +139,8 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
             settings.start,
         ]:
             raise self._other_quantizing()
+        if any(options.get(name) for name in _OPTIONS_FOR_ONE_SIDE):
+            raise self._other_quantizing()
 
     def _other_quantizing(self) -> InvalidInput:
         ours = self._store.settings.text(None) or "no kv_bits"
@@ -156,6 +161,9 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
     def lookup(self, token_ids: Sequence[int], *, extra_hash: int, **options: Any) -> dict[str, Any] | None:
         if "defer_on_pressure" in options:
             raise InvalidInput("a StoreAPCManager serves generate, stream_generate and batch_generate alone")
+        if given := [name for name in _OPTIONS_THAT_CHANGE_ROWS if self._options.get(name) is not None]:
+            log.info("this prompt is not stored: the call has its own %s", given[0])
+            return None
         started, store, ids = time.perf_counter(), self._store, as_tokens(token_ids)
         tenant, media = _hashed.get(extra_hash, (None, extra_hash))
         spans = media_spans(store.identity.model.config, ids)
@@ -191,7 +199,8 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
 
     def _save(self, ids: Tokens, cache: list[Any], role: pb.Checkpoint.Role) -> None:
         """It waits, since the next step would copy every buffer that a save still reads."""
-        if self._scope:
+        # A draft's last round may have left more in the cache than was given out.
+        if self._scope and all(getattr(layer, "offset", 0) in (0, len(ids)) for layer in leaves(cache)):
             backup = Backup(self._scope)
             backup.add(Checkpoint(len(ids), role, state_of(cache)))
             backup.lend(ids, cache, functools.partial(self._store.check, self._scope))
@@ -207,9 +216,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
 
     def commit(self, prompt_cache: list[Any], token_ids: Sequence[int], **_: Any) -> None:
         ids = np.concatenate([self._ids, as_tokens(token_ids[len(self._ids) :])])
-        # A draft's last round may have left more in the cache than was given out.
-        if all(getattr(layer, "offset", len(ids)) in (0, len(ids)) for layer in leaves(prompt_cache)):
-            self._save(ids, prompt_cache, pb.Checkpoint.REPLY)
+        self._save(ids, prompt_cache, pb.Checkpoint.REPLY)
 
 
 class _AnyGenerator(StoredBatchGenerator):
