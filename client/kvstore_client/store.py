@@ -239,7 +239,7 @@ class ModelStore:
         ids = as_tokens(tokens)
         scope = self.current_scope()
         query = scope.query(ids, len(ids))
-        query.is_reported = True  # Nobody is spared a prefill, so it is left out of the figures.
+        query.is_export = True
         found = scope.restore(query, lambda length: 0)
         hit = Hit(found.cache, found.length, ids[found.length :].tolist(), found.tier, found.reason, found.matched)
         if hit:

@@ -78,7 +78,8 @@ class Eviction:
         else:
             worker.submit(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
-        if not request.ram_only:
+        found_nothing_old = request.idle_seconds and not self._response.records
+        if not (request.ram_only or found_nothing_old):
             self._parts.misses.forget_text(self._selection.model_id if self._selection else None)
         if not self._tokens:
             memory.trim_heap()
@@ -215,7 +216,7 @@ def evict(store: Store, request: pb.EvictRequest, is_preview: bool) -> pb.EvictR
         response.unmatched.extend(unmatched)
         options = {"idle_seconds": request.idle_seconds, "ram_only": request.ram_only, "shared": request.shared}
         requests = [pb.EvictRequest(target=pb.Target(model=model), **options) for model in models]  # type: ignore[arg-type]
-        if not (is_preview or request.ram_only or request.tenant.name):
+        if not (is_preview or request.ram_only or request.idle_seconds or request.tenant.name):
             store.parts.misses.forget_text(None)  # Also of models that have nothing stored any more.
     for each in requests:
         eviction = Eviction(store, each)

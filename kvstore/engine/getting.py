@@ -58,7 +58,6 @@ def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
 
 def _count(parts: Parts, query: pb.Query, search: Search, plan: Plan, seconds: float) -> None:
     model, asked = query.model, len(query.tokens) // TOKEN_BYTES
-    parts.register.note_model(model)
     if not query.is_reported:
         parts.register.count(model, asked, plan.length, seconds)
     if not is_miss(plan, query.live_length):
@@ -122,7 +121,9 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
     if plan.chain:
         parts.recency.note_use(plan.uses, Worth.REUSED)
         parts.recency.note_hit(plan.chain.root.key)
-    seconds = time.monotonic() - started
-    parts.activity.note_get(plan.length, tier, seconds)
-    _count(parts, query, search, plan, seconds)
+    parts.register.note_model(query.model)
+    if not query.is_export:
+        seconds = time.monotonic() - started
+        parts.activity.note_get(plan.length, tier, seconds)
+        _count(parts, query, search, plan, seconds)
     yield Done(tier)

@@ -255,7 +255,7 @@ class FileLease(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length", "is_export")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +267,7 @@ class Query(_message.Message):
     LASTING_FIELD_NUMBER: _ClassVar[int]
     IS_REPORTED_FIELD_NUMBER: _ClassVar[int]
     LIVE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    IS_EXPORT_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
@@ -278,7 +279,8 @@ class Query(_message.Message):
     lasting: bool
     is_reported: bool
     live_length: int
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ...) -> None: ...
+    is_export: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ..., is_export: bool = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")

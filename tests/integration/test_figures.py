@@ -193,15 +193,19 @@ def test_evicting_a_salt_takes_that_tenant_alone(daemon):
     assert all(kept())
     assert daemon.cli("evict", "--salt", "a").returncode == daemon.cli("evict", "raw", "--salt", "b").returncode == 0
     assert kept() == [False, True, True, False, False, True]
+    assert "Nothing of raw is stored" in daemon.cli("evict", "raw", "--salt", "c").stdout
     assert daemon.cli("evict", "--salt", "").returncode == 2
     daemon.stop()
     (daemon.dir / "register.kvs").unlink()  # As in a store of the first release.
     refused = daemon.start().cli("evict", "--salt", "b")
     assert (refused.returncode, "salts of chat cannot be told apart" in refused.stderr) == (1, True)
+    assert "Nothing" not in refused.stdout
 
 
 def test_an_export_saves_nobody_any_time(in_process, tmp_path):
     client, tokens = in_process().client(), prompt(300)
     client.for_id("model").put(tokens, plain(tokens))
     assert client.for_id("model").export_file(tmp_path / "cache.safetensors", tokens)
+    assert not client.for_id("model").export_file(tmp_path / "other.safetensors", prompt(300, 1))
     assert figures(client.stats()) == [0, 0, 0]
+    assert (client.stats()["ram"]["tokens_served"], list(client.link.miss_groups().groups)) == (0, [])

@@ -141,10 +141,11 @@ def test_import_notices_one_other_token_that_the_first_layer_has_no_row_for(comm
     assert store.import_file(file, tokens)
 
 
-def test_import_refuses_rows_that_are_not_numbers(common_daemon, tmp_path):
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_import_refuses_rows_that_are_not_numbers(common_daemon, tmp_path, value):
     tokens, file, model = prompt(200), tmp_path / "a.safetensors", tiny.model("llama")
     cache = tiny.run(model, tokens)
-    cache[1].values[:, :, 150] = float("nan")
+    cache[1].values[:, :, 150] = float(value)
     lm.save_prompt_cache(str(file), cache)
     with pytest.raises(InvalidInput, match="not numbers"):
         common_daemon.client().for_model(model).import_file(file, tokens)
@@ -196,6 +197,11 @@ def test_rows_from_other_steps_or_fewer_bits_pass(daemon, tmp_path):
     assert daemon.client().for_model(model).import_file(file, tokens)
     lm.save_prompt_cache(str(file), [layer.to_quantized(32, 4) for layer in cache])
     assert daemon.client().for_model(model, kv_bits=4, kv_group_size=32).import_file(file, tokens)
+    lm.save_prompt_cache(str(file), [layer.to_quantized(32, 3) for layer in cache])
+    coarse = daemon.client().for_model(model, kv_bits=3, kv_group_size=32)
+    with pytest.raises(InvalidInput, match=r"fewer than 4 bits.*--trust"):
+        coarse.import_file(file, tokens)
+    assert coarse.import_file(file, tokens, trust=True)
 
 
 @pytest.mark.parametrize(("family", "length"), [("llama", 100), ("gemma3_text", 20)])
@@ -228,7 +234,7 @@ def test_warm_export_and_import_read_a_prompt_alike(daemon, tmp_path, form):
     template.write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + template.read_text())
     messages, tools = ([system(text)], None) if form == "text" else ([system(text), user("Read a.py")], TOOLS)
     (tmp_path / "prompt").write_text(
-        text + "\n" if form == "text" else json.dumps({"messages": messages, "tools": tools})
+        text + "\n" if form == "text" else json.dumps({"messages": messages, "tools": tools, "system": None})
     )
     common, file = ("--model", folder, "--prompt-file", tmp_path / "prompt", "--json"), tmp_path / "a.safetensors"
     length = succeeds(daemon.cli("warm", *common))["tokens"]

@@ -94,6 +94,8 @@ def test_text_shows_only_on_request_stays_text_and_goes_with_an_eviction(daemon,
         assert max(map(len, text.splitlines())) <= 80
     elsewhere = [hit.reason, store.with_salt("b").get(list(RULES.encode())).reason, str(client.stats()), daemon.log]
     assert not any("secret" in text or "Rule" in text for text in [*elsewhere, str(client.link.list("model"))])
+    daemon.cli("evict", "--older-than", "30d")
+    assert "secret" in daemon.cli("misses", "--json").stdout
     daemon.cli("evict", "--salt", "a")
     assert "secret" not in daemon.cli("misses", "--json").stdout
 

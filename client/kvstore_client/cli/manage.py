@@ -74,8 +74,11 @@ def evict(
     done = client.link.preview_evict(request) if dry_run else client.link.evict(request)
     amount = f"{done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}"
     sentence = f"Would evict {amount}." if dry_run else f"Evicted {amount}."
-    if salt and not (done.records or done.shared_objects or older_than or ram_only):
-        sentence = "Nothing is stored here under that salt."
+    if salt and not (done.records or done.shared_objects or done.unmatched or older_than or ram_only):
+        sentence = (
+            f"Nothing {f'of {model} ' if model else ''}is stored here under exactly that salt. "
+            "A tenant's header and a cache_salt together are one salt: $'TENANT\\nSALT'."
+        )
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
     elif shared and dry_run:

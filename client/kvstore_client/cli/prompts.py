@@ -49,7 +49,7 @@ def _chat_in(text: str) -> dict[str, Any] | None:
     body = {"messages": body} if isinstance(body, list) else body
     messages = body.get("messages") if isinstance(body, dict) else None
     is_chat = isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)
-    if is_chat and "system" in body:
+    if is_chat and body.get("system"):
         raise InvalidInput("this chat has a \"system\" field, as in Anthropic's API; give it in OpenAI's form instead")
     return body if is_chat else None
 

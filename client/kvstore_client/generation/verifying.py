@@ -23,6 +23,8 @@ _STEP_SIZE = 512
 _TOLERANCE_32_BITS, _TOLERANCE_16_BITS = 0.005, 0.08
 # Past the first layer, rounding can send one token to other experts. Another token moves its row by more.
 _TOLERANCE_OF_A_DEEP_ROW = 0.25
+# With fewer, quantizing moves a row as far as a similar word does.
+_LEAST_BITS_TO_CHECK = 4
 
 
 class _Mismatch(Exception):
@@ -112,7 +114,15 @@ def _doubt_about_tokens(model: Any, settings: Settings, tokens: Tokens, cache: C
 
 def _check_numbers(cache: Cache) -> None:
     arrays: Any = tree_flatten([layer.state for layer in leaves(cache)])
-    if any(mx.isnan(array).any().item() for _, array in arrays if isinstance(array, mx.array) and array.size):
+    # Other state may hold an infinity as a mask.
+    rows: Any = tree_flatten([layer.state for layer in leaves(cache) if is_ring(layer) or keeps_all_rows(layer)])
+    faults = [
+        test(array).any()
+        for test, named in ((mx.isnan, arrays), (mx.isinf, rows))
+        for _, array in named
+        if isinstance(array, mx.array) and array.size
+    ]
+    if any(fault.item() for fault in faults):
         raise _Mismatch("it holds values that are not numbers")
 
 
@@ -161,6 +171,8 @@ def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settin
         return cache
     if not was_compared:
         doubt: str | None = "it holds no rows from the prompt's start"
+    elif any(layer.bits < _LEAST_BITS_TO_CHECK for layer in leaves(cache) if hasattr(layer, "bits")):
+        doubt = f"rows of fewer than {_LEAST_BITS_TO_CHECK} bits do not tell similar tokens apart"
     elif stated:
         doubt = "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
     else:

@@ -183,7 +183,7 @@ class Connection:
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return _Late("it did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return _Refused("it is older than this client; end it with `pkill -f kvstored`, and start it again")
+            return _Refused("it is older than this client; end that process, and run `kvstore-cli start`")
         if code != grpc.StatusCode.UNAVAILABLE:
             return _Refused(details or code.name)
         cause = _why_not_connected(self.address.path) if isinstance(self.address, UnixAddress) else None
