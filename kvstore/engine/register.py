@@ -44,6 +44,8 @@ class KnownModel:
     late: _Prefill = field(default_factory=_Prefill)
     unpriced: Savings = field(default_factory=Savings)
     """Reuse from before its speed was known. Its seconds are those spent on restoring, negated."""
+    guessed_name: str = ""
+    """From its architecture and size, so unrelated models can share it."""
 
     @property
     def name(self) -> str:
@@ -75,13 +77,14 @@ class KnownModel:
             self.early + later.early,
             self.late + later.late,
             self.unpriced + later.unpriced,
+            later.guessed_name or self.guessed_name,
         ).with_names(*later.names)
 
     @classmethod
     def load(cls, dumped: Any) -> "KnownModel":
-        full_id, names, engine, tokenizer, savings, early, late, unpriced = dumped
+        full_id, names, engine, tokenizer, savings, early, late, unpriced, guessed_name = dumped
         figures = Tally.load(savings), _Prefill(*early), _Prefill(*late), Savings(*unpriced)
-        return cls(full_id, tuple(names), engine, tokenizer, *figures)
+        return cls(full_id, tuple(names), engine, tokenizer, *figures, guessed_name)
 
 
 class Register:
@@ -104,11 +107,16 @@ class Register:
         return self._models.get(listed_id) or KnownModel()
 
     def namesakes(self, model: pb.Model) -> list[KnownModel]:
-        """The other models that have one of its names, latest first."""
+        """The other models that have one of its names, latest first. A guessed name counts only across engines."""
         names = {model.name, *self.known(model_id(model)).names}
         with self._lock:
             others = [known for known in reversed(self._models.values()) if known.full_id != model.id]
-        return [known for known in others if names.intersection(known.names)]
+        return [
+            known
+            for known in others
+            if names.intersection(known.names)
+            or (model.is_name_guessed and known.guessed_name == model.name and known.engine != model.engine)
+        ]
 
     def report(self, stats: pb.StatsResponse, with_history: bool) -> None:
         with self._lock:
@@ -133,7 +141,9 @@ class Register:
             new = replace(
                 old, full_id=model.id, engine=model.engine or old.engine, tokenizer=model.tokenizer or old.tokenizer
             )
-            if model.name and not model.is_name_guessed:
+            if model.is_name_guessed:
+                new = replace(new, guessed_name=model.name)
+            elif model.name:
                 new = new.with_names(model.name)
             if new != old:
                 self._set(listed_id, new)

@@ -142,6 +142,17 @@ def test_another_version_of_the_engine_is_shown_and_named_as_the_cause(daemon, m
     assert any("came from mlx-lm 0.30.0" in miss["text"] for miss in json.loads(daemon.cli("misses", "--json").stdout))
 
 
+def test_another_version_is_named_as_the_cause_for_a_model_that_nobody_named(daemon, monkeypatch):
+    client, tokens = daemon.client(), prompt(50)
+    with monkeypatch.context() as patch:
+        patch.setattr(code, "version", lambda engine: "mlx-lm 0.30.0")
+        client.for_model(tiny.model("llama")).prefill(tokens)
+        assert "by its name" not in client.for_model(tiny.model("llama", 1)).get(tokens).reason
+    daemon.restart()
+    assert "came from mlx-lm 0.30.0" in client.for_model(tiny.model("llama")).get(tokens).reason
+    assert "0.30.0" in daemon.cli("misses").stdout
+
+
 @pytest.mark.parametrize(
     "request_",
     [
