@@ -132,3 +132,13 @@ class Entries:
     def children(self, key: bytes) -> Iterator[bytes]:
         prefix = key[:PARENT_PREFIX_BYTES]
         return (self.paths[path] for path in self.paths.irange(prefix, prefix + b"\xff"))
+
+    def audit(self) -> list[str]:
+        entries, problems = self.by_key.values(), []
+        if sorted(entry.path for entry in entries) != list(self.paths):
+            problems.append("the RAM index disagrees with its entries")
+        if sum(entry.record.size for entry in entries if entry.is_recent_state) != self.recent_state_bytes:
+            problems.append("the sum of recent state disagrees with the entries")
+        if {entry for entry in entries if entry.state.is_owed} != self.owed.keys():
+            problems.append("the list of what is not durable disagrees with the entries")
+        return problems

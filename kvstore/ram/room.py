@@ -21,8 +21,6 @@ _FREE_QUEUED_RECORDS = 1000
 
 @dataclass(eq=False)
 class SlotRequest:
-    """A request for one slot."""
-
     size: int
     since: int
     """The earliest stamp of the get or put that it is for. It evicts nothing newer that the SSD lacks."""
@@ -106,6 +104,39 @@ class Room:
             return True
         return first_queued.used_at < min(victim.used_at, request.since)
 
+    # ---- Leases ----
+
+    def lease(self, entry: Entry) -> Entry:
+        if not entry.leases:
+            self.busy_bytes += entry.record.size
+        entry.leases += 1
+        return entry
+
+    def release(self, entry: Entry) -> None:
+        entry.leases -= 1
+        if entry.leases:
+            return
+        self.busy_bytes -= entry.record.size
+        if entry.state == State.REMOVED:
+            self.arena.free(entry.slot)
+        else:
+            self.order.offer(entry)
+
+    def lease_for_moving(self, entry: Entry) -> Slot | None:
+        """Leases an entry whose segment is being given back, and returns a slot to copy it to."""
+        while not entry.leases and entry.state != State.REMOVED:
+            if self.pressure_cap_bytes and entry.state == State.WRITTEN:
+                self.remove(entry)  # A copy would take memory just when there is none.
+                return None
+            target = self.arena.allocate(entry.record.size, self.limit_bytes, replacing=True)
+            if target is not None:
+                self.lease(entry)
+                return target
+            if (victim := self.victim()) is None:
+                return None
+            self.evict(victim)
+        return None
+
     # ---- Eviction ----
 
     def _is_evictable(self, entry: Entry) -> bool:
@@ -140,6 +171,15 @@ class Room:
             self._ghosts.add(dropped)
             self.evictions += len(dropped)
 
+    def evict_to_limit(self, max_entries: int) -> bool:
+        """Whether there may be more to evict."""
+        for _ in range(max_entries):
+            victim = self.victim() if self.arena.used_bytes > self.limit_bytes else None
+            if victim is None:
+                return False
+            self.evict(victim)
+        return True
+
     def remove(self, entry: Entry) -> None:
         self._entries.remove(entry)
         self._passed_over.discard(entry.record.key)
@@ -158,3 +198,9 @@ class Room:
                 self.remove(entry)
                 dropped.append(entry.record)
         return dropped
+
+    def audit(self) -> list[str]:
+        problems = [*self.arena.audit(), *self._entries.audit()]
+        if sum(entry.record.size for entry in self._entries.by_key.values()) > self.arena.used_bytes:
+            problems.append("RAM entries hold more than is allocated")
+        return problems

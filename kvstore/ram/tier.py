@@ -169,30 +169,17 @@ class RamTier:
                 entries.add(entry, state)
                 entries.set_recent(entry, state == State.DEFERRED)
                 room.order.probation.note_arrival(use.stamp, record.size + entry.overhead_bytes, room.limit_bytes)
-            return self._lease(entry)
-
-    def _lease(self, entry: Entry) -> Entry:
-        if not entry.leases:
-            self._room.busy_bytes += entry.record.size
-        entry.leases += 1
-        return entry
+            return self._room.lease(entry)
 
     def lease(self, key: bytes) -> Entry | None:
         with self._changed:
             entry = self._entries.by_key.get(key)
-            return self._lease(entry) if entry else None
+            return self._room.lease(entry) if entry else None
 
     def release(self, entries: Iterable[Entry]) -> None:
         with self._changed:
             for entry in entries:
-                entry.leases -= 1
-                if entry.leases:
-                    continue
-                self._room.busy_bytes -= entry.record.size
-                if entry.state == State.REMOVED:
-                    self._room.arena.free(entry.slot)
-                else:
-                    self._room.order.offer(entry)
+                self._room.release(entry)
             self._changed.notify_all()
 
     def touch(self, uses: Mapping[bytes, LastUse]) -> None:
@@ -277,7 +264,7 @@ class RamTier:
                 max_bytes -= entry.record.size + len(entry.record.tokens) + len(entry.record.info)
                 if batch and (max_bytes < 0 or len(batch) == max_records):
                     break
-                batch.append(self._lease(entry))
+                batch.append(self._room.lease(entry))
         return batch
 
     def set_state(self, entries: Iterable[Entry], state: State) -> None:
@@ -363,16 +350,12 @@ class RamTier:
     def _evict_some(self) -> bool:
         """Whether there is more to do."""
         with self._changed:
-            for _ in range(_ENTRIES_PER_LOCK):
-                victim = self._room.victim() if self._room.arena.used_bytes > self._room.limit_bytes else None
-                if victim is None:
-                    return False
-                self._room.evict(victim)
-        return True
+            return self._room.evict_to_limit(_ENTRIES_PER_LOCK)
 
     def _move(self, entry: Entry) -> None:
         """Out of a segment that is being given back."""
-        target = self._lease_for_moving(entry)
+        with self._changed:
+            target = self._room.lease_for_moving(entry)
         if target is None:
             return
         for into, source in zip(chunks(target), chunks(entry.slot), strict=True):
@@ -382,22 +365,6 @@ class RamTier:
                 entry.slot, target = target, entry.slot
             self._room.arena.free(target)
         self.release([entry])
-
-    def _lease_for_moving(self, entry: Entry) -> Slot | None:
-        with self._changed:
-            room = self._room
-            while not entry.leases and entry.state != State.REMOVED:
-                if room.pressure_cap_bytes and entry.state == State.WRITTEN:
-                    room.remove(entry)  # A copy would take memory just when there is none.
-                    return None
-                target = room.arena.allocate(entry.record.size, room.limit_bytes, replacing=True)
-                if target is not None:
-                    self._lease(entry)
-                    return target
-                if (victim := room.victim()) is None:
-                    return None
-                room.evict(victim)
-            return None
 
     def _retire_empty(self, idle_seconds: float) -> None:
         with self._changed:
@@ -414,13 +381,4 @@ class RamTier:
 
     def audit(self) -> Sequence[str]:
         with self._changed:
-            entries, problems = self._entries.by_key.values(), self._room.arena.audit()
-            if sorted(entry.path for entry in entries) != list(self._entries.paths):
-                problems.append("the RAM index disagrees with its entries")
-            if sum(entry.record.size for entry in entries) > self._room.arena.used_bytes:
-                problems.append("RAM entries hold more than is allocated")
-            if sum(entry.record.size for entry in entries if entry.is_recent_state) != self._entries.recent_state_bytes:
-                problems.append("the sum of recent state disagrees with the entries")
-            if {entry for entry in entries if entry.state.is_owed} != self._entries.owed.keys():
-                problems.append("the list of what is not durable disagrees with the entries")
-            return problems
+            return self._room.audit()

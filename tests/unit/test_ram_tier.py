@@ -89,7 +89,7 @@ def test_what_hangs_from_a_record_that_no_tier_keeps_goes_with_it(ram):
     assert ram.holds(line) == [True, False, False]
 
 
-def test_claims_that_wait_are_served_in_order(ram):
+def test_requests_that_wait_are_served_in_order(ram):
     slots = [ram.reserve(SlotRequest(MIB, 0, False)) for _ in range(4)]
     large, small = SlotRequest(2 * MIB, 0, False), SlotRequest(MIB, 0, False)
     with ram.in_line(large):
