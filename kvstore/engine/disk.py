@@ -12,7 +12,6 @@ from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.ssd.files import Wiring
-from kvstore.ssd.space import remember_budget
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
@@ -91,7 +90,7 @@ class Disk:
             raise
         self._device, self.budget_bytes = directory.device, ssd.budget_bytes
         if self._budget_at_start:
-            remember_budget(directory, self._budget_at_start)
+            ssd.remember_budget(self._budget_at_start)
         if self._commit_bytes:
             ssd.set_commit_bytes(self._commit_bytes)
         if not ssd.has_index:

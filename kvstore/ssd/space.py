@@ -36,12 +36,6 @@ def default_budget(directory: Directory) -> int:
     return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
 
 
-def remember_budget(directory: Directory, budget_bytes: int) -> None:
-    if budget_bytes != directory.read_note("budget"):
-        with suppress(OSError):
-            directory.write_note("budget", budget_bytes)
-
-
 class Space:
     """Only the worker's thread may call the methods that change the files. Those that yield are jobs in slices."""
 
@@ -54,6 +48,13 @@ class Space:
         self.reserve = Reserve(files.directory.path)
         self._pin_releases = pinned.releases
         self._probation = Probation()
+
+    def remember_budget(self, budget_bytes: int) -> None:
+        """For `default_budget`, at a later start."""
+        directory = self._files.directory
+        if budget_bytes != directory.read_note("budget"):
+            with suppress(OSError):
+                directory.write_note("budget", budget_bytes)
 
     # ---- Measures ----
 

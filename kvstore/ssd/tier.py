@@ -44,6 +44,10 @@ class SsdTier:
         self._space = Space(self._files, pinned, budget_bytes, daily_bytes)
         self.notes: Notes = directory
 
+    def remember_budget(self, budget_bytes: int) -> None:
+        """A later start that gives no budget gets at least this one."""
+        self._space.remember_budget(budget_bytes)
+
     # ---- Reading ----
 
     def check_index_size(self) -> None:

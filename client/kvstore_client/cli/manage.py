@@ -75,9 +75,10 @@ def evict(
     amount = f"{done.records:,} records, {format_size(done.bytes)}{', from RAM' if ram_only else ''}"
     sentence = f"Would evict {amount}." if dry_run else f"Evicted {amount}."
     if salt and not (done.records or done.shared_objects or done.unmatched or older_than or ram_only):
+        subject = f"Nothing of {model}" if model else "Nothing"
         sentence = (
-            f"Nothing {f'of {model} ' if model else ''}is stored here under exactly that salt. "
-            "A tenant's header and a cache_salt together are one salt: $'TENANT\\nSALT'."
+            f"{subject} is stored here under exactly that salt. "
+            "For requests that had both a tenant header and a cache_salt, give --salt $'TENANT\\nSALT'."
         )
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."

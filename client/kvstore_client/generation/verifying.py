@@ -23,7 +23,7 @@ _STEP_SIZE = 512
 _TOLERANCE_32_BITS, _TOLERANCE_16_BITS = 0.005, 0.08
 # Past the first layer, rounding can send one token to other experts. Another token moves its row by more.
 _TOLERANCE_OF_A_DEEP_ROW = 0.25
-# With fewer, quantizing moves a row as far as a similar word does.
+# Below this many bits, quantizing moves a row as far as a similar word does.
 _LEAST_BITS_TO_CHECK = 4
 
 
@@ -113,17 +113,12 @@ def _doubt_about_tokens(model: Any, settings: Settings, tokens: Tokens, cache: C
 
 
 def _check_numbers(cache: Cache) -> None:
-    arrays: Any = tree_flatten([layer.state for layer in leaves(cache)])
-    # Other state may hold an infinity as a mask.
-    rows: Any = tree_flatten([layer.state for layer in leaves(cache) if is_ring(layer) or keeps_all_rows(layer)])
-    faults = [
-        test(array).any()
-        for test, named in ((mx.isnan, arrays), (mx.isinf, rows))
-        for _, array in named
-        if isinstance(array, mx.array) and array.size
-    ]
-    if any(fault.item() for fault in faults):
-        raise _Mismatch("it holds values that are not numbers")
+    for layer in leaves(cache):
+        has_rows = is_ring(layer) or keeps_all_rows(layer)  # Other state may hold an infinity as a mask.
+        named: Any = tree_flatten(layer.state)
+        for array in (array for _, array in named if isinstance(array, mx.array) and array.size):
+            if mx.any(~mx.isfinite(array) if has_rows else mx.isnan(array)).item():
+                raise _Mismatch("it holds values that are not numbers")
 
 
 def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> bool:

@@ -117,7 +117,10 @@ class Description:
 
 @dataclass
 class _LazyMatrix:
-    """An array that is not contiguous has to be copied, which is wasted if the daemon wants none of its rows."""
+    """Calls `as_matrix` once, on first use: it may copy the array, and the daemon may want none of its rows.
+
+    `functools.cache` would do the same, but making one for each tensor slows every put.
+    """
 
     view: NDArray[Any]
     outer: int

@@ -64,7 +64,7 @@ class _Prefill:
 
 
 def joined_salt(outer: str | None, inner: str | None) -> str | None:
-    """No header can hold the newline, so a client that chooses `inner` cannot pass for another `outer`."""
+    """Joined by a newline. `inner` may not hold one, so the client that chooses it cannot forge a joined salt."""
     if inner and "\n" in inner:
         raise InvalidInput("a tenant's salt cannot hold a line break")
     return "\n".join(filter(None, (outer, inner))) or None

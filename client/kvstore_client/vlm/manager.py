@@ -38,7 +38,8 @@ _REMEMBERED_HASHES = 1024
 _PENALTIES = ("repetition", "presence", "frequency")
 # With one of these, a prompt's rows depend on more than its tokens and images.
 _OPTIONS_THAT_CHANGE_ROWS = ("prompt_cache", "position_ids")
-_OPTIONS_FOR_ONE_SIDE = ("kv_key_bits", "kv_value_bits", "kv_key_scheme", "kv_value_scheme")
+# These quantize keys and values differently, which a store's settings cannot express.
+_SEPARATE_KV_OPTIONS = ("kv_key_bits", "kv_value_bits", "kv_key_scheme", "kv_value_scheme")
 _stock_hash, _stock_timing = apc.tenant_scoped_hash, apc.video_timing_key
 _starting = threading.local()
 """Has the `coordinator` of a call that has not yet shown its options."""
@@ -132,14 +133,9 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         usual = {"kv_group_size": ar.DEFAULT_KV_GROUP_SIZE, "kv_quant_scheme": "uniform"}
         usual["quantized_kv_start"] = ar.DEFAULT_QUANTIZED_KV_START
         theirs = [options.get("kv_bits"), *(options.get(name, value) for name, value in usual.items())]
-        if (theirs[0] or settings.kv_bits) and theirs != [
-            settings.kv_bits,
-            settings.kv_group_size,
-            "uniform",
-            settings.start,
-        ]:
-            raise self._other_quantizing()
-        if any(options.get(name) for name in _OPTIONS_FOR_ONE_SIDE):
+        ours = [settings.kv_bits, settings.kv_group_size, "uniform", settings.start]
+        is_quantized = options.get("kv_bits") or settings.kv_bits
+        if (is_quantized and theirs != ours) or any(options.get(name) for name in _SEPARATE_KV_OPTIONS):
             raise self._other_quantizing()
 
     def _other_quantizing(self) -> InvalidInput:
@@ -199,7 +195,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
 
     def _save(self, ids: Tokens, cache: list[Any], role: pb.Checkpoint.Role) -> None:
         """It waits, since the next step would copy every buffer that a save still reads."""
-        # A draft's last round may have left more in the cache than was given out.
+        # Store only a cache that holds exactly these tokens. A draft's last round can leave more in it.
         if self._scope and all(getattr(layer, "offset", 0) in (0, len(ids)) for layer in leaves(cache)):
             backup = Backup(self._scope)
             backup.add(Checkpoint(len(ids), role, state_of(cache)))
