@@ -11,8 +11,8 @@ import filler
 import tiny
 from common import MIB, Times, table, timed, tokens_for
 from harness import Daemon, private_bytes, python
-from restores import SHAPES
 from servers import Server
+from shapes import SHAPES
 
 FIRST, GROWTH, TURNS, REPLY = 12_000, 200, 6, 8
 FOUR_BITS = {"kv_bits": 4, "quantized_kv_start": 0}

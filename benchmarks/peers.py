@@ -30,6 +30,12 @@ def memcpy_into_new_pages(num_bytes):
     return contender
 
 
+def bare_reads(bucket):
+    """Of the objects that the bucket has now, on eight threads."""
+    paths, pool = [item["path"] for item in bucket.list().collect()], ThreadPoolExecutor(8)
+    return lambda: timed(lambda: sum(pool.map(lambda path: len(bucket.get(path).bytes()), paths)))[0]
+
+
 def apc():
     os.environ["APC_DISK_RESTORE_CLEAR_EVERY"] = "0"  # Or it empties MLX's pool, for itself and for the others.
     return importlib.import_module("mlx_vlm.apc")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 
 import mlx.core as mx
 from mlx_lm.models import cache as lm
@@ -13,23 +12,18 @@ from common import (
     MIB,
     OUTPUT,
     WARM_POOL_BYTES,
-    append_one,
-    arrays_of,
     build,
     digest,
     drop_page_cache,
     getter,
     interleave,
     noise_rows,
-    plain_layer,
     real_rows,
     restoring,
     table,
-    timed,
     tokens_for,
 )
 from harness import Daemon, python
-from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.text import format_size
 from peers import VlmDiskCache, memcpy
 
@@ -131,50 +125,3 @@ def ssd():
 
 
 # Layers; then heads and width of the keys, and of the values.
-SHAPES = {"2 heads of 512": (12, 2, 512, 512), "latent attention": (61, 1, 512, 64), "80 layers": (80, 4, 64, 64)}
-
-
-def shapes():
-    """On lengths that are no multiple of a block."""
-    rows = []
-    with Daemon("--budget", "2G", "--disk-budget", "8G") as daemon:
-        for (name, (layers, heads, *widths)), size in itertools.product(SHAPES.items(), (24 * MIB, 512 * MIB)):
-            length = size // (layers * heads * sum(widths) * 2) | 1
-            cache = [plain_layer(index, length, heads=heads, width=widths[0]) for index in range(layers)]
-            for index, layer in enumerate(cache):
-                layer.values = real_rows(index, length, heads, widths[1])
-            times = _through_each_interface(daemon, tokens_for(length), cache)
-            rows.append([name, format_size(size), *times.values()])
-    table("Other shapes, in ms", ["Shape", "Size", *times], rows)
-
-
-def _through_each_interface(daemon, tokens, cache):
-    file, expected = str(daemon.folder / "cache.safetensors"), digest(cache, len(tokens))
-    heads, widths = cache[0].keys.shape[1], [array.shape[3] for array in arrays_of(cache[0])]
-    store, streaming = daemon.store(), daemon.store(shared_memory=False)
-    lm.save_prompt_cache(file, cache)
-
-    def checked(restore):
-        seconds, restored = timed(lambda: append_one(restore(), heads, widths))
-        assert digest(restored, len(tokens)) == expected
-        return seconds
-
-    def put():
-        store.evict()
-        seconds, saved = timed(lambda: store.put(tokens, cache))
-        assert saved and daemon.flush()
-        return seconds
-
-    def from_ssd():
-        daemon.evict(pb.EvictRequest(everything=True, ram_only=True))
-        return checked(getter(store, tokens, "ssd"))
-
-    contenders = {
-        "Put": put,
-        "RAM hit": lambda: checked(getter(store, tokens, "ram")),
-        "Streamed": lambda: checked(getter(streaming, tokens, "ram")),
-        "SSD hit, page cache warm": from_ssd,
-        "load_prompt_cache": lambda: checked(lambda: lm.load_prompt_cache(file)),
-        "memcpy": memcpy(sum(layer.nbytes for layer in cache)),
-    }
-    return interleave(contenders, rounds=3, warmups=1)

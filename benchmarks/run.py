@@ -11,6 +11,7 @@ import restores
 import saves
 import scale
 import serving
+import shapes
 import verbs
 import vlm
 from common import OUTPUT, WARM_POOL_BYTES, table
@@ -18,7 +19,8 @@ from common import OUTPUT, WARM_POOL_BYTES, table
 BENCHMARKS = {
     "ram": restores.ram,
     "ssd": restores.ssd,
-    "shapes": restores.shapes,
+    "shapes": shapes.local,
+    "shapes-moved": shapes.between_machines,
     "files": saves.files,
     "put": saves.first,
     "turn": saves.next_turn,

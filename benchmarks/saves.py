@@ -100,12 +100,12 @@ def files():
         cache, length = build("plain", size)
         with Daemon("--budget", "2G", "--disk-budget", "4G") as daemon:
             assert daemon.store().put(tokens_for(length), cache) and daemon.flush()
-            times = interleave(_file_commands(daemon), rounds=3, warmups=0)
+            times = interleave(file_commands(daemon), rounds=3, warmups=0)
         rows.append([format_size(size), *times.values()])
     table("Moving prompts in a file, in ms", ["Size", *times], rows)
 
 
-def _file_commands(daemon):
+def file_commands(daemon):
     file, copy = daemon.folder / "saved", daemon.folder / "copy"
 
     def run(*arguments):

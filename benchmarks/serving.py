@@ -26,6 +26,7 @@ from common import (
     tokens_for,
 )
 from harness import Daemon
+from peers import bare_reads
 from servers import Server, user
 
 
@@ -102,11 +103,11 @@ def _shared_hits(weed, source):
     cache, length = build("plain", GIB, source)
     tokens, other, flags = tokens_for(length), tokens_for(length, 1), ("--budget", "1100M", "--disk-budget", "0")
     url = weed.new_url()
-    with Daemon(*flags, "--shared", url, env=weed.env) as on, Daemon(*flags) as off, ThreadPoolExecutor(8) as pool:
-        raw, store = weed.raw(url), on.store()
+    with Daemon(*flags, "--shared", url, env=weed.env) as on, Daemon(*flags) as off:
+        store = on.store()
         assert store.put(tokens, cache)
         assert on.flush()
-        paths = [item["path"] for item in raw.list().collect()]
+        bare = bare_reads(weed.raw(url))
         assert store.put(other, cache)
         assert on.flush()
         hit = restoring(getter(store, tokens, "shared"), cache)
@@ -115,9 +116,6 @@ def _shared_hits(weed, source):
             seconds = hit()
             getter(store, other, "shared")()  # It pushes the first out of RAM.
             return seconds
-
-        def bare():
-            return timed(lambda: sum(pool.map(lambda path: len(raw.get(path).bytes()), paths)))[0]
 
         remote = interleave({"ours": fetched, "bare": bare})
         store.get(tokens, allow_full=True)
