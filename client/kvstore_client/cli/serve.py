@@ -9,6 +9,7 @@ from kvstore.wire import options
 from kvstore.wire.addresses import UnixAddress
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
+from kvstore_client.api.access import AllowedOrigins
 from kvstore_client.cli.common import new_client
 
 if TYPE_CHECKING:
@@ -39,13 +40,25 @@ def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> st
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
 @click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm", help="Default: mlx-lm.")
 @click.option("--alias", "aliases", metavar="NAME", multiple=True, help="Another name for --model; may be repeated.")
+@click.option(
+    "--allowed-origins",
+    metavar="LIST",
+    default="",
+    help="Web origins and host names that may use the server besides loopback's, with commas between; or *.",
+)
 @click.option("--budget", metavar="SIZE", help="RAM for the daemon, if this starts one.")
 @click.option("--disk-budget", metavar="SIZE", help="Its SSD space.")
 @click.option("--dir", metavar="PATH", help="Its store's directory.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="--model MODEL [ENGINE'S OPTIONS]")
 @click.pass_context
 def serve(
-    context: click.Context, /, engine: str, aliases: tuple[str, ...], arguments: tuple[str, ...], **daemon_flags: Any
+    context: click.Context,
+    /,
+    engine: str,
+    aliases: tuple[str, ...],
+    allowed_origins: str,
+    arguments: tuple[str, ...],
+    **daemon_flags: Any,
 ) -> None:
     """Serve a model over HTTP, with its prompts in the store.
 
@@ -54,6 +67,7 @@ def serve(
     """
     if {"-h", "--help"} & set(arguments):
         click.echo(f"{context.get_help()}\n")  # The engine goes on with its own.
+    origins = AllowedOrigins(allowed_origins)
     client, given = new_client(), context.find_root().params
     flags = {name: value for name, value in daemon_flags.items() if value is not None}
     if flags:
@@ -68,9 +82,9 @@ def serve(
 
         # With --reload the server is another process, so its client finds these where any client looks.
         os.environ |= {f"KVSTORE_{name.upper()}": value for name, value in given.items() if value}
-        server.serve(list(arguments), list(aliases), find_daemon)
+        server.serve(list(arguments), list(aliases), allowed_origins, find_daemon)
     else:
         from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
 
         mlx_lm_engine.check_version()
-        mlx_lm_server.serve(client, list(arguments), list(aliases), find_daemon)
+        mlx_lm_server.serve(client, list(arguments), list(aliases), origins, find_daemon)

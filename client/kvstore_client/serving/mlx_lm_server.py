@@ -23,6 +23,7 @@ from mlx_lm import server
 
 from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore.wire.limits import MIB
+from kvstore_client.api.access import AllowedOrigins
 from kvstore_client.client import Client
 from kvstore_client.generation.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.ranks import Ranks
@@ -60,6 +61,7 @@ _LEAST = {
 _MOST = {"top_p": 1, "min_p": 1, "port": 65535}
 # Where the stock help does not hold for our scheduler.
 _HELP = {
+    "allowed_origins": argparse.SUPPRESS,
     "prompt_cache_size": f"Idle conversations that stay live; the daemon has the rest (default: {DEFAULT_SIZE})",
     "prompt_cache_bytes": "The most bytes that those may take",
     "kv_bits": "Bits to quantize the KV cache to, such as 4 or 8 (default: not quantized)",
@@ -130,23 +132,47 @@ class _Generator:
 
 
 class _Handler(server.APIHandler):  # type: ignore[misc]
+    _is_forbidden = False
+
     def __init__(
         self, flags: argparse.Namespace, inbox: Inbox, fingerprint: str, connection: socket.socket, *rest: Any
     ) -> None:
         super().__init__(_Generator(flags, inbox, connection), connection, *rest, system_fingerprint=fingerprint)
+
+    def parse_request(self) -> bool:
+        """Refuses other sites' requests, whatever their method, before the body is read."""
+        if not super().parse_request():
+            return False
+        origins, local_address = self.response_generator.cli_args.origins, self.connection.getsockname()[0]
+        refusal = origins.refusal(self.headers.get("Origin"), self.headers.get("Host"), local_address)
+        if refusal:
+            self._refuse(HTTPStatus.FORBIDDEN, {"error": refusal})
+        return not refusal
+
+    def _set_cors_headers(self) -> None:
+        origin = self.headers.get("Origin")
+        if origin and not self._is_forbidden:
+            self.send_header("Access-Control-Allow-Origin", origin)
+            self.send_header("Access-Control-Allow-Methods", "*")
+            self.send_header("Access-Control-Allow-Headers", "*")
+            self.send_header("Vary", "Origin")
+
+    def _refuse(self, status: HTTPStatus, body: dict[str, Any]) -> None:
+        with suppress(ValueError):  # A client that is still sending would miss the answer.
+            self.rfile.read(min(max(int(self.headers.get("Content-Length", 0)), 0), _MOST_UNREAD_BYTES))
+        self._is_forbidden = status == HTTPStatus.FORBIDDEN
+        self._set_completion_headers(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
 
     def do_POST(self) -> None:
         path = self.path.partition("?")[0]
         if not path.removeprefix("/v1").startswith(("/messages", "/responses")):
             super().do_POST()
             return
-        with suppress(ValueError):  # A client that is still sending would miss the answer.
-            self.rfile.read(min(max(int(self.headers.get("Content-Length", 0)), 0), _MOST_UNREAD_BYTES))
         # Not 404, which coding agents report as a missing model, without its text.
-        self._set_completion_headers(HTTPStatus.BAD_REQUEST)
-        self.end_headers()
         error = {"type": "invalid_request_error", "message": _OTHER_ENGINE}
-        self.wfile.write(json.dumps({"type": "error", "error": error}).encode())
+        self._refuse(HTTPStatus.BAD_REQUEST, {"type": "error", "error": error})
 
     def handle_models_request(self) -> None:
         """mlx-lm lists what it could load, and writes that straight out. The names of --model go first."""
@@ -237,10 +263,12 @@ def _load_default(scheduler: Scheduler, engine: MlxLmEngine, flags: argparse.Nam
         engine.check_quantizing(store)
 
 
-def _run(client: Client, aliases: list[str], find_daemon: Callable[[], None], provider: Any) -> None:
+def _run(
+    client: Client, aliases: list[str], origins: AllowedOrigins, find_daemon: Callable[[], None], provider: Any
+) -> None:
     """The scheduler gets the main thread, and the connections get the others."""
     flags, ranks = provider.cli_args, Ranks(mx.distributed.init())
-    flags.aliases = aliases
+    flags.aliases, flags.origins = aliases, origins
     _check_flags(flags)
     logging.getLogger("httpx").setLevel(max(logging.WARNING, logging.getLogger().level))  # The hub's requests.
     inbox, engine = Inbox(ranks), MlxLmEngine(provider, client)
@@ -268,10 +296,12 @@ def _run(client: Client, aliases: list[str], find_daemon: Callable[[], None], pr
         client.close()
 
 
-def serve(client: Client, arguments: list[str], aliases: list[str], find_daemon: Callable[[], None]) -> None:
+def serve(
+    client: Client, arguments: list[str], aliases: list[str], origins: AllowedOrigins, find_daemon: Callable[[], None]
+) -> None:
     """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
     # mlx-lm's `main` is the only way to its flags. It parses them, and calls this.
-    server.run = lambda host, port, provider: _run(client, aliases, find_daemon, provider)
+    server.run = lambda host, port, provider: _run(client, aliases, origins, find_daemon, provider)
     # The daemon holds the older caches, so fewer need stay live than the stock ten.
     sys.argv = ["kvstore-cli serve", "--prompt-cache-size", str(DEFAULT_SIZE), *arguments]
     reword_help(server, "mlx-lm", _HELP)

@@ -18,6 +18,8 @@ from typing import Any
 import mlx_vlm.server
 import uvicorn
 from fastapi import HTTPException
+from fastapi.datastructures import Headers
+from fastapi.responses import JSONResponse
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_vlm import apc
 from mlx_vlm.prompt_utils import apply_chat_template
@@ -26,6 +28,7 @@ from mlx_vlm.server.runtime import runtime
 from transformers import PreTrainedTokenizerBase
 
 from kvstore.wire.errors import InvalidInput
+from kvstore_client.api.access import AllowedOrigins
 from kvstore_client.client import Client
 from kvstore_client.generation.live import LiveCaches
 from kvstore_client.generation.stops import Prompt, Stop, Stops, opener_start
@@ -42,7 +45,7 @@ log = logging.getLogger("kvstore_client")
 _REMEMBERED_CHATS = 64
 _LANGUAGE_MODEL = "text_generation"
 _SERVED = "_KVSTORE_SERVED"
-"""With --reload the server is another process, which learns the model and its aliases from this variable."""
+"""With --reload the server is another process, which learns the model, its aliases and the origins from here."""
 _stock_arguments = request_normalization._build_gen_args
 
 Rendered = tuple[Messages, Callable[[Messages, bool], str]]
@@ -186,18 +189,31 @@ def _add_aliases(app: Any, model: str, aliases: list[str]) -> None:
     mlx_vlm.server.get_cached_model, app._served_model_entries = load_by_any_name, list_with_aliases
 
 
+def _only_for(origins: AllowedOrigins, app: Any) -> Any:
+    """Wraps the whole app, WebSockets too, since its own CORS middleware answers every origin."""
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        refusal = None
+        if scope["type"] != "lifespan":
+            headers = Headers(scope=scope)
+            refusal = origins.refusal(headers.get("origin"), headers.get("host"), scope["server"][0])
+        await (JSONResponse({"error": refusal}, HTTPStatus.FORBIDDEN) if refusal else app)(scope, receive, send)
+
+    return guarded
+
+
 def create_app() -> Any:
     """For uvicorn, in the process that serves."""
     app: Any = importlib.import_module("mlx_vlm.server.app")
     app.ResponseGenerator = _Generator
-    model, aliases = json.loads(os.environ[_SERVED])
+    model, aliases, allowed_origins = json.loads(os.environ[_SERVED])
     if model:
         _add_aliases(app, model, aliases)
     generation.BatchGenerator = StoredBatchGenerator
     request_normalization._build_gen_args = _arguments
     mlx_vlm.server.apply_chat_template = _chats.apply_template
     apc.from_env = lambda **_: None
-    return mlx_vlm.server.app
+    return _only_for(AllowedOrigins(allowed_origins), mlx_vlm.server.app)
 
 
 def _end_if_the_model_fails_to_load() -> None:
@@ -207,14 +223,14 @@ def _end_if_the_model_fails_to_load() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def serve(arguments: list[str], aliases: list[str], find_daemon: Callable[[], None]) -> None:
+def serve(arguments: list[str], aliases: list[str], allowed_origins: str, find_daemon: Callable[[], None]) -> None:
     """Takes the stock server's arguments, and returns after SIGINT or SIGTERM."""
 
     def run(_: str, **options: Any) -> None:
         model = os.environ.get("MLX_VLM_PRELOAD_MODEL")
         if aliases and not model:
             raise InvalidInput("--alias needs --model")
-        os.environ[_SERVED] = json.dumps([model, aliases])
+        os.environ[_SERVED] = json.dumps([model, aliases, allowed_origins])
         find_daemon()
         signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down.
         threading.Thread(target=_end_if_the_model_fails_to_load, name="kvstore-preload", daemon=True).start()
