@@ -90,6 +90,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Claim": _streaming(pb.ClaimRequest, streams.claim),
         "ReadAhead": _unary(pb.ReadAheadRequest, read_ahead),
         "Report": _unary(pb.ReportRequest, report),
+        "Shrink": _unary(pb.ShrinkRequest, lambda request: pb.ShrinkResponse(freed_bytes=store.shrink(request.bytes))),
         "Evict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=False)),
         "PreviewEvict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=True)),
         "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent import futures
 from contextlib import AbstractContextManager
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
 _STALL_SECONDS = 30.0
 _LAST_STALL_SECONDS = 240.0  # The service allows five minutes for a stop.
+_SHRINK_WAIT_SECONDS = 3.0
+_SHRINK_POLL_SECONDS = 0.02
 _MAX_COMMIT_BYTES = 128 * MIB
 
 
@@ -70,7 +73,7 @@ class Store:
         self.ram = parts.tiers.ram
         self._set_budget(budget_bytes)
         parts.disk.start(config.disk_budget_bytes)
-        self._under_pressure, self._governor = under_pressure, PressureGovernor()
+        self._under_pressure, self._governor = under_pressure, PressureGovernor(self.ram)
         self._stopping = threading.Event()
         self._ticker = threading.Thread(target=self._keep_ticking, name="kvstore-tick", daemon=True)
         self._ticker.start()
@@ -215,6 +218,23 @@ class Store:
             budget_bytes=self.ram.usage().budget_bytes, disk_budget_bytes=self.parts.disk.budget_bytes
         )
 
+    def shrink(self, num_bytes: int) -> int:
+        """Gives that much of the RAM tier back to the system for a while, and returns the bytes that have gone.
+
+        It waits a few seconds for records that are leased or not yet written. The ticker frees those that take longer.
+        """
+        if not num_bytes:
+            return 0
+        used_bytes, deadline = self.ram.usage().used_bytes, time.monotonic() + _SHRINK_WAIT_SECONDS
+        self._governor.shrink(num_bytes)
+        while True:
+            mapped_bytes = self.ram.fit(idle_seconds=0)
+            if mapped_bytes <= self.ram.usage().limit_bytes or time.monotonic() > deadline:
+                # A free range in a segment that is still mapped keeps its pages, so it does not count.
+                return max(used_bytes - mapped_bytes, 0)
+            self.parts.worker.errand(lambda: None, after_writes=True)  # Writes that are awaited are not delayed.
+            time.sleep(_SHRINK_POLL_SECONDS)
+
     def _keep_ticking(self) -> None:
         while not self._stopping.wait(_TICK_SECONDS):
             try:
@@ -223,8 +243,8 @@ class Store:
                 log.exception("housekeeping failed, and goes on")
 
     def _tick(self) -> None:
-        parts, usage = self.parts, self.ram.usage()
-        self.ram.set_pressure_cap(self._governor.next_cap(self._under_pressure(), usage.used_bytes, usage.budget_bytes))
+        parts = self.parts
+        self._governor.tick(self._under_pressure())
         self.ram.fit()
         if parts.pins.expire(self.pin_limit_bytes):
             parts.worker.errand(parts.pins.save)

@@ -43,11 +43,12 @@ class RamTier:
 
     `_changed` guards the entries and the room, and is signalled when a slot may have become free. Nothing is
     read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
-    reused or moved.
+    reused or moved. `_fitting` is taken before it, and is held until retired segments have given their pages back.
     """
 
     def __init__(self, budget_bytes: int, pinned: Pinned, changed_chains: ChangedChains, ghosts: Ghosts) -> None:
         self._changed = threading.Condition(threading.Lock())
+        self._fitting = threading.Lock()
         self._entries = Entries(changed_chains)
         self._room = Room(self._entries, pinned, ghosts, budget_bytes)
         self._on_retire: list[Callable[[int], None]] = []
@@ -334,18 +335,20 @@ class RamTier:
         with self._changed:
             self._room.pressure_cap_bytes = cap_bytes
 
-    def fit(self, idle_seconds: float = _IDLE_SEGMENT_SECONDS) -> None:
-        """Shrinks towards the limit as far as leases and the writer allow, and gives memory back."""
-        while self._evict_some():
-            pass
-        with self._changed:
-            is_draining = self._room.arena.drain_to(self._room.limit_bytes)
-        if is_draining:
-            to_move = [entry for entry in self.entries() if any(span.segment.draining for span in entry.slot)]
-            for entry in sorted(to_move, key=lambda entry: -entry.used_at):
-                self._move(entry)
-                self._retire_empty(idle_seconds)
-        self._retire_empty(idle_seconds)
+    def fit(self, idle_seconds: float = _IDLE_SEGMENT_SECONDS) -> int:
+        """Shrinks towards the limit as far as leases and the writer allow, and returns the bytes still mapped."""
+        with self._fitting:
+            while self._evict_some():
+                pass
+            with self._changed:
+                is_draining = self._room.arena.drain_to(self._room.limit_bytes)
+            if is_draining:
+                to_move = [entry for entry in self.entries() if any(span.segment.draining for span in entry.slot)]
+                for entry in sorted(to_move, key=lambda entry: -entry.used_at):
+                    self._move(entry)
+                    self._retire_empty(idle_seconds)
+            self._retire_empty(idle_seconds)
+            return self.usage().mapped_bytes
 
     def _evict_some(self) -> bool:
         """Whether there is more to do."""

@@ -564,6 +564,18 @@ class EvictResponse(_message.Message):
     unmatched: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ..., unmatched: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class ShrinkRequest(_message.Message):
+    __slots__ = ("bytes",)
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+
+class ShrinkResponse(_message.Message):
+    __slots__ = ("freed_bytes",)
+    FREED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    freed_bytes: int
+    def __init__(self, freed_bytes: _Optional[int] = ...) -> None: ...
+
 class FlushRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -64,6 +64,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.FromString,
                 _registered_method=True)
+        self.Shrink = channel.unary_unary(
+                '/kvstore.v1.KVStore/Shrink',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ShrinkRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ShrinkResponse.FromString,
+                _registered_method=True)
         self.Evict = channel.unary_unary(
                 '/kvstore.v1.KVStore/Evict',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
@@ -176,6 +181,13 @@ class KVStoreServicer(object):
 
     def Report(self, request, context):
         """Tells the daemon what only a worker knows: hits on its own live caches, and how fast it prefills.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Shrink(self, request, context):
+        """Gives RAM back to the system, for a prefill that the free memory cannot hold. The budget stays as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -309,6 +321,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.SerializeToString,
+            ),
+            'Shrink': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shrink,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ShrinkRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ShrinkResponse.SerializeToString,
             ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
@@ -543,6 +560,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Report',
             kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Shrink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Shrink',
+            kvstore_dot_v1_dot_kvstore__pb2.ShrinkRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ShrinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

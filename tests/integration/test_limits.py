@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -16,6 +17,8 @@ from harness import EVERYTHING, MIB, python, until
 from kvstore.ram import memory
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.volume import Volume
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstore.wire.limits import SKEW_BYTES
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -215,6 +218,48 @@ def test_pressure_shrinks_the_tier_even_under_an_idle_client(in_process):
     assert "pressure" in site.stats()["ram"]["problem"]
     assert_hit(store, tokens, cache, "ssd")
     pressure.clear()
+    until(lambda: not site.stats()["ram"]["problem"])
+    assert [store.get(tokens).tier for _ in range(2)] == ["ssd", "ram"]
+
+
+def shrink(site, num_bytes):
+    with grpc.insecure_channel(site.address) as channel:
+        return rpc.KVStoreStub(channel).Shrink(pb.ShrinkRequest(bytes=num_bytes), timeout=30).freed_bytes
+
+
+@linux_only
+def test_a_worker_gets_the_memory_it_asks_for_before_the_answer(daemon):
+    store, cache = daemon.store(), noise(2048, 32768)
+    for seed in range(3):
+        assert store.put(prompt(2048, seed), cache)
+    assert daemon.flush()
+    full = daemon.memory_bytes()
+    assert shrink(daemon, 0) == 0
+    assert not daemon.stats()["ram"]["problem"]
+    freed = shrink(daemon, 80 * MIB)
+    assert 80 * MIB <= freed <= 100 * MIB
+    assert daemon.memory_bytes() <= full - freed + 4 * MIB  # The call itself takes a little of the heap.
+    shrink(daemon, 2**64 - 1)
+    ram = daemon.stats()["ram"]
+    assert 32 * MIB < ram["used_bytes"] <= 64 * MIB
+    assert ram["budget_bytes"] == 256 * MIB
+    for seed in range(3):
+        assert_hit(store, prompt(2048, seed), cache)
+
+
+def test_a_shrink_waits_for_writes_but_not_for_long_and_then_wears_off(in_process, monkeypatch):
+    site, write, disk_works = in_process(budget=128 * MIB), Volume.write, threading.Event()
+    store, tokens, cache = site.store(), prompt(5120), noise(5120, 16384)
+    monkeypatch.setattr(Volume, "write", lambda *args: (disk_works.wait(60), write(*args))[1])
+    assert store.put(tokens, cache)
+    assert shrink(site, 40 * MIB) == 0  # Nothing is written yet, so nothing may go.
+    threading.Timer(0.3, disk_works.set).start()
+    monkeypatch.setattr("kvstore.ram.pressure._SHRINK_SECONDS", 4)
+    monkeypatch.setattr("kvstore.ram.pressure._CALM_TICKS", 1)
+    assert shrink(site, 40 * MIB) >= 40 * MIB
+    time.sleep(1)
+    assert_hit(store, tokens, cache, "ssd")
+    assert site.core.ram.usage().mapped_bytes <= 40 * MIB
     until(lambda: not site.stats()["ram"]["problem"])
     assert [store.get(tokens).tier for _ in range(2)] == ["ssd", "ram"]
 
