@@ -85,6 +85,8 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
         last_uses = parts.recency.touch(uses, worth)
         if defers_state:
             stack.enter_context(_written_back(parts, uses, key))
+            if role == pb.Checkpoint.REPLY:  # Nothing else shows that a reply was regenerated word for word.
+                tiers.ram.renew(key, last_uses[key].stamp)
         if known:
             parts.recency.note_use(known, worth)
         # The SSD may have evicted or refused the rows that RAM has, and an automatic save may have deferred the state.

@@ -53,6 +53,12 @@ class Recency:
         last_block = [each.record.key for each in uses if each.record.kind == Kind.BLOCK][-1:]
         self._note([*last_block, *state_keys], use)
 
+    def note_needed(self, keys: Collection[bytes]) -> None:
+        """Takes back `note_spent`, and leaves the stamps as they are."""
+        use = LastUse(0, Worth.ONCE)
+        self._tiers.ram.touch(dict.fromkeys(keys, use))
+        self._note(keys, use)
+
     def note_spent(self, keys: Collection[bytes]) -> None:
         self._tiers.ram.mark_spent(keys)
         with self._lock:

@@ -128,6 +128,12 @@ class Tidying:
             if reply.key in back:
                 back.release(reply.key)
                 self._recency.note_spent([reply.key])
+        turn = rules.tips(points)[-1]
+        if back.is_needed(points[0].key) and not (turn.is_durable or back.is_needed(turn.key)):
+            # The reply was computed from a hit on an old turn, so no put has asked to keep that turn.
+            keys = line.prompt.state_keys(line.records[turn.key])
+            self._recency.note_needed(keys)
+            back.hold(keys)
         recent = rules.recent(points)
         for index in range(len(rules.tips(points)), len(points)):
             point = points[index]

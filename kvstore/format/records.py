@@ -94,7 +94,7 @@ class Record:
     info: bytes
     """A root's description of its chain, or a checkpoint's message."""
     created: int
-    """The stamp at which a store first took it in."""
+    """The stamp at which a store first took it in; for a reply's checkpoint in RAM, at which it was last put."""
     lost: bool = False
     """The payload was damaged. The record stays, so that what hangs from it does too."""
 

@@ -131,6 +131,11 @@ class Prompt:
             return [*self.blocks[:cell], block], end
         return self.blocks[:cell], cell * BLOCK_TOKENS
 
+    def block_at(self, position: int) -> Record | None:
+        """Returns the stored block that has the prompt's row at that position, or None."""
+        blocks, end = self._rows
+        return blocks[position // BLOCK_TOKENS] if position < end else None
+
     def _window_runs(self, track: int, cell: int) -> list[Use]:
         if (track, cell) not in self._windows:
             tokens = self.cell_tokens(cell)

@@ -202,6 +202,12 @@ class RamTier:
                 self._entries.overhead_bytes += len(record.info) - len(entry.record.info)
                 entry.record = dataclasses.replace(entry.record, info=record.info)
 
+    def renew(self, key: bytes, stamp: int) -> None:
+        """Makes a record that has been put again count as created at that stamp."""
+        with self._changed:
+            if entry := self._entries.by_key.get(key):
+                entry.record = dataclasses.replace(entry.record, created=stamp)
+
     # ---- Windows and state that are written back ----
 
     def _resident(self, keys: Iterable[bytes]) -> list[Entry]:

@@ -132,7 +132,31 @@ class Line:
             _point(checkpoint)._replace(is_durable=is_durable(key), is_spent=is_spent(key))
             for key, checkpoint in self.records.items()
         ]
-        self.branches = functools.partial(_branches, prompt)
+        self.points = [
+            self._dated(point, point.length) if point.role == pb.Checkpoint.REPLY else point for point in self.points
+        ]
+
+    def branches(self, start: int, end: int) -> Iterator[rules.Branch]:
+        """Yields the branches whose forks lie between two positions, both included."""
+        for branch in _branches(self.prompt, start, end):
+            yield branch._replace(points=map(self._dated, branch.points, itertools.repeat(branch.fork)))
+
+    def _stored_at(self, position: int) -> float:
+        """Returns the earliest stamp at which the line is known to have had its token at that position."""
+        # RAM lets old checkpoints go, and a short block gives way to a longer one, so either alone may be too late.
+        block = self.prompt.block_at(position)
+        stamps = (point.created for point in self.points if point.length > position)
+        return min([block.created if block else math.inf, *stamps])
+
+    def _dated(self, point: rules.Point, fork: int) -> rules.Point:
+        """Returns the point with `is_regenerated` set, for one that leaves the line or ends on it at `fork`."""
+        if point.created <= self._stored_at(fork):
+            return point
+        # A replay regenerates every turn in order. Each supersedes the last, or the state of all would be written.
+        latest, turn = self.points[0], rules.tips(self.points)[-1]
+        has_replied_since = latest.role == pb.Checkpoint.REPLY and latest.created > point.created
+        is_replayed = has_replied_since and self._stored_at(turn.length - 1) < point.created
+        return point._replace(is_regenerated=not is_replayed)
 
     def state_keys(self, points: Iterable[rules.Point]) -> set[bytes]:
         return {key for point in points for key in self.prompt.state_keys(self.records[point.key])}

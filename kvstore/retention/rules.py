@@ -29,6 +29,8 @@ class Point(NamedTuple):
     is_durable: bool = True
     """It is on the SSD, or on its way there."""
     is_spent: bool = False
+    is_regenerated: bool = False
+    """It was saved when the line had already gone past it, or past its fork. So the line cannot have superseded it."""
 
 
 class Branch(NamedTuple):
@@ -67,7 +69,8 @@ def _as_dropped_reply(line: Sequence[Point], branch: Branch) -> list[Point] | No
     points = []
     for point in branch.points:
         points.append(point)
-        if point.role != pb.Checkpoint.REPLY or abs(point.length - points[0].length) > _REPLY_SPREAD_TOKENS:
+        is_near = abs(point.length - points[0].length) <= _REPLY_SPREAD_TOKENS
+        if point.role != pb.Checkpoint.REPLY or point.is_regenerated or not is_near:
             return None
     if not points:
         return list(branch.dead_ends)
@@ -107,7 +110,7 @@ def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | No
         is_near = point.role == pb.Checkpoint.REPLY or (
             _is_turn(point.role) and point.length - branch.fork <= _REWRITTEN_TOKENS
         )
-        if not is_near or point.created > line[0].created or len(points) > RECENT_CHECKPOINTS:
+        if not is_near or point.is_regenerated or point.created > line[0].created or len(points) > RECENT_CHECKPOINTS:
             return None
     return points
 
@@ -132,10 +135,18 @@ def replaced_turns(line: Sequence[Point], branches: Branches) -> Iterator[Point]
         yield from _replaced_turns(line, branches(point.length, later.length - 1)) or ()
 
 
+def _ends_regenerated_turn(line: Sequence[Point], index: int) -> bool:
+    """Whether that checkpoint is a reply that was regenerated word for word, or the turn that it answers."""
+    later, point = line[index - 1 : index + 1]
+    return point.is_regenerated or (later.is_regenerated and _is_turn(point.role))
+
+
 def is_shared(line: Sequence[Point], index: int, branches: Branches) -> bool:
     """Whether another conversation starts from that checkpoint, which is not the first of the line."""
     later, point = line[index - 1 : index + 1]
-    if point.created > later.created:
+    if _ends_regenerated_turn(line, index):
+        return True
+    if point.created > later.created and point.role != pb.Checkpoint.REPLY:
         return True  # Another prompt put it here, and the rest of that prompt may still be on its way.
     return _replaced_turns(line, branches(point.length, later.length - 1)) is None
 
@@ -210,6 +221,7 @@ def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
     """
     thinned: list[Point] = []
     kept = {*recent(line), *_fallbacks(line)}
+    kept.update(line[index] for index in range(1, len(line)) if _ends_regenerated_turn(line, index))
     for index in range(RECENT_CHECKPOINTS, len(line)):
         later, point = line[index - 1 : index + 1]
         earlier = next((each for each in line[index + 1 :] if each.is_durable or not point.is_durable), None)

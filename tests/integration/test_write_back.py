@@ -1,10 +1,12 @@
 """The windows and state of automatic saves reach the SSD only when they are needed there."""
 
+import mlx.core as mx
 import pytest
 
 import tiny
 from caches import noise, prompt
 from harness import MIB, until
+from kvstore.format.worth import Worth
 from kvstore.v1 import kvstore_pb2 as pb
 from traces import Filler
 
@@ -76,6 +78,69 @@ def test_a_conversation_that_falls_idle_is_written(in_process, monkeypatch, mode
     until(lambda: states_written(site, 3000) == (2 if model.state_bytes else 1))
     site.core.ram.drop([entry.record.key for entry in site.core.ram.entries()])
     assert store.get([*history, 9]).length == 3000
+
+
+def answer(store, history, token, keeps_reply):
+    """The history that the next turn begins with, once the daemon has looked at this one."""
+    asked = [*history, *OPENER]
+    steps = store.stream_generate(tiny.tokenizer(), asked, 8, sampler=lambda _: mx.array([token]))
+    replied = [*asked, *(step.token for step in steps)]
+    until(lambda: store.lookup(replied).longest >= len(replied) - 1)
+    return replied if keeps_reply else history
+
+
+def settle(site):
+    until(lambda: not (site.core.ram.usage().queued_records or site.core.parts.tidying.backlog))
+    site.core.parts.worker.call(lambda: None)
+
+
+@pytest.mark.parametrize("old_line", ["goes on", "goes on without its old state", "idles"])
+@pytest.mark.parametrize("is_same_reply", [False, True])
+@pytest.mark.parametrize("keeps_reply", [False, True])
+@pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
+def test_a_regenerated_turn_outlasts_the_line_that_it_left(
+    in_process, monkeypatch, family, keeps_reply, is_same_reply, old_line
+):
+    site, history, prompts = in_process(), [], []
+    store = open_store(site, tiny.model(family))
+    for seed in range(5):
+        prompts.append([*history, *prompt(150, seed)])
+        history = answer(store, prompts[-1], 65, keeps_reply)
+        settle(site)
+    regenerated = answer(store, prompts[1], 65 if is_same_reply else 66, keeps_reply)
+    settle(site)
+    before = store.lookup([*regenerated, 9]).longest
+    assert before >= len(regenerated) - 1
+    if old_line == "idles":
+        monkeypatch.setattr("kvstore.engine.write_back.IDLE_SECONDS", 0)
+        until(lambda: not site.core.parts.back._held)
+    else:
+        for seed in range(5, 8):
+            history = answer(store, [*history, *prompt(150, seed)], 65, keeps_reply)
+            settle(site)
+            if old_line != "goes on":  # As a full RAM tier would.
+                site.core.ram.drop([e.record.key for e in site.core.ram.entries() if e.worth == Worth.SPENT])
+    assert site.flush()
+    settle(site)
+    site.stop()
+    site.start()
+    assert site.client().wait_ready(30)
+    store = open_store(site, tiny.model(family))
+    assert store.lookup([*regenerated, 9]).longest == before
+    assert store.lookup([*history, 9]).longest >= len(history) - 1
+
+
+@pytest.mark.parametrize("keeps_reply", [False, True])
+def test_a_conversation_that_is_replayed_still_writes_only_its_latest_state(in_process, model, keeps_reply):
+    site = in_process(budget=256 * MIB)
+    store = open_store(site, model)
+    for _ in range(2):
+        history = []
+        for seed in range(10):
+            history = answer(store, [*history, *prompt(1000, seed)], 65, keeps_reply)
+            settle(site)
+    assert site.flush()
+    assert states_written(site, len(history)) <= 2
 
 
 def test_ram_writes_a_conversations_latest_state_before_it_drops_it(start_daemon, model):
