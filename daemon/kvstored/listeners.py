@@ -67,7 +67,7 @@ def _tls_credentials(certificate: Path | None, key: Path | None) -> grpc.ServerC
     return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
 
 
-def _claim_socket(address: UnixAddress, stack: ExitStack) -> None:
+def _lock_socket(address: UnixAddress, stack: ExitStack) -> None:
     """gRPC would take a live socket over without a word."""
     path = address.path
     try:
@@ -101,7 +101,7 @@ class Listeners:
         if tcp:
             self._bind_tcp(tcp, options)
         for address in self._unix:
-            _claim_socket(address, stack)
+            _lock_socket(address, stack)
         self._status = Status(options)
         self.sign(restart_with=None)
 

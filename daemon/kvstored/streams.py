@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from kvstore.admin import loading, saving
-from kvstore.engine.steps import Done, FileTransfer, Loan, Transfer, Waiting
+from kvstore.engine.steps import Done, FileTransfer, Heartbeat, PartRange, Transfer
 from kvstore.engine.store import Store
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
@@ -53,7 +53,7 @@ class _Call(Generic[Request]):
 def _lend(call: _Call[Request], transfer: Transfer, session: Session, response: type[Response]) -> Iterator[Response]:
     """Sends a lease on the transfer's memory, and waits until the client has copied it."""
     spans = []
-    for part, offset, slot in transfer.loans:
+    for part, offset, slot in transfer.ranges:
         for segment, address, size in slot:
             try:
                 session.share(segment)
@@ -84,10 +84,12 @@ def _lend_files(call: _Call[pb.GetRequest], transfer: FileTransfer, session: Ses
 
 
 def _as_pieces(call: _Call[pb.GetRequest], transfer: Transfer) -> Iterator[bytes]:
-    for loan in transfer.loans:
-        for index, chunk in enumerate(loan.chunks()):
+    for part_range in transfer.ranges:
+        for index, chunk in enumerate(part_range.chunks()):
             with call.deadline():
-                yield serialize_piece(pb.GetResponse, loan.part, loan.offset + index * CHUNK_BYTES, chunk.data)
+                yield serialize_piece(
+                    pb.GetResponse, part_range.part, part_range.offset + index * CHUNK_BYTES, chunk.data
+                )
 
 
 def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
@@ -108,14 +110,14 @@ class _Filler:
         self._call, self._parts = call, parts
         self._rest: Bytes | None = None
 
-    def fill(self, loan: Loan) -> None:
-        offset = loan.offset
-        for target in loan.chunks():
+    def fill(self, part_range: PartRange) -> None:
+        offset = part_range.offset
+        for target in part_range.chunks():
             while len(target):
-                count = self._copy_some(target, loan.part, offset)
+                count = self._copy_some(target, part_range.part, offset)
                 target, offset = target[count:], offset + count
-        if self._rest is not None and offset == self._parts[loan.part].size:
-            raise InvalidInput(f"part {loan.part} has {offset} bytes, and {offset + len(self._rest)} were sent")
+        if self._rest is not None and offset == self._parts[part_range.part].size:
+            raise InvalidInput(f"part {part_range.part} has {offset} bytes, and {offset + len(self._rest)} were sent")
 
     def _copy_some(self, target: Bytes, part: int, offset: int) -> int:
         """It lets go of a piece at once, since the next arrives in several copies."""
@@ -162,7 +164,7 @@ class Streams:
                         yield pb.GetResponse(plan=step.message())
                 elif isinstance(step, Done):
                     yield pb.GetResponse(done=step.tier)
-                elif isinstance(step, Waiting):
+                elif isinstance(step, Heartbeat):
                     yield pb.GetResponse()
                 elif isinstance(step, FileTransfer):
                     assert session
@@ -187,13 +189,13 @@ class Streams:
                         yield pb.PutResponse(wanted=step)
                 elif isinstance(step, pb.PutResult):
                     yield pb.PutResponse(result=step)
-                elif isinstance(step, Waiting):
+                elif isinstance(step, Heartbeat):
                     yield pb.PutResponse()
                 elif session:
                     yield from _lend(call, step, session, pb.PutResponse)
                 else:
-                    for loan in step.loans:
-                        filler.fill(loan)
+                    for part_range in step.ranges:
+                        filler.fill(part_range)
                     yield pb.PutResponse()
 
     def save(self, requests: Iterator[pb.Target], context: Any) -> Generator[pb.FilePiece | bytes, None, None]:

@@ -43,7 +43,7 @@ class Selection:
             if target.prompt:
                 self._narrow(target.prompt)
             else:
-                self.roots = parts.ledger.roots(self.model_id)
+                self.roots = parts.usage_by_model.roots(self.model_id)
         else:
             raise InvalidInput("a target is a model, with or without tokens; or a name, with or without a prompt")
         self.pin_name = hashlib.sha256((self.scope or self.model_id.encode()) + self.tokens).digest()
@@ -68,7 +68,7 @@ def models_of_tenant(parts: Parts, request: pb.EvictRequest) -> tuple[list[pb.Mo
     tenant = request.tenant
     if not tenant.salt:
         raise InvalidInput("the salt is empty")
-    names = {stored.id: stored.name for stored in parts.ledger.models()}
+    names = {stored.id: stored.name for stored in parts.usage_by_model.models()}
     if tenant.name:
         wanted = [model_named(parts, tenant.name)]
     else:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from kvstore.engine.disk_thread import Job, as_job
 from kvstore.engine.parts import Parts
-from kvstore.engine.worker import Job, as_job
-from kvstore.ssd.directory import holds_store
+from kvstore.ssd.directory import contains_store
 from kvstore.ssd.tier import SsdTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, KVStoreError
@@ -14,11 +14,11 @@ from kvstore.wire.limits import MIN_BUDGET_BYTES
 
 
 def check(parts: Parts) -> Iterator[pb.CheckProgress]:
-    """Each step is a job, so the worker repairs what it found before the next."""
+    """Each step is a job, so the disk thread repairs what it found before the next."""
     tiers = parts.tiers
 
     def run(job: Job[Any]) -> Any:
-        return parts.worker.submit(job).result()
+        return parts.disk_thread.submit_job(job).result()
 
     def on_ssd(job: Callable[[SsdTier], Job[Any]]) -> Job[Any]:
         return (yield from job(tiers.ssd)) if tiers.ssd else []
@@ -40,16 +40,16 @@ def check(parts: Parts) -> Iterator[pb.CheckProgress]:
 
 def check_directory(path: Path) -> Iterator[pb.CheckProgress]:
     """For a store whose daemon is stopped. No budget applies, so nothing is evicted and no pin is released."""
-    if not holds_store(path):
+    if not contains_store(path):
         raise InvalidInput(f"{path} holds no store")
     parts = Parts(path, MIN_BUDGET_BYTES, None, None)
-    parts.disk.turn_on(2**62)
-    parts.worker.start()
+    parts.ssd_manager.turn_on(2**62)
+    parts.disk_thread.start()
     try:
         for progress in check(parts):
             if progress.done and parts.ssd_counters.damaged and not progress.problems:
                 progress.problems.append("damage was found while opening the store")
             yield progress
     finally:
-        if parts.worker.stop(timeout=60) and (ssd := parts.tiers.ssd):
+        if parts.disk_thread.stop(timeout=60) and (ssd := parts.tiers.ssd):
             ssd.close(is_unused=True)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from kvstore.admin.catalog import Selection, chains_at, models_of_tenant
+from kvstore.engine.disk_thread import Job
 from kvstore.engine.store import Store
-from kvstore.engine.worker import Job
 from kvstore.format.records import Kind, Record
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import Prompt
 from kvstore.ram import memory
-from kvstore.ram.entries import State
+from kvstore.ram.entries import Durability
 from kvstore.retention.pruning import own_records
 from kvstore.shared import names
 from kvstore.shared.tier import SharedTier
@@ -36,12 +36,12 @@ class Eviction:
         if request.shared and (request.ram_only or request.idle_seconds):
             raise InvalidInput("the shared tier is not evicted by age or from RAM only; use `kvstore-cli trim`")
         if not request.ram_only:
-            store.parts.disk.check_present()
+            store.parts.ssd_manager.check_present()
         self._selection = None if request.everything else Selection(store.parts, request.target)
         self._tokens = self._selection.tokens if self._selection else b""
         if self._tokens and request.idle_seconds:
             raise InvalidInput("an age applies to models, not to one prompt")
-        self._roots = set(self._selection.roots if self._selection else store.parts.ledger.roots())
+        self._roots = set(self._selection.roots if self._selection else store.parts.usage_by_model.roots())
         self._before = store.parts.clock.now() - request.idle_seconds * 10**9
 
     def preview(self) -> pb.EvictResponse:
@@ -65,18 +65,18 @@ class Eviction:
                 yield record
 
     def run(self) -> pb.EvictResponse:
-        request, shared, worker = self._request, self._parts.shared, self._parts.worker
+        request, shared, disk_thread = self._request, self._parts.shared, self._parts.disk_thread
         if shared and request.shared:
             # The bucket first: if it is away, nothing has changed and the call can simply be repeated.
             with shared.paused():
                 self._response.shared_objects = self._delete_from_bucket(shared)
-                worker.submit(self._remove()).result()
+                disk_thread.submit_job(self._remove()).result()
         elif request.ram_only:
-            self._parts.ahead.forget_all()
+            self._parts.prefetcher.forget_all()
             self._store.flush_to_ssd()
-            worker.call(self._demote)
+            disk_thread.call(self._demote)
         else:
-            worker.submit(self._remove()).result()
+            disk_thread.submit_job(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
         found_nothing_old = request.idle_seconds and not self._response.records
         if not (request.ram_only or found_nothing_old):
@@ -117,27 +117,27 @@ class Eviction:
             yield from self._remove_in_slices()
         if parts.shared and not (self._tokens or self._request.idle_seconds):
             parts.shared.hide_folder(self._folder())
-        # A damaged volume takes no deletes, and a crash would bring its records back. The worker repairs it now.
+        # A damaged volume takes no deletes, and a crash would bring its records back. The disk thread repairs it now.
         yield
         if ssd := tiers.ssd:
             yield from ssd.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
         parts.pins.save()
         if not (self._tokens or self._request.idle_seconds):
-            parts.disk.forget_ghosts()
+            parts.ssd_manager.forget_ghosts()
         if parts.shared:
             parts.shared.save_evictions()
 
     def _wipe(self) -> None:
         parts, ssd, ram = self._parts, self._tiers.ssd, self._tiers.ram
-        self._response.bytes = sum(model.totals.bytes for model in parts.ledger.models())
+        self._response.bytes = sum(model.totals.bytes for model in parts.usage_by_model.models())
         lacking = sum(1 for entry in ram.entries() if not (ssd and ssd.has(entry.record.key)))
         self._response.records = lacking + (ssd.usage().records if ssd else 0)
         if ssd:
             ssd.wipe()
-        ram.left_the_ssd([], State.SPARE)  # A put that is under way must look for its parents again.
+        ram.left_the_ssd([], Durability.SPARE)  # A put that is under way must look for its parents again.
         ram.drop([entry.record.key for entry in ram.entries()])
         parts.pins.keep_only(lambda key: False)
-        parts.ledger.recount()
+        parts.usage_by_model.recount()
 
     def _remove_in_slices(self) -> Job[None]:
         parts, is_partial = self._parts, bool(self._tokens or self._request.idle_seconds)
@@ -154,12 +154,12 @@ class Eviction:
 
     def _remove_selected(self) -> Iterator[list[Record]]:
         """A prompt that is put meanwhile keeps the rows that it shares with the one that goes."""
-        holds = self._parts.holds
-        with holds.watching() as puts:
+        guards = self._parts.guards
+        with guards.watching() as puts:
             for batch in batches(self._selected(), _RECORDS_PER_SLICE):
-                with holds.removing(batch, puts if self._tokens else ()) as unheld:
-                    self._tiers.remove(unheld)
-                yield unheld
+                with guards.removing(batch, puts if self._tokens else ()) as unguarded:
+                    self._tiers.remove(unguarded)
+                yield unguarded
 
     def _remove_idle(self) -> Iterator[list[Record]]:
         for batch in self._idle():

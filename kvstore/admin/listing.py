@@ -8,7 +8,7 @@ from kvstore.admin.catalog import chains_at
 from kvstore.admin.names import model_named
 from kvstore.engine.parts import Parts
 from kvstore.format.records import ID_BYTES, Chain, Kind, Record, common_tokens
-from kvstore.matching.tree import RememberedTier, Tree
+from kvstore.matching.tree import MemoizedTier, Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
 
@@ -17,7 +17,7 @@ _MAX_PROMPTS_WITH_FORKS = 100
 _SHOWN_BYTES = 64 * TOKEN_BYTES
 
 
-class _Listed(NamedTuple):
+class _ListedPrompt(NamedTuple):
     row: pb.ListResponse.Prompt
     tip: Record
 
@@ -46,8 +46,8 @@ def _shared_tokens(ours: list[Record], theirs: list[Record]) -> int:
     return min(ours[-1].end, theirs[-1].end)
 
 
-def _add_forks(tree: Tree, listed: list[_Listed]) -> None:
-    tree = Tree(*map(RememberedTier, tree.tiers))
+def _add_forks(tree: Tree, listed: list[_ListedPrompt]) -> None:
+    tree = Tree(*map(MemoizedTier, tree.tiers))
     lines: dict[str, list[Record]] = {}
     for row, tip in listed:
         if (line := tree.lineage(tip)) is None:
@@ -64,8 +64,8 @@ def _add_forks(tree: Tree, listed: list[_Listed]) -> None:
 def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
     model, tree, response = model_named(parts, request.name), parts.tiers.tree(), pb.ListResponse()
 
-    def rows() -> Iterator[_Listed]:
-        for chain in chains_at(tree, parts.ledger.roots(model)):
+    def rows() -> Iterator[_ListedPrompt]:
+        for chain in chains_at(tree, parts.usage_by_model.roots(model)):
             for tip in _tips(tree, chain):
                 response.total += 1
                 row = pb.ListResponse.Prompt(
@@ -76,7 +76,7 @@ def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
                     pinned=tip.key in parts.pins,
                     settings=chain.settings,
                 )
-                yield _Listed(row, tip)
+                yield _ListedPrompt(row, tip)
 
     count = min(request.with_forks, _MAX_PROMPTS_WITH_FORKS) or _MAX_PROMPTS
     listed = heapq.nlargest(count, rows(), key=lambda each: each.row.last_used)
@@ -86,6 +86,6 @@ def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
     if request.with_forks:
         _add_forks(tree, listed)
     if request.with_endings or request.with_forks:
-        response.tokenizers.extend(parts.register.known(model).tokenizers)
+        response.tokenizers.extend(parts.registry.known(model).tokenizers)
     response.prompts.extend(each.row for each in listed)
     return response

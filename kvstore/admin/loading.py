@@ -6,11 +6,11 @@ from contextlib import closing, suppress
 import numpy as np
 
 from kvstore.engine.parts import Parts
+from kvstore.engine.receiver import Incomplete, RecordReceiver
 from kvstore.engine.steps import Transfer
-from kvstore.engine.writing import Incomplete, Writing
 from kvstore.format import archive, payload
+from kvstore.format.priority import LastUse, Priority
 from kvstore.format.records import Chain, Kind, Record
-from kvstore.format.worth import LastUse, Worth
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, InvalidInput
 from kvstore.wire.limits import CHUNK_BYTES
@@ -52,18 +52,20 @@ class _Loading:
             self.result.known_bytes += record.size
             return
         self._stamp -= 1  # As in a put, the head has the latest stamp, so that it outlives what depends on it.
-        uses = {record.key: LastUse(self._stamp, Worth.ONCE)}
-        writing = Writing(parts.tiers, parts.worker, parts.behind, [record], uses, defers_state=False)
+        uses = {record.key: LastUse(self._stamp, Priority.ONCE)}
+        receiver = RecordReceiver(parts.tiers, parts.disk_thread, parts.ssd_writer, [record], uses, defers_state=False)
         try:
-            with closing(writing.steps(one_by_one=True)) as steps:
+            with closing(receiver.steps(one_by_one=True)) as steps:
                 for step in steps:
                     if isinstance(step, Transfer):
-                        for loan in step.loans:
-                            payload.decode(record.key, self._reader, loan.chunks(), loan.offset // CHUNK_BYTES)
+                        for part_range in step.ranges:
+                            payload.decode(
+                                record.key, self._reader, part_range.chunks(), part_range.offset // CHUNK_BYTES
+                            )
                     else:
                         yield
         finally:
-            writing.close(parts.tiers.ram.free)
+            receiver.close(parts.tiers.ram.free)
         self.result.new_bytes += record.size
         if record.kind == Kind.CHECKPOINT:
             parts.upload(record.key)

@@ -16,11 +16,11 @@ def _base_name(name: str) -> str:
 
 def ids_named(parts: Parts, name: str) -> list[str]:
     """By the first of these that fits any: an id, a name, a name's last part in any case, the start of an id."""
-    if parts.ledger.roots(name):
+    if parts.usage_by_model.roots(name):
         return [name]
-    names = parts.ledger.names()
+    names = parts.usage_by_model.names()
     ids = {each.id for each in names}
-    names |= {ModelName(each, known_as) for each in ids for known_as in parts.register.known(each).names}
+    names |= {ModelName(each, known_as) for each in ids for known_as in parts.registry.known(each).names}
     wanted = name.strip().rstrip("/").casefold()
     return sorted(
         {each.id for each in names if each.name == name}
@@ -35,12 +35,12 @@ def model_named(parts: Parts, name: str) -> str:
     if not ids:
         raise InvalidInput(f"no stored model is called {name[:200]!r}; `kvstore-cli ls` lists them")
     if len(ids) > 1:
-        choices = [f"{each} ({engine})" if (engine := parts.register.known(each).engine) else each for each in ids]
+        choices = [f"{each} ({engine})" if (engine := parts.registry.known(each).engine) else each for each in ids]
         raise InvalidInput(f"several models are called {name[:200]!r}; give an id: {', '.join(choices)}")
     return ids[0]
 
 
 def full_id(parts: Parts, listed_id: str, name: str) -> str | None:
     """What its workers give as `Model.id`; None if the register does not have it. With `for_id` that is its name."""
-    candidates = parts.register.known(listed_id).full_id, name
+    candidates = parts.registry.known(listed_id).full_id, name
     return next((each for each in candidates if model_id(pb.Model(id=each)) == listed_id), None)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from kvstore.admin.catalog import Selection
 from kvstore.engine.store import Store
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Record
-from kvstore.format.worth import LastUse
 from kvstore.matching.prompt import Prompt
-from kvstore.ram.entries import State
+from kvstore.ram.entries import Durability
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -26,7 +26,7 @@ def pin(store: Store, request: pb.PinRequest) -> pb.PinResponse:
                 yield from (use.record for use in prompt.uses(length)[0])
 
     if not request.seconds:
-        store.parts.disk.check_present()
+        store.parts.ssd_manager.check_present()
         return pb.PinResponse(bytes=pins.release([selection.pin_name, *([] if selection.tokens else selection.roots)]))
     if next(records(), None) is None:
         return pb.PinResponse()
@@ -34,7 +34,9 @@ def pin(store: Store, request: pb.PinRequest) -> pb.PinResponse:
     if store.parts.tiers.ssd:
         # A pin outlasts a restart, so what only RAM has is written. With an old stamp it could make no room.
         lacking = [
-            each.key for each in records() if (entry := store.ram.entry(each.key)) and entry.state != State.WRITTEN
+            each.key
+            for each in records()
+            if (entry := store.ram.entry(each.key)) and entry.durability != Durability.WRITTEN
         ]
         store.ram.touch(dict.fromkeys(lacking, LastUse(store.parts.clock.now())))
         store.ram.requeue(lacking)

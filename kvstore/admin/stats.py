@@ -16,17 +16,17 @@ def stats(parts: Parts, with_history: bool = False) -> pb.StatsResponse:
     stats.pinned_bytes = parts.pins.pinned_bytes
     stats.bytes_written, stats.bytes_saved_by_compression = counters.bytes_written, counters.bytes_saved_by_compression
     stats.ssd.evictions, stats.damaged = counters.evictions, counters.damaged
-    stats.ssd.budget_bytes, stats.ssd.problem = parts.disk.budget_bytes or 0, parts.disk.problem or ""
+    stats.ssd.budget_bytes, stats.ssd.problem = parts.ssd_manager.budget_bytes or 0, parts.ssd_manager.problem or ""
     if ssd := parts.tiers.ssd:
         usage = ssd.usage()
         stats.ssd.used_bytes, stats.ssd.records = usage.used_bytes, usage.records
-        stats.ssd.problem = parts.behind.problem or ""
+        stats.ssd.problem = parts.ssd_writer.problem or ""
         stats.bytes_written_today, stats.unwritten_bytes = usage.bytes_today, ram.queued_bytes
     if parts.shared:
         parts.shared.report(stats)
-    parts.register.report(stats, with_history)
-    for model in parts.ledger.models():
-        totals, known = model.totals, parts.register.known(model.id)
+    parts.registry.report(stats, with_history)
+    for model in parts.usage_by_model.models():
+        totals, known = model.totals, parts.registry.known(model.id)
         stats.models.add(
             id=model.id,
             name=known.name or model.name,
@@ -46,7 +46,7 @@ def stats(parts: Parts, with_history: bool = False) -> pb.StatsResponse:
 def misses(parts: Parts) -> pb.MissesResponse:
     response = pb.MissesResponse(groups=parts.misses.groups())
     for group in response.groups:
-        known = parts.register.known(group.model_id)
+        known = parts.registry.known(group.model_id)
         group.latest.model = known.name or group.latest.model
         group.tokenizers.extend(known.tokenizers)
     return response

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvstore.format.records import common_tokens
-from kvstore.matching.planner import Question, Search
+from kvstore.matching.planner import Search, ValidatedQuery
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Exhausted, InvalidInput
@@ -45,9 +45,9 @@ class Claim:
 
     def __init__(self, table: "Claims", request: pb.ClaimRequest, tree: Callable[[], Tree]) -> None:
         self._table, self._tree = table, tree
-        self._question = Question(pb.Query(model=request.model, tokens=request.tokens))
+        self._query = ValidatedQuery(pb.Query(model=request.model, tokens=request.tokens))
         self.owner = (request.model.id, request.model.salt, request.model.settings)
-        self.ids = np.frombuffer(self._question.tokens, "<i8")
+        self.ids = np.frombuffer(self._query.tokens, "<i8")
         self.worker = request.worker
         self.computed = self.saved = self.earliest_stop = 0
         self.planned: list[int] = []
@@ -88,7 +88,7 @@ class Claim:
 
     def _shared_with(self, other: "Claim") -> int:
         """No more than a hit could serve: it never ends inside an image."""
-        length = common_tokens(self._question.tokens, other._question.tokens)
+        length = common_tokens(self._query.tokens, other._query.tokens)
         return before_image(other.ids, before_image(self.ids, length))
 
     def _find_holder(self) -> set[int]:
@@ -113,7 +113,7 @@ class Claim:
             return {length for length in shared.values() if least <= length < len(self.ids)}
 
     def _stored(self) -> int:
-        return Search(self._tree(), self._question).length
+        return Search(self._tree(), self._query).length
 
     def _goes_on_waiting(self, wait: _Wait, tokens_per_second: float) -> bool:
         holder, now = wait.holder, time.monotonic()

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Generator
 
-from kvstore.engine.misses import Fork, is_miss
+from kvstore.engine.misses import Divergence, is_miss
+from kvstore.engine.model_registry import KnownModel
 from kvstore.engine.parts import Parts
-from kvstore.engine.reading import Interrupted, Reading
-from kvstore.engine.register import KnownModel
-from kvstore.engine.steps import Done, FileTransfer, Transfer, Waiting
+from kvstore.engine.sender import Interrupted, RecordSender
+from kvstore.engine.steps import Done, FileTransfer, Heartbeat, Transfer
+from kvstore.format.priority import Priority
 from kvstore.format.records import Kind, model_id
-from kvstore.format.worth import Worth
-from kvstore.matching.planner import Plan, Question, Search, chains_of
+from kvstore.matching.planner import Plan, Search, ValidatedQuery, chains_of
 from kvstore.shared.discovery import Discovery
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
@@ -19,10 +19,10 @@ _MAX_PLANS = 16
 # A round trip to the bucket takes longer than computing this few tokens.
 _TOKENS_NOT_WORTH_FETCHING = 16
 
-GetStep = Plan | Transfer | FileTransfer | Waiting | Done
+GetStep = Plan | Transfer | FileTransfer | Heartbeat | Done
 
 
-def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]:
+def _search(parts: Parts, question: ValidatedQuery) -> tuple[Search, Discovery | None]:
     search = Search(parts.tiers.tree(), question, parts.ghosts)
     lacking = question.max_length - search.length
     is_worth_asking = lacking > (_TOKENS_NOT_WORTH_FETCHING if search.length else 0)
@@ -35,7 +35,7 @@ def _search(parts: Parts, question: Question) -> tuple[Search, Discovery | None]
 
 def _namesake(parts: Parts, model: pb.Model) -> KnownModel | None:
     """Another model of its name that has something stored. Other salts are none of this worker's business."""
-    for other in parts.register.namesakes(model):
+    for other in parts.registry.namesakes(model):
         if next(chains_of(parts.tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
             return other
     return None
@@ -51,7 +51,7 @@ def _blame_namesake(parts: Parts, model: pb.Model, reason: pb.Reason) -> None:
 
 def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
     with parts.serving():
-        response = _search(parts, Question(query))[0].lookup()
+        response = _search(parts, ValidatedQuery(query))[0].lookup()
     _blame_namesake(parts, query.model, response.reason)
     return response
 
@@ -59,7 +59,7 @@ def lookup(parts: Parts, query: pb.Query) -> pb.LookupResponse:
 def _count(parts: Parts, query: pb.Query, search: Search, plan: Plan, seconds: float) -> None:
     model, asked = query.model, len(query.tokens) // TOKEN_BYTES
     if not query.is_reported:
-        parts.register.count(model, asked, plan.length, seconds)
+        parts.registry.count(model, asked, plan.length, seconds)
     if not is_miss(plan, query.live_length):
         return
     miss = pb.StatsResponse.Miss(
@@ -73,10 +73,10 @@ def _count(parts: Parts, query: pb.Query, search: Search, plan: Plan, seconds: f
     parts.activity.note_miss(miss)
     # A first prompt has lost nothing: there was nothing to reuse.
     is_first = plan.reason.kind == pb.Reason.NOTHING_STORED and _namesake(parts, model) is None
-    parts.misses.add(model_id(model), miss, Fork.of(search.furthest), 0 if is_first else asked - miss.restored)
+    parts.misses.add(model_id(model), miss, Divergence.of(search.furthest), 0 if is_first else asked - miss.restored)
 
 
-def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.Reason:
+def _give_up_on(stop: Interrupted, question: ValidatedQuery, is_last_try: bool) -> pb.Reason:
     """Shortens the question so that no plan needs the record."""
     record = stop.record
     length = record.end - 1 if record.kind == Kind.CHECKPOINT else record.start
@@ -88,8 +88,8 @@ def _give_up_on(stop: Interrupted, question: Question, is_last_try: bool) -> pb.
 
 def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[GetStep, None, None]:
     """Yields a plan and its transfers; a shorter plan if part of it fails; and last, Done."""
-    started, question, tiers = time.monotonic(), Question(query), parts.tiers
-    parts.ahead.note_get(question.model)
+    started, question, tiers = time.monotonic(), ValidatedQuery(query), parts.tiers
+    parts.prefetcher.note_get(question.model)
     with parts.serving():
         search, remote = _search(parts, question)
         failed: list[bytes] = []
@@ -98,17 +98,19 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
             plan = search.plan()
             plan.reason = reason or plan.reason
             _blame_namesake(parts, query.model, plan.reason)
-            plan.first_row = question.held_of(plan.length)
+            plan.first_row = question.rows_client_has(plan.length)
             left_out = (use.record for use in plan.uses if use.record.kind == Kind.BLOCK and use.end <= plan.first_row)
             if remote and not all(tiers.tree().find(block.key) for block in left_out):
                 plan.first_row = 0  # What comes from the bucket is kept only below its blocks, so those are needed.
             records = [use.record for use in plan.to_send]
             plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
-            uses = parts.recency.touch(plan.uses, Worth.REUSED)
+            uses = parts.recency.touch(plan.uses, Priority.REUSED)
             yield plan
-            reading = Reading(tiers, records, uses, parts.loaders, remote, parts.worker.wake, client_reads_files)
+            sender = RecordSender(
+                tiers, records, uses, parts.loaders, remote, parts.disk_thread.wake, client_reads_files
+            )
             try:
-                yield from reading.steps()
+                yield from sender.steps()
                 break
             except Interrupted as stop:
                 # Damage and evictions show in the next search. Anything else would only happen again.
@@ -116,12 +118,12 @@ def get(parts: Parts, query: pb.Query, client_reads_files: bool) -> Generator[Ge
                     reason = _give_up_on(stop, question, is_last_try=len(failed) >= _MAX_PLANS)
                 failed.append(stop.record.key)
                 search = Search(tiers.tree(remote) if remote else tiers.tree(), question, parts.ghosts)
-    tier = reading.tier if plan.length else pb.TIER_NONE
-    parts.ahead.promote(reading.read_by_client, uses, sum(record.size for record in records))
+    tier = sender.tier if plan.length else pb.TIER_NONE
+    parts.prefetcher.promote(sender.read_by_client, uses, sum(record.size for record in records))
     if plan.chain:
-        parts.recency.note_use(plan.uses, Worth.REUSED)
+        parts.recency.note_use(plan.uses, Priority.REUSED)
         parts.recency.note_hit(plan.chain.root.key)
-    parts.register.note_model(query.model)
+    parts.registry.note_model(query.model)
     if not query.is_export:
         seconds = time.monotonic() - started
         parts.activity.note_get(plan.length, tier, seconds)

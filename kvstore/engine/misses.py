@@ -29,7 +29,7 @@ def _recurs(tokens: bytes, start: int, other: bytes) -> bool:
 
 
 @dataclass(frozen=True)
-class Fork:
+class Divergence:
     """Where a prompt stops matching. It has tokens only if a stored prompt goes on otherwise."""
 
     root: bytes = b""
@@ -41,7 +41,7 @@ class Fork:
     is_reordered: bool = False
 
     @classmethod
-    def of(cls, prompt: Prompt | None) -> "Fork":
+    def of(cls, prompt: Prompt | None) -> "Divergence":
         if prompt is None:
             return cls()
         root, matched = prompt.chain.root.key, prompt.matched
@@ -66,24 +66,24 @@ class Fork:
 class _Group:
     model_id: str
     latest: pb.StatsResponse.Miss
-    fork: Fork
+    divergence: Divergence
     count: int
     tokens_lost: int
 
-    def takes(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork) -> bool:
-        is_alike = (self.model_id, self.latest.kind, self.fork.root) == (model_id, miss.kind, fork.root)
-        distance = abs(self.fork.matched - fork.matched)
-        if not is_alike or distance > _SAME_POINT_TOKENS or self.fork.rejoins != fork.rejoins:
+    def takes(self, model_id: str, miss: pb.StatsResponse.Miss, divergence: Divergence) -> bool:
+        is_alike = (self.model_id, self.latest.kind, self.divergence.root) == (model_id, miss.kind, divergence.root)
+        distance = abs(self.divergence.matched - divergence.matched)
+        if not is_alike or distance > _SAME_POINT_TOKENS or self.divergence.rejoins != divergence.rejoins:
             return False
         # Two documents of one length are not one point. The last few tokens may be part of what varies.
-        earlier, later = sorted((self.fork, fork), key=lambda each: each.matched)
+        earlier, later = sorted((self.divergence, divergence), key=lambda each: each.matched)
         common = later.before[: len(later.before) - distance * TOKEN_BYTES]
         return earlier.before[:-_PROBE_BYTES].endswith(common[:-_PROBE_BYTES])
 
     def message(self) -> pb.MissesResponse.Group:
-        about_fork = {name: value for name, value in vars(self.fork).items() if name != "root"}
+        fields = {name: value for name, value in vars(self.divergence).items() if name != "root"}
         return pb.MissesResponse.Group(
-            latest=self.latest, model_id=self.model_id, count=self.count, tokens_lost=self.tokens_lost, **about_fork
+            latest=self.latest, model_id=self.model_id, count=self.count, tokens_lost=self.tokens_lost, **fields
         )
 
 
@@ -94,15 +94,15 @@ class Misses:
         self._lock = threading.Lock()
         self._groups: list[_Group] = []
 
-    def add(self, model_id: str, miss: pb.StatsResponse.Miss, fork: Fork, tokens_lost: int) -> None:
+    def add(self, model_id: str, miss: pb.StatsResponse.Miss, divergence: Divergence, tokens_lost: int) -> None:
         count = 1
         with self._lock:
             for index, group in enumerate(self._groups):
-                if group.takes(model_id, miss, fork):
+                if group.takes(model_id, miss, divergence):
                     count, tokens_lost = count + group.count, tokens_lost + group.tokens_lost
                     del self._groups[index]
                     break
-            self._groups.append(_Group(model_id, miss, fork, count, tokens_lost))
+            self._groups.append(_Group(model_id, miss, divergence, count, tokens_lost))
             if len(self._groups) > _MAX_GROUPS:
                 # Of the older half, the least. So small misses do not push a large one out at once.
                 self._groups.remove(min(self._groups[: _MAX_GROUPS // 2], key=lambda group: group.tokens_lost))
@@ -111,7 +111,7 @@ class Misses:
         """What has been evicted on purpose is not to be read here either. None stands for every model."""
         with self._lock:
             self._groups = [
-                group for group in self._groups if not (group.fork.asked and model_id in (None, group.model_id))
+                group for group in self._groups if not (group.divergence.asked and model_id in (None, group.model_id))
             ]
 
     def groups(self) -> list[pb.MissesResponse.Group]:

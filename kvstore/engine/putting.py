@@ -4,30 +4,30 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from kvstore.engine.parts import Parts
-from kvstore.engine.steps import Transfer, Waiting
-from kvstore.engine.writing import Incomplete, Writing
+from kvstore.engine.receiver import Incomplete, RecordReceiver
+from kvstore.engine.steps import Heartbeat, Transfer
 from kvstore.format.layout import check_model, check_tokens
+from kvstore.format.priority import Priority
 from kvstore.format.records import Chain, Kind
-from kvstore.format.worth import Worth
 from kvstore.matching.prompt import Prompt, Use
 from kvstore.ram.arena import Slot
 from kvstore.retention import rules
-from kvstore.retention.holds import Hold
+from kvstore.retention.put_guards import PutGuard
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
 
-PutStep = pb.Wanted | Transfer | Waiting | pb.PutResult
+PutStep = pb.Wanted | Transfer | Heartbeat | pb.PutResult
 
 
 @contextmanager
-def _holding(parts: Parts, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
-    hold = Hold(prompt)
-    parts.holds.take(hold)
+def _guarding(parts: Parts, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
+    guard = PutGuard(prompt)
+    parts.guards.take(guard)
     with ExitStack() as on_error:
-        on_error.callback(parts.holds.release, hold)
+        on_error.callback(parts.guards.release, guard)
         yield
         if not start.rows_only:
-            parts.roles.end_put(hold, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
+            parts.role_changes.end_put(guard, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
             on_error.pop_all()
 
 
@@ -52,14 +52,14 @@ def _used_bytes(use: Use) -> int:
 def _written_back(parts: Parts, uses: Sequence[Use], key: bytes) -> Iterator[None]:
     """Holds an automatic checkpoint's windows and state: before the put, for those that are stored, and after it."""
     keys = [*(use.record.key for use in uses if use.record.kind == Kind.WINDOW), key]
-    parts.back.hold(keys)
+    parts.deferred_state.keep(keys)
     try:
         yield
     finally:
         if parts.tiers.tree().find(key):
-            parts.back.hold(keys)
+            parts.deferred_state.keep(keys)
         else:
-            parts.back.release(key)
+            parts.deferred_state.release(key)
 
 
 def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]) -> Generator[PutStep, None, None]:
@@ -68,27 +68,27 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
     length = check_tokens(start.tokens)
     if not length:
         raise InvalidInput("there are no tokens to put")
-    parts.register.note_model(start.model)
+    parts.registry.note_model(start.model)
     chain, tiers, role = Chain.new(start.model, start.layout), parts.tiers, start.checkpoint.role
     prompt = Prompt(tiers.tree(), chain, start.tokens)
     key = prompt.checkpoint_key(length)
     defers_state = not start.rows_only and rules.is_automatic(role) and chain.geometry.has_state
     problem, removals = None, tiers.ram.removals
-    with parts.serving(), _holding(parts, prompt, start), ExitStack() as stack:
+    with parts.serving(), _guarding(parts, prompt, start), ExitStack() as stack:
         items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
         uses = [item.use for item in items]
         known = [item.use for item in items if item.is_stored]
         new = [item.use.record for item in items if not item.is_stored]
         # What is computed again after an eviction has shown that it is reused.
         is_back = any(record.kind == Kind.BLOCK and record.key in parts.ghosts for record in new)
-        worth = Worth.REUSED if is_back else Worth.ONCE
-        last_uses = parts.recency.touch(uses, worth)
+        priority = Priority.REUSED if is_back else Priority.ONCE
+        last_uses = parts.recency.touch(uses, priority)
         if defers_state:
             stack.enter_context(_written_back(parts, uses, key))
             if role == pb.Checkpoint.REPLY:  # Nothing else shows that a reply was regenerated word for word.
                 tiers.ram.renew(key, last_uses[key].stamp)
         if known:
-            parts.recency.note_use(known, worth)
+            parts.recency.note_use(known, priority)
         # The SSD may have evicted or refused the rows that RAM has, and an automatic save may have deferred the state.
         rows = [use.record.key for use in known if use.record.kind <= Kind.BLOCK] if tiers.ssd else []
         state = [] if defers_state else [use.record.key for use in known if use.record.kind > Kind.BLOCK]
@@ -97,17 +97,17 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
             parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
         )
         if not leased:  # A stream may have waited long for its turn, and must not count as old.
-            last_uses = parts.recency.touch(uses, worth)
-        writing = Writing(tiers, parts.worker, parts.behind, new, last_uses, defers_state)
+            last_uses = parts.recency.touch(uses, priority)
+        receiver = RecordReceiver(tiers, parts.disk_thread, parts.ssd_writer, new, last_uses, defers_state)
         try:
-            with closing(writing.steps(one_by_one=not leased)) as steps:
+            with closing(receiver.steps(one_by_one=not leased)) as steps:
                 yield from steps
         except Incomplete as error:
             problem, free = str(error), tiers.ram.free
         finally:
-            writing.close(free)
-    parts.recency.note_use(uses, worth)
-    parts.activity.note_put(writing.received_bytes, sum(map(_used_bytes, known)))
+            receiver.close(free)
+    parts.recency.note_use(uses, priority)
+    parts.activity.note_put(receiver.received_bytes, sum(map(_used_bytes, known)))
     if problem or tiers.ram.removals != removals:
         length = _what_is_stored(parts, prompt, start.rows_only)
         if length < prompt.length and prompt.length >= start.layout.min_length:
@@ -115,8 +115,8 @@ def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], N
         elif not problem:
             length = prompt.length
     if not (problem or start.rows_only):
-        parts.tidying.note_checkpoint(key)
-        parts.worker.wake()
+        parts.pruner.note_checkpoint(key)
+        parts.disk_thread.wake()
         if not defers_state:
             parts.upload(key)
-    yield pb.PutResult(length=length, sent_bytes=writing.received_bytes, problem=problem)
+    yield pb.PutResult(length=length, sent_bytes=receiver.received_bytes, problem=problem)

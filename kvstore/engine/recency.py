@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.clock import Clock
+from kvstore.format.priority import NEVER_USED, LastUse, Priority
 from kvstore.format.records import Kind
 from kvstore.format.totals import ChangedChains
-from kvstore.format.worth import NEVER_USED, LastUse, Worth
 from kvstore.matching.prompt import Use
 
 _SAVE_SECONDS = 5.0
@@ -17,59 +17,59 @@ _MAX_PENDING = 20_000
 
 
 class Recency:
-    """`_lock` guards the three tables. Only the worker's thread saves them."""
+    """`_lock` guards the three tables. Only the disk thread saves them."""
 
     def __init__(self, tiers: LocalTiers, clock: Clock, changed_chains: ChangedChains) -> None:
         self._tiers, self._clock, self._changed_chains = tiers, clock, changed_chains
         self._lock = threading.Lock()
         self._uses: dict[bytes, LastUse] = {}
-        self._spent: set[bytes] = set()
+        self._stale: set[bytes] = set()
         self._hits: Counter[bytes] = Counter()
         self._saved_at = time.monotonic()
 
-    def touch(self, uses: Sequence[Use], worth: Worth) -> dict[bytes, LastUse]:
+    def touch(self, uses: Sequence[Use], priority: Priority) -> dict[bytes, LastUse]:
         """Gives a prompt's records new stamps in RAM. The head gets the latest, so it outlives what depends on it."""
         stamps = zip(reversed(uses), self._clock.stamps(len(uses)), strict=True)
-        last_uses = {use.record.key: LastUse(stamp, worth) for use, stamp in stamps}
+        last_uses = {use.record.key: LastUse(stamp, priority) for use, stamp in stamps}
         self._tiers.ram.touch(last_uses)
         return last_uses
 
-    def note_use(self, uses: Sequence[Use], worth: Worth) -> None:
+    def note_use(self, uses: Sequence[Use], priority: Priority) -> None:
         """For the index, which infers the last use of a block from its children's."""
         rows = [use.record.key for use in uses if use.record.kind <= Kind.BLOCK]
         keys = [*rows[-1:], *(use.record.key for use in uses if use.record.kind > Kind.BLOCK)]
-        self._note(keys, LastUse(self._clock.now(), worth))
+        self._note(keys, LastUse(self._clock.now(), priority))
 
     def _note(self, keys: Collection[bytes], use: LastUse) -> None:
         with self._lock:
-            self._spent.difference_update(keys)
+            self._stale.difference_update(keys)
             if self._tiers.ssd and len(self._uses) < _MAX_PENDING:
                 self._uses |= {key: use.joined(self._uses.get(key, NEVER_USED)) for key in keys}
 
     def note_reuse(self, uses: Sequence[Use], state_keys: Collection[bytes]) -> None:
         """Raises the worth of a prompt, and of more state along it. Their stamps stay."""
-        use = LastUse(0, Worth.REUSED)
+        use = LastUse(0, Priority.REUSED)
         self._tiers.ram.touch(dict.fromkeys([*(each.record.key for each in uses), *state_keys], use))
         last_block = [each.record.key for each in uses if each.record.kind == Kind.BLOCK][-1:]
         self._note([*last_block, *state_keys], use)
 
     def note_needed(self, keys: Collection[bytes]) -> None:
-        """Takes back `note_spent`, and leaves the stamps as they are."""
-        use = LastUse(0, Worth.ONCE)
+        """Takes back `note_stale`, and leaves the stamps as they are."""
+        use = LastUse(0, Priority.ONCE)
         self._tiers.ram.touch(dict.fromkeys(keys, use))
         self._note(keys, use)
 
-    def note_spent(self, keys: Collection[bytes]) -> None:
-        self._tiers.ram.mark_spent(keys)
+    def note_stale(self, keys: Collection[bytes]) -> None:
+        self._tiers.ram.set_stale(keys)
         with self._lock:
-            if self._tiers.ssd and len(self._spent) < _MAX_PENDING:
-                self._spent.update(keys)
+            if self._tiers.ssd and len(self._stale) < _MAX_PENDING:
+                self._stale.update(keys)
 
-    def is_spent(self, key: bytes) -> bool:
+    def is_stale(self, key: bytes) -> bool:
         entry, ssd = self._tiers.ram.entry(key), self._tiers.ssd
         if entry:
-            return entry.worth == Worth.SPENT
-        return key in self._spent or (ssd is not None and ssd.last_use(key).worth == Worth.SPENT)
+            return entry.priority == Priority.STALE
+        return key in self._stale or (ssd is not None and ssd.last_use(key).priority == Priority.STALE)
 
     def note_hit(self, root: bytes) -> None:
         with self._lock:
@@ -86,13 +86,13 @@ class Recency:
 
     def save(self, now: bool = False) -> None:
         ssd, ram = self._tiers.ssd, self._tiers.ram
-        if not ((self._uses or self._spent) and ssd and (now or time.monotonic() > self._saved_at + _SAVE_SECONDS)):
+        if not ((self._uses or self._stale) and ssd and (now or time.monotonic() > self._saved_at + _SAVE_SECONDS)):
             return
-        if ssd.needs_rebuild or not ssd.has_room_for_notes():
+        if ssd.needs_rebuild or not ssd.has_room_for_uses():
             return
         with self._lock:
             uses, self._uses = self._uses, {}
-            spent, self._spent = self._spent, set()
+            stale, self._stale = self._stale, set()
             hits, self._hits = self._hits, Counter()
         self._saved_at, on_ssd = time.monotonic(), dict[bytes, LastUse]()
         for key, use in uses.items():
@@ -100,7 +100,7 @@ class Recency:
             while (resident := ram.find(key)) and not ssd.has(key):
                 key = resident.parent
             on_ssd[key] = use.joined(on_ssd.get(key, NEVER_USED))
-        ssd.note_uses(on_ssd, spent, hits)
+        ssd.note_uses(on_ssd, stale, hits)
         with self._lock:
             self._hits.update(hits)
         self._changed_chains.add(hits)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvstore.format.payload import Bytes
+from kvstore.ram.allocator import SlotRequest
 from kvstore.ram.arena import Slot, Span, chunks
-from kvstore.ram.room import SlotRequest
-from kvstore.ram.staging import LANE_BYTES
+from kvstore.ram.staging import STAGING_BUFFER_BYTES
 from kvstore.ram.tier import RamTier
 from kvstore.ssd.lending import Located
 from kvstore.v1 import kvstore_pb2 as pb
@@ -20,7 +20,7 @@ BEAT_SECONDS = 0.5
 _MAX_WINDOW_BYTES = 256 * MIB
 
 
-class Loan(NamedTuple):
+class PartRange(NamedTuple):
     """Where some bytes of one part lie."""
 
     part: int
@@ -35,7 +35,7 @@ class Loan(NamedTuple):
 class Transfer:
     """Memory for the client to read or to fill. It is the client's until the next step is asked for."""
 
-    loans: Sequence[Loan]
+    ranges: Sequence[PartRange]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class FileTransfer:
     """The client's answer, set before the next step is asked for."""
 
 
-class Waiting:
+class Heartbeat:
     """The daemon is still at work."""
 
 
@@ -63,43 +63,46 @@ def transfer_bytes(ram: RamTier) -> int:
     return min(ram.usage().allowed_bytes // 4, _MAX_WINDOW_BYTES)
 
 
-def lane_loans(lane: Span, part: int, size: int) -> list[Loan]:
+def staged_ranges(buffer: Span, part: int, size: int) -> list[PartRange]:
     """The turns in which a record of that size passes through a lane."""
-    return [Loan(part, at, (lane._replace(size=min(LANE_BYTES, size - at)),)) for at in range(0, size, LANE_BYTES)]
+    return [
+        PartRange(part, at, (buffer._replace(size=min(STAGING_BUFFER_BYTES, size - at)),))
+        for at in range(0, size, STAGING_BUFFER_BYTES)
+    ]
 
 
 def await_slot(
     ram: RamTier, request: SlotRequest, seconds: float, hurry: Callable[[], None]
-) -> Generator[Waiting, None, Slot | None]:
+) -> Generator[Heartbeat, None, Slot | None]:
     """Waits in line for as long as that can help. `hurry` asks the writer not to delay."""
     if (slot := ram.reserve(request)) is not None:
         return slot
     deadline = beat = time.monotonic()
     deadline += seconds
-    with ram.in_line(request):
+    with ram.in_queue(request):
         hurry()
         while (slot := ram.reserve(request, BEAT_SECONDS / 2)) is None:
             if time.monotonic() > deadline or not ram.room_may_come(request):
                 return ram.reserve(request)
             if time.monotonic() > beat + BEAT_SECONDS:
                 beat = time.monotonic()
-                yield Waiting()
+                yield Heartbeat()
         return slot
 
 
-def await_lane(ram: RamTier) -> Generator[Waiting, None, Span | None]:
+def await_staging_buffer(ram: RamTier) -> Generator[Heartbeat, None, Span | None]:
     for _ in range(int(2 * PATIENCE_SECONDS / BEAT_SECONDS) + 1):
-        if lane := ram.staging.take(BEAT_SECONDS):
-            return lane
-        yield Waiting()
+        if buffer := ram.staging.take(BEAT_SECONDS):
+            return buffer
+        yield Heartbeat()
     return None
 
 
-def await_future(future: "futures.Future[Any]", seconds: float) -> Generator[Waiting, None, bool]:
+def await_future(future: "futures.Future[Any]", seconds: float) -> Generator[Heartbeat, None, bool]:
     """Whether it was done in time."""
     deadline = time.monotonic() + seconds
     while futures.wait([future], BEAT_SECONDS).not_done:
         if time.monotonic() > deadline:
             return False
-        yield Waiting()
+        yield Heartbeat()
     return True

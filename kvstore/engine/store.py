@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kvstore.engine import getting, putting
 from kvstore.engine.claims import Claim
+from kvstore.engine.disk_thread import Job
 from kvstore.engine.parts import Parts
-from kvstore.engine.worker import Job
 from kvstore.format.layout import check_model
 from kvstore.ram import memory
 from kvstore.ram.arena import Slot
@@ -72,14 +72,14 @@ class Store:
         self.parts = parts = Parts(config.directory, budget_bytes, config.daily_write_bytes, config.shared_url)
         self.ram = parts.tiers.ram
         self._set_budget(budget_bytes)
-        parts.disk.start(config.disk_budget_bytes)
+        parts.ssd_manager.start(config.disk_budget_bytes)
         self._under_pressure, self._governor = under_pressure, PressureGovernor(self.ram)
         self._stopping = threading.Event()
         self._ticker = threading.Thread(target=self._keep_ticking, name="kvstore-tick", daemon=True)
         self._ticker.start()
-        parts.worker.start()
-        parts.ahead.start()
-        parts.worker.submit(self._fit_disk(None))
+        parts.disk_thread.start()
+        parts.prefetcher.start()
+        parts.disk_thread.submit_job(self._fit_disk(None))
 
     def get(self, query: pb.Query, client_reads_files: bool) -> Generator[getting.GetStep, None, None]:
         return getting.get(self.parts, query, client_reads_files)
@@ -89,13 +89,13 @@ class Store:
 
     def read_ahead(self, model: pb.Model, announce: Callable[[Slot], None] | None) -> pb.ReadAheadResponse:
         check_model(model)
-        self.parts.register.note_model(model)
-        self.parts.ahead.for_model(model, announce)
+        self.parts.registry.note_model(model)
+        self.parts.prefetcher.for_model(model, announce)
         return pb.ReadAheadResponse()
 
     def report(self, report: pb.ReportRequest) -> pb.ReportResponse:
         check_model(report.model)
-        self.parts.register.take_report(report)
+        self.parts.registry.take_report(report)
         self.parts.activity.note_live_hits(report.tokens_live)
         return pb.ReportResponse()
 
@@ -115,72 +115,76 @@ class Store:
         problem = self.flush_to_ssd(_STALL_SECONDS)
         if parts.shared is None:
             return problem
-        return parts.shared.flush() or (None if parts.disk.is_off else problem)
+        return parts.shared.flush() or (None if parts.ssd_manager.is_off else problem)
 
     def flush_to_ssd(self, stall_seconds: float = _STALL_SECONDS) -> str | None:
         """The answer comes from the state of the records, so it is the same however often it is asked."""
-        parts, worker = self.parts, self.parts.worker
+        parts, disk_thread = self.parts, self.parts.disk_thread
 
         def retry() -> None:
-            worker.look_after_disk(now=True)
-            parts.behind.retry(now=True)
+            disk_thread.poll_ssd(now=True)
+            parts.ssd_writer.retry(now=True)
 
         def write_back() -> None:
             try:
-                for _ in range(parts.tidying.backlog):  # So that nothing is written that has been superseded.
-                    worker.do_chores()
+                for _ in range(parts.pruner.backlog):  # So that nothing is written that has been superseded.
+                    disk_thread.run_maintenance()
             finally:
-                parts.back.write_all()
+                parts.deferred_state.write_all()
 
         def finish() -> None:
-            while worker.do_chores() and parts.quotas.by_id:
+            while disk_thread.run_maintenance() and parts.quotas.by_id:
                 pass
             parts.recency.save(now=True)
-            parts.register.save()
+            parts.registry.save()
 
         for stage in (retry, write_back, finish):
-            mark = self.ram.mark()
-            if not self._await(worker.errand(stage, after_writes=stage is not retry), stall_seconds):
+            sequence = self.ram.last_sequence()
+            if not self._await(disk_thread.submit_task(stage, after_writes=stage is not retry), stall_seconds):
                 return f"the disk has made no progress in {stall_seconds:.0f} seconds"
-        if parts.disk.is_off:
+        if parts.ssd_manager.is_off:
             return "there is no SSD tier"
-        if parts.disk.problem:
-            return parts.disk.problem
-        if owed := self.ram.count_owed(mark):
-            return parts.behind.problem or f"{owed} records are in RAM alone, since the SSD has no room for them"
-        if parts.roles.owed:
+        if parts.ssd_manager.problem:
+            return parts.ssd_manager.problem
+        if pending := self.ram.count_pending(sequence):
+            return parts.ssd_writer.problem or f"{pending} records are in RAM alone, since the SSD has no room for them"
+        if parts.role_changes.pending:
             return "the SSD has not taken the note that makes a checkpoint permanent"
         return None
 
-    def _await(self, errand: "futures.Future[None]", stall_seconds: float) -> bool:
-        """For as long as the worker gets on."""
+    def _await(self, task: "futures.Future[None]", stall_seconds: float) -> bool:
+        """For as long as the disk thread gets on."""
         rounds = None
-        while rounds != self.parts.worker.rounds:
-            rounds = self.parts.worker.rounds
-            if futures.wait([errand], stall_seconds).done:
+        while rounds != self.parts.disk_thread.rounds:
+            rounds = self.parts.disk_thread.rounds
+            if futures.wait([task], stall_seconds).done:
                 return True
         return False
 
     def close(self) -> str | None:
         """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
         parts = self.parts
-        parts.worker.end_jobs()
-        parts.ahead.stop()
+        parts.disk_thread.end_jobs()
+        parts.prefetcher.stop()
         problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
-        parts.back.write_all()  # The flush may not have got so far.
-        lost = problem if not parts.disk.is_off and (self.ram.has_unwritten() or parts.roles.owed) else None
+        parts.deferred_state.write_all()  # The flush may not have got so far.
+        lost = (
+            problem
+            if not parts.ssd_manager.is_off and (self.ram.has_unwritten() or parts.role_changes.pending)
+            else None
+        )
         if parts.shared:
             not_uploaded = parts.shared.flush()
             parts.shared.close()
-            if parts.disk.is_off:
+            if parts.ssd_manager.is_off:
                 lost = not_uploaded
             elif not_uploaded:
                 log.warning("%s; the uploads go on after the next start", not_uploaded)
         self._stopping.set()
         self._ticker.join()
         parts.loaders.shutdown(cancel_futures=True)
-        if parts.worker.stop(_STALL_SECONDS) and parts.ahead.join(_STALL_SECONDS):
-            parts.disk.close()
+        if parts.disk_thread.stop(_STALL_SECONDS) and parts.prefetcher.join(_STALL_SECONDS):
+            parts.ssd_manager.close()
         return lost
 
     # ---- Budgets ----
@@ -188,20 +192,20 @@ class Store:
     @property
     def pin_limit_bytes(self) -> int:
         budget_bytes = self.ram.usage().budget_bytes
-        return min(budget_bytes, self.parts.disk.budget_bytes or budget_bytes) // 2
+        return min(budget_bytes, self.parts.ssd_manager.budget_bytes or budget_bytes) // 2
 
     def _set_budget(self, budget_bytes: int) -> None:
         """A large budget pays for larger commits, of which the SSD then needs fewer."""
         commit_bytes = min(max(budget_bytes // 64 // MIB * MIB, LEAST_COMMIT_BYTES), _MAX_COMMIT_BYTES)
-        self.ram.set_budget(budget_bytes, held_back_bytes=commit_bytes - LEAST_COMMIT_BYTES)
-        self.parts.disk.set_commit_bytes(commit_bytes)
+        self.ram.set_budget(budget_bytes, external_bytes=commit_bytes - LEAST_COMMIT_BYTES)
+        self.parts.ssd_manager.set_commit_bytes(commit_bytes)
 
     def _fit_disk(self, budget_bytes: int | None) -> Job[None]:
         parts = self.parts
         if budget_bytes == 0:
-            parts.disk.turn_off()
+            parts.ssd_manager.turn_off()
         elif budget_bytes:
-            parts.disk.turn_on(budget_bytes)
+            parts.ssd_manager.turn_on(budget_bytes)
         parts.pins.expire(self.pin_limit_bytes)
         if ssd := parts.tiers.ssd:
             yield from ssd.fit(budget_bytes or ssd.budget_bytes)
@@ -209,13 +213,13 @@ class Store:
     def resize(self, budget_bytes: int | None, disk_budget_bytes: int | None) -> pb.ResizeResponse:
         _check_disk_budget(disk_budget_bytes)
         if disk_budget_bytes == 0:
-            self.parts.disk.check_present()
+            self.parts.ssd_manager.check_present()
         if budget_bytes is not None:
             self._set_budget(_affordable(budget_bytes))
-        self.parts.worker.submit(self._fit_disk(disk_budget_bytes)).result()
+        self.parts.disk_thread.submit_job(self._fit_disk(disk_budget_bytes)).result()
         self.ram.fit()
         return pb.ResizeResponse(
-            budget_bytes=self.ram.usage().budget_bytes, disk_budget_bytes=self.parts.disk.budget_bytes
+            budget_bytes=self.ram.usage().budget_bytes, disk_budget_bytes=self.parts.ssd_manager.budget_bytes
         )
 
     def shrink(self, num_bytes: int) -> int:
@@ -232,7 +236,9 @@ class Store:
             if mapped_bytes <= self.ram.usage().limit_bytes or time.monotonic() > deadline:
                 # A free range in a segment that is still mapped keeps its pages, so it does not count.
                 return max(used_bytes - mapped_bytes, 0)
-            self.parts.worker.errand(lambda: None, after_writes=True)  # Writes that are awaited are not delayed.
+            self.parts.disk_thread.submit_task(
+                lambda: None, after_writes=True
+            )  # Writes that are awaited are not delayed.
             time.sleep(_SHRINK_POLL_SECONDS)
 
     def _keep_ticking(self) -> None:
@@ -247,8 +253,8 @@ class Store:
         self._governor.tick(self._under_pressure())
         self.ram.fit()
         if parts.pins.expire(self.pin_limit_bytes):
-            parts.worker.errand(parts.pins.save)
-        if parts.register.take_turn_to_save():
-            parts.worker.errand(parts.register.save)
-        parts.back.write_idle()
-        parts.ledger.refresh()
+            parts.disk_thread.submit_task(parts.pins.save)
+        if parts.registry.take_turn_to_save():
+            parts.disk_thread.submit_task(parts.registry.save)
+        parts.deferred_state.write_idle()
+        parts.usage_by_model.refresh()

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from kvstore.format.payload import Bytes, chunk_sizes
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Kind, Record
-from kvstore.format.worth import LastUse
 from kvstore.matching.tree import Tier, Tree
 from kvstore.ram.arena import Slot, chunks
-from kvstore.ram.entries import Entry, State
+from kvstore.ram.entries import Durability, Entry
 from kvstore.ram.tier import RamTier
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage
@@ -41,18 +41,20 @@ class LocalTiers:
         ssd = self.ssd
         return ssd is not None and ssd.has(key)
 
-    def admit_new(self, record: Record, slot: Slot, use: LastUse, state: State = State.QUEUED) -> Entry | None:
+    def admit_new(
+        self, record: Record, slot: Slot, use: LastUse, durability: Durability = Durability.QUEUED
+    ) -> Entry | None:
         """Makes a filled slot visible, and leases it.
 
         None if its parent has been evicted. The slot is then still the caller's.
         """
         record = dataclasses.replace(record, created=use.stamp)
-        entry = self.ram.insert(record, slot, state, use, None)
+        entry = self.ram.insert(record, slot, durability, use, None)
         while entry is None:
             removals = self.ram.ssd_removals
             if not self._ssd_has(record.parent):
                 return None
-            entry = self.ram.insert(record, slot, state, use, removals)
+            entry = self.ram.insert(record, slot, durability, use, removals)
         return entry
 
     def admit_loaded(self, record: Record, slot: Slot, use: LastUse) -> Entry | None:
@@ -62,7 +64,7 @@ class LocalTiers:
             stored = ssd.find(record.key) if ssd else None
             if stored is None or stored.lost or not stored.describes_same_payload(record):
                 return None
-            if entry := self.ram.insert(stored, slot, State.WRITTEN, use, removals):
+            if entry := self.ram.insert(stored, slot, Durability.WRITTEN, use, removals):
                 return entry
 
     @contextmanager
@@ -87,7 +89,7 @@ class LocalTiers:
                 yield buffer[:size]
 
     def remove(self, records: Sequence[Record]) -> None:
-        """From both tiers, with all that hangs from them. Only the worker's thread may call it."""
+        """From both tiers, with all that hangs from them. Only the disk thread may call it."""
         keys = [record.key for record in records]
         if self.ssd:
             self.ssd.remove(keys)
@@ -96,21 +98,21 @@ class LocalTiers:
     # ---- What the SSD tier reports ----
 
     def removed(self, keys: Sequence[bytes]) -> None:
-        self.ram.left_the_ssd(keys, State.SPARE)
+        self.ram.left_the_ssd(keys, Durability.SPARE)
 
     def lost(self, keys: Sequence[bytes]) -> None:
         """A copy in RAM repairs it."""
         resident = [key for key in keys if self.ram.entry(key)]
-        self.ram.left_the_ssd(resident, State.REFUSED)
+        self.ram.left_the_ssd(resident, Durability.REFUSED)
         self.ram.requeue(resident)
 
     def rebuilt(self) -> None:
         """Brings RAM into line with what the SSD has now, which may be nothing. What only RAM has is owed."""
         ssd = self.ssd
-        self.ram.left_the_ssd([], State.REFUSED)  # A record that is being admitted must ask again.
+        self.ram.left_the_ssd([], Durability.REFUSED)  # A record that is being admitted must ask again.
         lacking = [e.record for e in self.ram.entries() if not (ssd and ssd.has_whole(e.record.key))]
         self.ram.left_the_ssd(
-            [record.key for record in lacking if self.ram.entry(record.key)], State.REFUSED, may_return=ssd is None
+            [record.key for record in lacking if self.ram.entry(record.key)], Durability.REFUSED, may_return=ssd is None
         )
         parents = {record.parent for record in lacking if record.kind != Kind.ROOT}
         self.ram.drop([key for key in parents if not (self.ram.entry(key) or self._ssd_has(key))])
@@ -118,12 +120,12 @@ class LocalTiers:
             self.ram.requeue()
 
     def audit(self) -> list[str]:
-        """For the worker's thread, so that the SSD stands still."""
+        """For the disk thread, so that the SSD stands still."""
         problems = set(self.ram.audit())
         for entry in self.ram.entries():
-            record, was_written = entry.record, entry.state == State.WRITTEN
+            record, was_written = entry.record, entry.durability == Durability.WRITTEN
             has_parent = record.kind == Kind.ROOT or self.ram.entry(record.parent) or self._ssd_has(record.parent)
-            if not has_parent and entry.state != State.REMOVED:
+            if not has_parent and entry.durability != Durability.REMOVED:
                 problems.add("a record in RAM has lost its parent")
             if was_written and not self._ssd_has(record.key):
                 problems.add("a record that counts as written is not on the SSD")

@@ -24,7 +24,7 @@ def chains_of(tree: Tree, model: pb.Model) -> Iterator[Chain]:
             yield Chain.of(root)
 
 
-class Question:
+class ValidatedQuery:
     """A query that has been checked."""
 
     def __init__(self, query: pb.Query) -> None:
@@ -35,18 +35,18 @@ class Question:
         self.max_length = self.num_tokens
         if query.HasField("max_length"):
             self.max_length = min(self.num_tokens, query.max_length)
-        self.held = range(query.held.start, query.held.end)
+        self._client_lengths = range(query.held.start, query.held.end)
         self.wants_lasting, self._can_append = query.lasting, query.can_append
         self._kinds = set(query.kinds)
         self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
 
-    def held_of(self, length: int) -> int:
+    def rows_client_has(self, length: int) -> int:
         """How many leading rows of a hit need not be sent: all, or some whole blocks."""
-        if length in self.held:
+        if length in self._client_lengths:
             return length
         return (
-            self.held[-1] // BLOCK_TOKENS * BLOCK_TOKENS
-            if self._can_append and self.held and length > self.held[-1]
+            self._client_lengths[-1] // BLOCK_TOKENS * BLOCK_TOKENS
+            if self._can_append and self._client_lengths and length > self._client_lengths[-1]
             else 0
         )
 
@@ -91,16 +91,16 @@ class Plan:
 class Search:
     """One question, put to every chain of its model."""
 
-    def __init__(self, tree: Tree, question: Question, ghosts: Ghosts | None = None) -> None:
-        self._tree, self._question, self._ghosts = tree, question, ghosts or Ghosts()
-        chains = list(chains_of(tree, question.model))
-        self._others = [chain for chain in chains if not question.admits(chain)]
-        self._prompts = [Prompt(tree, chain, question.tokens) for chain in chains if question.admits(chain)]
+    def __init__(self, tree: Tree, query: ValidatedQuery, ghosts: Ghosts | None = None) -> None:
+        self._tree, self._query, self._ghosts = tree, query, ghosts or Ghosts()
+        chains = list(chains_of(tree, query.model))
+        self._others = [chain for chain in chains if not query.admits(chain)]
+        self._prompts = [Prompt(tree, chain, query.tokens) for chain in chains if query.admits(chain)]
         self._best: Prompt | None = None
         self.length = 0
         # On a tie the older chain wins: the first writer is kept.
         for prompt in sorted(self._prompts, key=lambda prompt: prompt.chain.root.created):
-            if length := prompt.longest(max(question.min_length, self.length + 1), question.max_length):
+            if length := prompt.longest(max(query.min_length, self.length + 1), query.max_length):
                 self._best, self.length = prompt, length
         self.matched = max((prompt.matched for prompt in self._prompts), default=0)
 
@@ -117,14 +117,14 @@ class Search:
 
     def _restorable(self, prompt: Prompt, start: int, end: int) -> NDArray[np.bool_]:
         restorable = prompt.restorable(start, end)
-        if self._question.wants_lasting and prompt.chain.geometry.has_state:
+        if self._query.wants_lasting and prompt.chain.geometry.has_state:
             roles = (pb.Checkpoint.PUT, pb.Checkpoint.BRANCH)
             lasting = [each.end for each in prompt.checkpoints(0, end) if each.checkpoint().role in roles]
             restorable &= np.isin(np.arange(start, end + 1), lasting)
         return restorable
 
     def lookup(self) -> pb.LookupResponse:
-        start, end = self._question.min_length, self.length
+        start, end = self._query.min_length, self.length
         lengths = []
         if end:
             restorable = np.logical_or.reduce([self._restorable(prompt, start, end) for prompt in self._prompts])
@@ -137,8 +137,8 @@ class Search:
         return pb.Reason(kind=kind, text=text)
 
     def _explain(self) -> "tuple[pb.Reason.Kind, str]":
-        length, matched, question = self.length, self.matched, self._question
-        if length == question.max_length > 0:
+        length, matched, query = self.length, self.matched, self._query
+        if length == query.max_length > 0:
             return pb.Reason.HIT, f"restored all {length} tokens that were asked for"
         if any((prompt.damaged_at or 0) > length for prompt in self._prompts):
             return pb.Reason.DAMAGED, f"what was stored past token {length} is damaged"
@@ -147,15 +147,15 @@ class Search:
         if not self._prompts and not self._others:
             return pb.Reason.NOTHING_STORED, "nothing is stored for this model"
         for chain in self._others:
-            if not length and (not self._prompts or Prompt(self._tree, chain, question.tokens).matched > matched):
-                if chain.settings == question.model.settings:
+            if not length and (not self._prompts or Prompt(self._tree, chain, query.tokens).matched > matched):
+                if chain.settings == query.model.settings:
                     other = "another layout of " + ", ".join(sorted(chain.geometry.kinds))[:200]
                 else:
                     other = chain.settings[:200] or "the defaults"
                 return pb.Reason.OTHER_SETTINGS, f"stored under other cache settings ({other})"
         furthest = self.furthest
         assert furthest
-        reach = min(matched, question.max_length)
+        reach = min(matched, query.max_length)
         if length < reach:
             return self._explain_shortfall(furthest, reach)
         if furthest.diverges:
@@ -164,15 +164,15 @@ class Search:
 
     def _was_evicted(self) -> bool:
         """Whether the hit would have been longer, but for an eviction."""
-        ghosts, question = self._ghosts, self._question
+        ghosts, query = self._ghosts, self._query
         rows = (Kind.BLOCK, Kind.CHECKPOINT)
         if not self._prompts:
-            roots = ghosts.roots(scope_key(question.model))
-            return any(ghosts.reach(root, 0, question.tokens[:CELL_BYTES], rows) for root in roots)
+            roots = ghosts.roots(scope_key(query.model))
+            return any(ghosts.reach(root, 0, query.tokens[:CELL_BYTES], rows) for root in roots)
         for prompt in self._prompts:
-            cell, reach = len(prompt.blocks), min(prompt.matched, question.max_length)
+            cell, reach = len(prompt.blocks), min(prompt.matched, query.max_length)
             evicted_to = ghosts.reach(prompt.anchor(cell), cell * BLOCK_TOKENS, prompt.cell_tokens(cell), rows)
-            if min(evicted_to, question.max_length) > self.matched:
+            if min(evicted_to, query.max_length) > self.matched:
                 return True
             for cell in range(self.length // BLOCK_TOKENS, cell_of(reach) + 1):
                 tokens = prompt.cell_tokens(cell, min(reach, (cell + 1) * BLOCK_TOKENS))
@@ -187,7 +187,7 @@ class Search:
                 pb.Reason.OTHER_SETTINGS,
                 f"matched to token {matched}, but quantized rows serve only from quantized_kv_start={start}",
             )
-        if self._question.min_length > 1:
+        if self._query.min_length > 1:
             detail = "the length that was asked for cannot be restored"
         elif not geometry.has_state:
             detail = f"a hit cannot end inside the image that starts at {length}"

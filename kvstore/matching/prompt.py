@@ -40,7 +40,7 @@ class Use(NamedTuple):
         )
 
 
-class Item(NamedTuple):
+class PutItem(NamedTuple):
     """One record of a put."""
 
     use: Use
@@ -252,24 +252,24 @@ class Prompt:
         uses += [Use(record, a, b) for _, record, a, b in self._window_cover(length, message) if record]
         return sorted(uses, key=lambda use: dependency_order(use.record)), message
 
-    def rows_to_store(self) -> list[Item]:
+    def rows_to_store(self) -> list[PutItem]:
         """The root and the blocks of the whole prompt, in order, and whether each is stored."""
         chain = self.chain
-        items = [Item(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
+        items = [PutItem(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
         for cell in range(cell_of(self.length) + 1):
             start, end = cell * BLOCK_TOKENS, min((cell + 1) * BLOCK_TOKENS, self.length)
             block, reach = (self.blocks[cell], end) if cell < len(self.blocks) else (None, 0)
             if cell == len(self.blocks):
                 block, reach = self._nearest(cell, whole=True)
             if block and reach == end and chain.is_sound(block):
-                items.append(Item(Use(block, start, end), True))
+                items.append(PutItem(Use(block, start, end), True))
             else:
                 items.append(
-                    Item(Use.whole(chain.rows(self.anchor(cell), self.cell_tokens(cell), 0, start, end)), False)
+                    PutItem(Use.whole(chain.rows(self.anchor(cell), self.cell_tokens(cell), 0, start, end)), False)
                 )
         return items
 
-    def to_store(self, message: pb.Checkpoint) -> list[Item]:
+    def to_store(self, message: pb.Checkpoint) -> list[PutItem]:
         """What a put of the whole prompt consists of, in dependency order, and whether each is stored."""
         chain, last_cell = self.chain, cell_of(self.length)
         tail = self.cell_tokens(last_cell)
@@ -277,11 +277,11 @@ class Prompt:
         stored = self.checkpoint_at(self.length)
         if stored and chain.is_sound(stored):
             checkpoint = stored  # The first is kept. This cache may still supply window rows that it lost.
-        items = [*self.rows_to_store(), Item(Use.whole(checkpoint), checkpoint is stored)]
+        items = [*self.rows_to_store(), PutItem(Use.whole(checkpoint), checkpoint is stored)]
         for track, record, start, end in self._window_cover(self.length, message):
             cell = cell_of(end)
             run = record or chain.rows(self.anchor(cell), self.cell_tokens(cell, end), track, start, end)
-            items.append(Item(Use(run, start, end), record is not None))
+            items.append(PutItem(Use(run, start, end), record is not None))
         return sorted(items, key=lambda item: dependency_order(item.use.record))
 
 

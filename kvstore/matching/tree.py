@@ -157,7 +157,7 @@ class Tree:
         return best, best_count
 
 
-class RememberedTier:
+class MemoizedTier:
     """Asks a tier each question once. For one piece of work that searches the same places many times."""
 
     def __init__(self, tier: Tier) -> None:

@@ -7,16 +7,16 @@ from enum import Enum
 
 from sortedcontainers import SortedDict
 
+from kvstore.format.priority import Priority
 from kvstore.format.records import ID_BYTES, PARENT_PREFIX_BYTES, Kind, Record
 from kvstore.format.totals import ChangedChains, Totals
-from kvstore.format.worth import Worth
 from kvstore.ram.arena import Slot
 
 ENTRY_OVERHEAD_BYTES = 1800
 """Python's own memory for one entry, beyond its tokens and info."""
 
 
-class State(Enum):
+class Durability(Enum):
     QUEUED = "waiting to be written"
     REFUSED = "the SSD has not taken it"
     WRITTEN = "also on the SSD"
@@ -25,21 +25,21 @@ class State(Enum):
     REMOVED = "gone, but for its leases"
 
     @property
-    def is_owed(self) -> bool:
+    def is_pending(self) -> bool:
         """Whether a flush that covers the record must fail while it is in this state."""
-        return self in (State.QUEUED, State.REFUSED)
+        return self in (Durability.QUEUED, Durability.REFUSED)
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """Other threads may read `record`, `state` and `used_at`; and `slot` while they hold a lease."""
+    """Other threads may read `record`, `durability` and `used_at`; and `slot` while they hold a lease."""
 
     record: Record
     path: bytes
     slot: Slot
     used_at: int
-    state: State = State.SPARE
-    worth: Worth = Worth.ONCE
+    durability: Durability = Durability.SPARE
+    priority: Priority = Priority.ONCE
     is_recent_state: bool = False
     """Of a running conversation. Rows can be read again from the SSD, and this cannot, so it is evicted last."""
     is_written_back: bool = False
@@ -58,7 +58,7 @@ class Entry:
 class Entries:
     """Entries by key, by path and by listed id, with the sums that follow from their states.
 
-    `owed` and `queued` give each entry a number as it enters, so the first of each is also the oldest.
+    `pending` and `queued` give each entry a number as it enters, so the first of each is also the oldest.
     """
 
     def __init__(self, changed: ChangedChains) -> None:
@@ -68,12 +68,12 @@ class Entries:
         self.blocks_by_id: dict[bytes, bytes] = {}
         self.chains: dict[bytes, Totals] = {}
         """`records` counts every entry; `bytes` and `tokens` only those that the SSD lacks."""
-        self.owed: OrderedDict[Entry, int] = OrderedDict()
+        self.pending: OrderedDict[Entry, int] = OrderedDict()
         self.queued: OrderedDict[Entry, int] = OrderedDict()
         self.last_number = 0
         self.queued_bytes = self.overhead_bytes = self.recent_state_bytes = 0
 
-    def add(self, entry: Entry, state: State) -> None:
+    def add(self, entry: Entry, durability: Durability) -> None:
         record = entry.record
         self.by_key[record.key], self.paths[entry.path] = entry, record.key
         if record.kind == Kind.BLOCK:
@@ -83,11 +83,11 @@ class Entries:
         chain.records += 1
         chain.count_payload(record, +1)
         self.note_use(entry)
-        self.set_state(entry, state)
+        self.set_durability(entry, durability)
 
     def remove(self, entry: Entry) -> None:
         record = entry.record
-        self.set_state(entry, State.REMOVED)
+        self.set_durability(entry, Durability.REMOVED)
         self.set_recent(entry, False)
         del self.by_key[record.key], self.paths[entry.path]
         self.blocks_by_id.pop(record.key[:ID_BYTES], None)
@@ -106,26 +106,26 @@ class Entries:
             self.recent_state_bytes += entry.record.size if is_recent else -entry.record.size
             entry.is_recent_state, entry.place_in_order = is_recent, 0
 
-    def set_state(self, entry: Entry, state: State) -> None:
-        before, record = entry.state, entry.record
-        if before in (state, State.REMOVED):
+    def set_durability(self, entry: Entry, durability: Durability) -> None:
+        before, record = entry.durability, entry.record
+        if before in (durability, Durability.REMOVED):
             return
-        entry.state = state
+        entry.durability = durability
         self.last_number += 1
-        if state.is_owed:
-            self.owed.setdefault(entry, self.last_number)
+        if durability.is_pending:
+            self.pending.setdefault(entry, self.last_number)
         else:
-            self.owed.pop(entry, None)
-        if before == State.QUEUED:
+            self.pending.pop(entry, None)
+        if before == Durability.QUEUED:
             del self.queued[entry]
             self.queued_bytes -= record.size
-        if state == State.QUEUED:
+        if durability == Durability.QUEUED:
             self.set_recent(entry, False)
             self.queued[entry] = self.last_number
             self.queued_bytes += record.size
-        if before != State.WRITTEN:
+        if before != Durability.WRITTEN:
             self.chains[record.root].count_payload(record, -1)
-        if state not in (State.WRITTEN, State.REMOVED):
+        if durability not in (Durability.WRITTEN, Durability.REMOVED):
             self.chains[record.root].count_payload(record, +1)
         self._changed.add([record.root])
 
@@ -139,6 +139,6 @@ class Entries:
             problems.append("the RAM index disagrees with its entries")
         if sum(entry.record.size for entry in entries if entry.is_recent_state) != self.recent_state_bytes:
             problems.append("the sum of recent state disagrees with the entries")
-        if {entry for entry in entries if entry.state.is_owed} != self.owed.keys():
+        if {entry for entry in entries if entry.durability.is_pending} != self.pending.keys():
             problems.append("the list of what is not durable disagrees with the entries")
         return problems

@@ -4,13 +4,13 @@ import heapq
 import itertools
 from collections.abc import Callable, Mapping
 
-from kvstore.format.worth import Probation, Worth
+from kvstore.format.priority import Priority, Probation
 from kvstore.ram.entries import Entry
 
 _SLACK_ITEMS = 1024
 _SHARE_FOR_RECENT_STATE = 0.5
 
-_Item = tuple[int, int, bytes]
+_HeapItem = tuple[int, int, bytes]
 """An entry's stamp, place and key."""
 
 
@@ -24,8 +24,8 @@ class EvictionOrder:
 
     def __init__(self, entries: Mapping[bytes, Entry], is_evictable: Callable[[Entry], bool]) -> None:
         self._entries, self._is_evictable = entries, is_evictable
-        self._heaps: dict[Worth, list[_Item]] = {worth: [] for worth in Worth}
-        self._recent_state: list[_Item] = []
+        self._heaps: dict[Priority, list[_HeapItem]] = {priority: [] for priority in Priority}
+        self._recent_state: list[_HeapItem] = []
         self._places = itertools.count(1)
         self.probation = Probation()
 
@@ -33,24 +33,24 @@ class EvictionOrder:
         if entry.place_in_order:
             return
         entry.place_in_order = next(self._places)
-        heap = self._recent_state if entry.is_recent_state else self._heaps[entry.worth]
+        heap = self._recent_state if entry.is_recent_state else self._heaps[entry.priority]
         heapq.heappush(heap, (entry.used_at, entry.place_in_order, entry.record.key))
         if len(heap) > 2 * len(self._entries) + _SLACK_ITEMS:
             heap[:] = filter(self._entry_of, heap)
             heapq.heapify(heap)
 
-    def set_worth(self, entry: Entry, worth: Worth) -> None:
-        if worth != entry.worth:
-            entry.worth, entry.place_in_order = worth, 0
+    def set_priority(self, entry: Entry, priority: Priority) -> None:
+        if priority != entry.priority:
+            entry.priority, entry.place_in_order = priority, 0
         self.offer(entry)
 
-    def _entry_of(self, item: _Item) -> Entry | None:
+    def _entry_of(self, item: _HeapItem) -> Entry | None:
         """None if the entry has been removed, or has moved to another heap."""
         _, place, key = item
         entry = self._entries.get(key)
         return entry if entry and entry.place_in_order == place else None
 
-    def _oldest_in(self, heap: list[_Item]) -> Entry | None:
+    def _oldest_in(self, heap: list[_HeapItem]) -> Entry | None:
         while heap:
             stamp, place, key = heap[0]
             entry = self._entry_of(heap[0])
@@ -66,12 +66,12 @@ class EvictionOrder:
         return None
 
     def first(self, may_go: Callable[[Entry], bool], share_of_state: float) -> Entry | None:
-        firsts = {worth: self._oldest_in(heap) for worth, heap in self._heaps.items()}
-        oldest = {worth: entry for worth, entry in firsts.items() if entry and may_go(entry)}
-        if Worth.SPENT not in oldest and (state := self._oldest_in(self._recent_state)) and may_go(state):
-            share = _SHARE_FOR_RECENT_STATE if state.worth == Worth.REUSED else _SHARE_FOR_RECENT_STATE / 2
+        firsts = {priority: self._oldest_in(heap) for priority, heap in self._heaps.items()}
+        oldest = {priority: entry for priority, entry in firsts.items() if entry and may_go(entry)}
+        if Priority.STALE not in oldest and (state := self._oldest_in(self._recent_state)) and may_go(state):
+            share = _SHARE_FOR_RECENT_STATE if state.priority == Priority.REUSED else _SHARE_FOR_RECENT_STATE / 2
             if share_of_state > share or not oldest:
                 return state
         if not oldest:
             return None
-        return oldest[self.probation.first_to_go({worth: entry.used_at for worth, entry in oldest.items()})]
+        return oldest[self.probation.first_to_go({priority: entry.used_at for priority, entry in oldest.items()})]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from kvstore.ram.arena import Segment, Span
 from kvstore.wire.limits import CHUNK_BYTES, SKEW_BYTES
 
-LANE_BYTES = 4 * CHUNK_BYTES
-_LANES = 4
+STAGING_BUFFER_BYTES = 4 * CHUNK_BYTES
+_BUFFERS = 4
 
 
 class Staging:
@@ -15,26 +15,26 @@ class Staging:
 
     def __init__(self, new_segment: Callable[[int], Segment], retire: Callable[[Segment], None]) -> None:
         self._new_segment, self._retire = new_segment, retire
-        self._available = threading.Semaphore(_LANES)
+        self._available = threading.Semaphore(_BUFFERS)
         self._idle: list[Segment] = []
 
     def take(self, timeout: float) -> Span | None:
         if not self._available.acquire(timeout=timeout):
             return None
         try:
-            return Span(self._idle.pop(), SKEW_BYTES, LANE_BYTES)
+            return Span(self._idle.pop(), SKEW_BYTES, STAGING_BUFFER_BYTES)
         except IndexError:
             pass
         try:
-            return Span(self._new_segment(LANE_BYTES), SKEW_BYTES, LANE_BYTES)
+            return Span(self._new_segment(STAGING_BUFFER_BYTES), SKEW_BYTES, STAGING_BUFFER_BYTES)
         except OSError:
             self._available.release()
             return None
 
-    def give_back(self, lane: Span, is_reusable: bool = True) -> None:
+    def give_back(self, buffer: Span, is_reusable: bool = True) -> None:
         """A lane that a client may still be writing to is not reusable. A new one takes its place."""
         if is_reusable:
-            self._idle.append(lane.segment)
+            self._idle.append(buffer.segment)
         else:
-            self._retire(lane.segment)
+            self._retire(buffer.segment)
         self._available.release()

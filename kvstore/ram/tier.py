@@ -7,22 +7,22 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kvstore.format.interfaces import Pinned
+from kvstore.format.priority import LastUse, Priority
 from kvstore.format.records import Kind, Record, dependency_order
 from kvstore.format.totals import ChangedChains, Totals
-from kvstore.format.worth import LastUse, Worth
 from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.tree import neighbour_in
 from kvstore.ram import memory
+from kvstore.ram.allocator import SlotAllocator, SlotRequest
 from kvstore.ram.arena import Segment, Slot, chunks
-from kvstore.ram.entries import Entries, Entry, State
-from kvstore.ram.room import Room, SlotRequest
+from kvstore.ram.entries import Durability, Entries, Entry
 from kvstore.ram.staging import Staging
 
 _IDLE_SEGMENT_SECONDS = 30.0
 _ENTRIES_PER_LOCK = 256
 
 
-class Usage(NamedTuple):
+class RamUsage(NamedTuple):
     budget_bytes: int
     allowed_bytes: int
     """Less than the budget under memory pressure."""
@@ -50,16 +50,16 @@ class RamTier:
         self._changed = threading.Condition(threading.Lock())
         self._fitting = threading.Lock()
         self._entries = Entries(changed_chains)
-        self._room = Room(self._entries, pinned, ghosts, budget_bytes)
+        self._allocator = SlotAllocator(self._entries, pinned, ghosts, budget_bytes)
         self._on_retire: list[Callable[[int], None]] = []
-        self.staging = Staging(self._room.arena.new_segment, self._retire_segment)
+        self.staging = Staging(self._allocator.arena.new_segment, self._retire_segment)
         self.ssd_removals = 0
         """How often the SSD has reported removals. See `insert`."""
 
     @property
     def removals(self) -> int:
         """It goes up whenever either tier may have lost a record."""
-        return self.ssd_removals + self._room.drops
+        return self.ssd_removals + self._allocator.drops
 
     def on_retire(self, listener: Callable[[int], None]) -> None:
         """The listener gets the number of each segment that clients must unmap."""
@@ -90,64 +90,66 @@ class RamTier:
         with self._changed:
             return dataclasses.replace(self._entries.chains.get(root, Totals()))
 
-    def usage(self) -> Usage:
+    def usage(self) -> RamUsage:
         with self._changed:
-            room, entries = self._room, self._entries
-            return Usage(
-                budget_bytes=room.budget_bytes,
-                allowed_bytes=room.allowed_bytes,
-                limit_bytes=room.limit_bytes,
-                used_bytes=room.arena.used_bytes,
-                mapped_bytes=room.arena.mapped_bytes,
+            allocator, entries = self._allocator, self._entries
+            return RamUsage(
+                budget_bytes=allocator.budget_bytes,
+                allowed_bytes=allocator.allowed_bytes,
+                limit_bytes=allocator.limit_bytes,
+                used_bytes=allocator.arena.used_bytes,
+                mapped_bytes=allocator.arena.mapped_bytes,
                 queued_bytes=entries.queued_bytes,
                 records=len(entries.by_key),
                 queued_records=len(entries.queued),
-                waiting_requests=len(room.waiting),
-                evictions=room.evictions,
-                is_under_pressure=room.pressure_cap_bytes is not None,
+                waiting_requests=len(allocator.waiting),
+                evictions=allocator.evictions,
+                is_under_pressure=allocator.pressure_cap_bytes is not None,
             )
 
     # ---- Slots ----
 
     def reserve(self, request: SlotRequest, timeout: float = 0) -> Slot | None:
-        """The caller gives the slot to `insert` or to `free`. To wait, the request must be `in_line`."""
+        """The caller gives the slot to `insert` or to `free`. To wait, the request must be `in_queue`."""
         with self._changed:
-            slot = self._room.reserve(request)
-            if slot is None and timeout and self._room.may_come(request):
+            slot = self._allocator.reserve(request)
+            if slot is None and timeout and self._allocator.may_come(request):
                 self._changed.wait(timeout)
-                slot = self._room.reserve(request)
+                slot = self._allocator.reserve(request)
             return slot
 
     def reserve_free(self, size: int) -> Slot | None:
         """Likewise, but it evicts nothing, and takes nothing under memory pressure or ahead of a request."""
         with self._changed:
-            room = self._room
-            slot = None if room.waiting or room.pressure_cap_bytes else room.allocate(size)
-            room.busy_bytes += size if slot else 0
+            allocator = self._allocator
+            slot = None if allocator.waiting or allocator.pressure_cap_bytes else allocator.allocate(size)
+            allocator.busy_bytes += size if slot else 0
             return slot
 
     def room_may_come(self, request: SlotRequest) -> bool:
         with self._changed:
-            return self._room.may_come(request)
+            return self._allocator.may_come(request)
 
     @contextmanager
-    def in_line(self, request: SlotRequest) -> Iterator[None]:
+    def in_queue(self, request: SlotRequest) -> Iterator[None]:
         with self._changed:
-            self._room.waiting.append(request)
+            self._allocator.waiting.append(request)
         try:
             yield
         finally:
             with self._changed:
-                self._room.waiting.remove(request)
+                self._allocator.waiting.remove(request)
                 self._changed.notify_all()
 
     def free(self, slot: Slot) -> None:
         with self._changed:
-            self._room.arena.free(slot)
-            self._room.busy_bytes -= sum(span.size for span in slot)
+            self._allocator.arena.free(slot)
+            self._allocator.busy_bytes -= sum(span.size for span in slot)
             self._changed.notify_all()
 
-    def insert(self, record: Record, slot: Slot, state: State, use: LastUse, vouched_at: int | None) -> Entry | None:
+    def insert(
+        self, record: Record, slot: Slot, durability: Durability, use: LastUse, vouched_at: int | None
+    ) -> Entry | None:
         """Takes the slot over, and leases the entry. If the key is here already, that entry is kept.
 
         A WRITTEN record must be on the SSD, and any other must have its parent there or here. The SSD is not asked
@@ -155,47 +157,58 @@ class RamTier:
         is None, and the slot still the caller's, if the count has moved on or nothing vouches for the record.
         """
         with self._changed:
-            entries, room = self._entries, self._room
+            entries, allocator = self._entries, self._allocator
             entry = entries.by_key.get(record.key)
             has_parent = record.kind == Kind.ROOT or record.parent in entries.by_key
-            if entry is None and vouched_at != self.ssd_removals and (state == State.WRITTEN or not has_parent):
+            if (
+                entry is None
+                and vouched_at != self.ssd_removals
+                and (durability == Durability.WRITTEN or not has_parent)
+            ):
                 return None
-            room.busy_bytes -= record.size
+            allocator.busy_bytes -= record.size
             if entry:
-                room.arena.free(slot)
+                allocator.arena.free(slot)
             else:
                 entry = Entry(
-                    record, record.path, slot, use.stamp, worth=use.worth, is_written_back=state == State.DEFERRED
+                    record,
+                    record.path,
+                    slot,
+                    use.stamp,
+                    priority=use.priority,
+                    is_written_back=durability == Durability.DEFERRED,
                 )
-                entries.add(entry, state)
-                entries.set_recent(entry, state == State.DEFERRED)
-                room.order.probation.note_arrival(use.stamp, record.size + entry.overhead_bytes, room.limit_bytes)
-            return self._room.lease(entry)
+                entries.add(entry, durability)
+                entries.set_recent(entry, durability == Durability.DEFERRED)
+                allocator.order.probation.note_arrival(
+                    use.stamp, record.size + entry.overhead_bytes, allocator.limit_bytes
+                )
+            return self._allocator.lease(entry)
 
     def lease(self, key: bytes) -> Entry | None:
         with self._changed:
             entry = self._entries.by_key.get(key)
-            return self._room.lease(entry) if entry else None
+            return self._allocator.lease(entry) if entry else None
 
     def release(self, entries: Iterable[Entry]) -> None:
         with self._changed:
             for entry in entries:
-                self._room.release(entry)
+                self._allocator.release(entry)
             self._changed.notify_all()
 
     def touch(self, uses: Mapping[bytes, LastUse]) -> None:
         """Marks the records of one chain as used. It never lowers their worth."""
         with self._changed:
             latest = None
-            for key, (stamp, worth) in uses.items():
+            for key, (stamp, priority) in uses.items():
                 if entry := self._entries.by_key.get(key):
                     entry.used_at = max(entry.used_at, stamp)
-                    self._room.order.set_worth(entry, max(entry.worth, worth))
+                    self._allocator.order.set_priority(entry, max(entry.priority, priority))
                     latest = entry if latest is None or entry.used_at > latest.used_at else latest
             if latest:
                 self._entries.note_use(latest)
 
-    def restate(self, record: Record) -> None:
+    def update_record(self, record: Record) -> None:
         """For a checkpoint that has been given another role."""
         with self._changed:
             if (entry := self._entries.by_key.get(record.key)) and entry.record.describes_same_payload(record):
@@ -217,51 +230,53 @@ class RamTier:
         """Says of those that are in RAM alone whether they must be written before they leave."""
         with self._changed:
             for entry in self._resident(keys):
-                if entry.state in (State.SPARE, State.DEFERRED):
-                    self._set_state(entry, State.DEFERRED if is_needed else State.SPARE)
+                if entry.durability in (Durability.SPARE, Durability.DEFERRED):
+                    self._set_durability(entry, Durability.DEFERRED if is_needed else Durability.SPARE)
 
     def write_back(self, keys: Iterable[bytes]) -> None:
         """Queues those that are in RAM alone. Unlike `requeue`, it brings back no rows that the SSD has evicted."""
         with self._changed:
             for entry in self._resident(keys):
-                if entry.state in (State.DEFERRED, State.SPARE):
-                    self._set_state(entry, State.QUEUED)
+                if entry.durability in (Durability.DEFERRED, Durability.SPARE):
+                    self._set_durability(entry, Durability.QUEUED)
 
     def set_recent(self, keys: Iterable[bytes], is_recent: bool) -> None:
         with self._changed:
             for entry in self._resident(keys):
-                self._entries.set_recent(entry, is_recent and entry.state in (State.SPARE, State.DEFERRED))
-                self._room.order.offer(entry)
+                self._entries.set_recent(
+                    entry, is_recent and entry.durability in (Durability.SPARE, Durability.DEFERRED)
+                )
+                self._allocator.order.offer(entry)
 
-    def mark_spent(self, keys: Iterable[bytes]) -> None:
+    def set_stale(self, keys: Iterable[bytes]) -> None:
         with self._changed:
             for entry in self._resident(keys):
                 self._entries.set_recent(entry, False)
-                self._room.order.set_worth(entry, Worth.SPENT)
+                self._allocator.order.set_priority(entry, Priority.STALE)
 
     # ---- The queue for the SSD ----
 
-    def mark(self) -> int:
+    def last_sequence(self) -> int:
         """Stands for all that is owed or queued now."""
         return self._entries.last_number
 
-    def settled_mark(self) -> int:
+    def settled_sequence(self) -> int:
         """The latest mark by which nothing is still queued."""
         with self._changed:
             return next(iter(self._entries.queued.values()), self._entries.last_number + 1) - 1
 
-    def has_queued(self, mark: int) -> bool:
-        return self.settled_mark() < mark
+    def has_queued(self, sequence: int) -> bool:
+        return self.settled_sequence() < sequence
 
     def has_unwritten(self) -> bool:
         """Whether anything is owed that no SSD ever had. The rest is on a drive that is away."""
         with self._changed:
-            return not all(entry.was_written for entry in self._entries.owed)
+            return not all(entry.was_written for entry in self._entries.pending)
 
-    def count_owed(self, mark: int) -> int:
+    def count_pending(self, sequence: int) -> int:
         with self._changed:
-            owed = self._entries.owed.values()
-            return sum(number <= mark for number in owed) if next(iter(owed), mark + 1) <= mark else 0
+            pending = self._entries.pending.values()
+            return sum(number <= sequence for number in pending) if next(iter(pending), sequence + 1) <= sequence else 0
 
     def lease_queued(self, max_bytes: int, max_records: int) -> list[Entry]:
         """The first in the queue; at least one, if there is any."""
@@ -271,45 +286,52 @@ class RamTier:
                 max_bytes -= entry.record.size + len(entry.record.tokens) + len(entry.record.info)
                 if batch and (max_bytes < 0 or len(batch) == max_records):
                     break
-                batch.append(self._room.lease(entry))
+                batch.append(self._allocator.lease(entry))
         return batch
 
-    def set_state(self, entries: Iterable[Entry], state: State) -> None:
+    def set_durability(self, entries: Iterable[Entry], durability: Durability) -> None:
         with self._changed:
             for entry in entries:
-                self._set_state(entry, state)
+                self._set_durability(entry, durability)
             self._changed.notify_all()
 
-    def _set_state(self, entry: Entry, state: State) -> None:
-        self._entries.set_state(entry, state)
-        if entry.state != State.REMOVED:
-            self._room.order.offer(entry)
+    def _set_durability(self, entry: Entry, durability: Durability) -> None:
+        self._entries.set_durability(entry, durability)
+        if entry.durability != Durability.REMOVED:
+            self._allocator.order.offer(entry)
 
     def requeue(self, keys: Iterable[bytes] | None = None) -> None:
         """Queues these records if the SSD lacks them; by default, all that it has refused. Parents go first."""
         with self._changed:
             by_key = self._entries.by_key
-            chosen = self._entries.owed if keys is None else (by_key[key] for key in keys if key in by_key)
-            lacking = [entry for entry in chosen if entry.state in (State.REFUSED, State.DEFERRED, State.SPARE)]
+            chosen = self._entries.pending if keys is None else (by_key[key] for key in keys if key in by_key)
+            lacking = [
+                entry
+                for entry in chosen
+                if entry.durability in (Durability.REFUSED, Durability.DEFERRED, Durability.SPARE)
+            ]
             for entry in sorted(lacking, key=lambda entry: dependency_order(entry.record)):
                 entry.is_written_back &= keys is None
                 line = [entry]
-                while (parent := by_key.get(line[-1].record.parent)) and parent.state in (State.REFUSED, State.SPARE):
+                while (parent := by_key.get(line[-1].record.parent)) and parent.durability in (
+                    Durability.REFUSED,
+                    Durability.SPARE,
+                ):
                     line.append(parent)
                 for each in reversed(line):
-                    self._set_state(each, State.QUEUED)
+                    self._set_durability(each, Durability.QUEUED)
 
-    def left_the_ssd(self, keys: Iterable[bytes], state: State, may_return: bool = False) -> None:
+    def left_the_ssd(self, keys: Iterable[bytes], durability: Durability, may_return: bool = False) -> None:
         """Copies that are here take that state. What hangs from any other of the records goes too."""
         with self._changed:
             self.ssd_removals += 1
             for key in keys:
                 entry = self._entries.by_key.get(key)
                 if entry is None:
-                    self._room.drop([key])
-                elif entry.state == State.WRITTEN:
+                    self._allocator.drop([key])
+                elif entry.durability == Durability.WRITTEN:
                     entry.was_written = may_return
-                    self._set_state(entry, state)
+                    self._set_durability(entry, durability)
             self._changed.notify_all()
 
     # ---- Removing ----
@@ -317,29 +339,31 @@ class RamTier:
     def drop(self, keys: Iterable[bytes]) -> list[Record]:
         """Removes records that no tier keeps, with all that hangs from them. Returns those that were here."""
         with self._changed:
-            dropped = self._room.drop(keys)
+            dropped = self._allocator.drop(keys)
             self._changed.notify_all()
             return dropped
 
     def demote(self, keys: Iterable[bytes]) -> list[Record]:
         """Removes those of the records that the SSD has."""
         with self._changed:
-            entries = [e for key in set(keys) if (e := self._entries.by_key.get(key)) and e.state == State.WRITTEN]
+            entries = [
+                e for key in set(keys) if (e := self._entries.by_key.get(key)) and e.durability == Durability.WRITTEN
+            ]
             for entry in entries:
-                self._room.remove(entry)
+                self._allocator.remove(entry)
             self._changed.notify_all()
         return [entry.record for entry in entries]
 
     # ---- The budget ----
 
-    def set_budget(self, budget_bytes: int, held_back_bytes: int) -> None:
+    def set_budget(self, budget_bytes: int, external_bytes: int) -> None:
         with self._changed:
-            self._room.budget_bytes, self._room.held_back_bytes = budget_bytes, held_back_bytes
+            self._allocator.budget_bytes, self._allocator.external_bytes = budget_bytes, external_bytes
             self._changed.notify_all()
 
     def set_pressure_cap(self, cap_bytes: int | None) -> None:
         with self._changed:
-            self._room.pressure_cap_bytes = cap_bytes
+            self._allocator.pressure_cap_bytes = cap_bytes
 
     def fit(self, idle_seconds: float = _IDLE_SEGMENT_SECONDS) -> int:
         """Shrinks towards the limit as far as leases and the writer allow, and returns the bytes still mapped."""
@@ -347,7 +371,7 @@ class RamTier:
             while self._evict_some():
                 pass
             with self._changed:
-                is_draining = self._room.arena.drain_to(self._room.limit_bytes)
+                is_draining = self._allocator.arena.drain_to(self._allocator.limit_bytes)
             if is_draining:
                 to_move = [entry for entry in self.entries() if any(span.segment.draining for span in entry.slot)]
                 for entry in sorted(to_move, key=lambda entry: -entry.used_at):
@@ -359,12 +383,12 @@ class RamTier:
     def _evict_some(self) -> bool:
         """Whether there is more to do."""
         with self._changed:
-            return self._room.evict_to_limit(_ENTRIES_PER_LOCK)
+            return self._allocator.evict_to_limit(_ENTRIES_PER_LOCK)
 
     def _move(self, entry: Entry) -> None:
         """Out of a segment that is being given back."""
         with self._changed:
-            target = self._room.lease_for_moving(entry)
+            target = self._allocator.lease_for_moving(entry)
         if target is None:
             return
         for into, source in zip(chunks(target), chunks(entry.slot), strict=True):
@@ -372,12 +396,12 @@ class RamTier:
         with self._changed:
             if entry.leases == 1:  # Or else a reader has come, and the next tick tries again.
                 entry.slot, target = target, entry.slot
-            self._room.arena.free(target)
+            self._allocator.arena.free(target)
         self.release([entry])
 
     def _retire_empty(self, idle_seconds: float) -> None:
         with self._changed:
-            retired = self._room.arena.retire_empty(idle_seconds)
+            retired = self._allocator.arena.retire_empty(idle_seconds)
             if retired:
                 self._changed.notify_all()
         for segment in retired:
@@ -390,4 +414,4 @@ class RamTier:
 
     def audit(self) -> Sequence[str]:
         with self._changed:
-            return self._room.audit()
+            return self._allocator.audit()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kvstore.format.interfaces import Notes
+from kvstore.format.interfaces import Metadata
 from kvstore.format.records import Record
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.text import format_size
@@ -33,18 +33,20 @@ class Pins:
         self._pins: dict[bytes, _Pin] = {}
         self._sizes: dict[bytes, int] = {}
         self.pinned_bytes = self.releases = 0
-        self._notes: Notes | None = None
+        self._metadata: Metadata | None = None
         self._is_saved = True
         self._lock, self._saving = threading.Lock(), threading.Lock()
 
     def __contains__(self, key: object) -> bool:
         return key in self._sizes
 
-    def attach(self, notes: Notes | None) -> None:
+    def attach(self, metadata: Metadata | None) -> None:
         """Takes in the pins of a store that has been opened. None, when it is closed."""
-        stored = {name: _Pin(until, sizes) for name, until, sizes in (notes and notes.read_note("pins")) or ()}
+        stored = {
+            name: _Pin(until, sizes) for name, until, sizes in (metadata and metadata.read_metadata("pins")) or ()
+        }
         with self._lock:
-            self._notes = notes
+            self._metadata = metadata
             self._replace(stored | self._pins)
             self._is_saved = self._pins == stored
 
@@ -58,10 +60,10 @@ class Pins:
         """Writes the pins if they have changed. Raises OSError, and the next call tries again."""
         with self._saving:
             with self._lock:
-                notes, pins, was_saved, self._is_saved = self._notes, self._pins, self._is_saved, True
-            if notes and not was_saved:
+                metadata, pins, was_saved, self._is_saved = self._metadata, self._pins, self._is_saved, True
+            if metadata and not was_saved:
                 try:
-                    notes.write_note("pins", [[name, *pin] for name, pin in pins.items()])
+                    metadata.write_metadata("pins", [[name, *pin] for name, pin in pins.items()])
                 except OSError:
                     self._is_saved = False
                     raise

@@ -125,11 +125,11 @@ def own_records(prompt: Prompt) -> list[Record]:
 class Line:
     """The checkpoints along a prompt, latest first, in the form that the rules take."""
 
-    def __init__(self, prompt: Prompt, is_durable: Callable[[bytes], bool], is_spent: Callable[[bytes], bool]) -> None:
+    def __init__(self, prompt: Prompt, is_durable: Callable[[bytes], bool], is_stale: Callable[[bytes], bool]) -> None:
         self.prompt = prompt
         self.records = {checkpoint.key: checkpoint for checkpoint in prompt.checkpoints(0, prompt.length)}
         self.points = [
-            _point(checkpoint)._replace(is_durable=is_durable(key), is_spent=is_spent(key))
+            _point(checkpoint)._replace(is_durable=is_durable(key), is_stale=is_stale(key))
             for key, checkpoint in self.records.items()
         ]
         self.points = [

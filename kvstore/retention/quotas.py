@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from kvstore.format.interfaces import Notes
+from kvstore.format.interfaces import Metadata
 
 
 class Quota(NamedTuple):
@@ -13,23 +13,23 @@ class Quota(NamedTuple):
 
 
 class Quotas:
-    """By model id. Only the worker's thread changes them, and it replaces the whole table."""
+    """By model id. Only the disk thread changes them, and it replaces the whole table."""
 
     def __init__(self) -> None:
         self.by_id: dict[str, Quota] = {}
-        self._notes: Notes | None = None
+        self._metadata: Metadata | None = None
 
-    def attach(self, notes: Notes | None) -> None:
+    def attach(self, metadata: Metadata | None) -> None:
         """Takes in those of a store that has been opened. None, when it is closed."""
-        stored = {model_id: Quota(*quota) for model_id, *quota in (notes and notes.read_note("quotas")) or ()}
-        self._notes, self.by_id = notes, stored | self.by_id
+        stored = {model_id: Quota(*quota) for model_id, *quota in (metadata and metadata.read_metadata("quotas")) or ()}
+        self._metadata, self.by_id = metadata, stored | self.by_id
         if self.by_id != stored:
             with suppress(OSError):
                 self._save(self.by_id)
 
     def _save(self, quotas: dict[str, Quota]) -> None:
-        if self._notes:
-            self._notes.write_note("quotas", [[model_id, *quota] for model_id, quota in quotas.items()])
+        if self._metadata:
+            self._metadata.write_metadata("quotas", [[model_id, *quota] for model_id, quota in quotas.items()])
 
     def set(self, model_id: str, quota: Quota) -> None:
         """A quota of 0 bytes is lifted. Raises OSError, and has then changed nothing."""

@@ -28,7 +28,7 @@ class Point(NamedTuple):
     key: bytes = b""
     is_durable: bool = True
     """It is on the SSD, or on its way there."""
-    is_spent: bool = False
+    is_stale: bool = False
     is_regenerated: bool = False
     """It was saved when the line had already gone past it, or past its fork. So the line cannot have superseded it."""
 
@@ -179,7 +179,7 @@ def due(line: Sequence[Point]) -> Point | None:
     return near[-1] if line[0].length - durable >= UNSAVED_TOKENS else None
 
 
-def spent(line: Sequence[Point], branches: Branches) -> list[Point]:
+def stale(line: Sequence[Point], branches: Branches) -> list[Point]:
     """The checkpoints that no prompt is expected to start from any more, and that are not yet marked so."""
     # Where RAM has let the others go, one on the SSD may be among the latest and yet far behind.
     near = [
@@ -189,7 +189,7 @@ def spent(line: Sequence[Point], branches: Branches) -> list[Point]:
     return [
         point
         for index, point in enumerate(line)
-        if is_automatic(point.role) and not (point.is_spent or point in kept or is_shared(line, index, branches))
+        if is_automatic(point.role) and not (point.is_stale or point in kept or is_shared(line, index, branches))
     ]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from kvstore.format import payload
 from kvstore.format.payload import Bytes
 from kvstore.format.records import Record, seal, unseal
-from kvstore.shared.names import Name
+from kvstore.shared.names import ObjectName
 from kvstore.wire.errors import Damage, InvalidInput, Unavailable
 from kvstore.wire.limits import MAX_DESCRIPTION_BYTES, MIB
 
@@ -48,8 +48,8 @@ def service_config(endpoint: str) -> Any:
     return {"endpoint": endpoint, "disable_bulk_delete": is_google}
 
 
-class Listed(NamedTuple):
-    name: Name
+class ListedObject(NamedTuple):
+    name: ObjectName
     size: int
     modified: float
 
@@ -114,13 +114,13 @@ class Bucket:
             summary = str(error).splitlines()[0].split("<", 1)[0][:300]
             raise Unavailable(f"{self.url}: {summary}") from None
 
-    def listing(self, folder: str) -> Iterator[Listed]:
+    def listing(self, folder: str) -> Iterator[ListedObject]:
         """kvstore's objects below a folder, page by page."""
         with self._translated(missing_is_failure=True):
             for page in self._reads.list(folder, chunk_size=1000):
                 for item in page:
-                    if name := Name.parse(item["path"]):
-                        yield Listed(name, item["size"], item["last_modified"].timestamp())
+                    if name := ObjectName.parse(item["path"]):
+                        yield ListedObject(name, item["size"], item["last_modified"].timestamp())
 
     def folders(self, folder: str) -> list[str]:
         """The names of those directly below."""

@@ -12,14 +12,14 @@ from kvstore.format import payload
 from kvstore.format.interfaces import PayloadReader
 from kvstore.format.payload import Bytes
 from kvstore.format.records import PARENT_PREFIX_BYTES, Chain, Kind, Record, cell_of, common_bytes, record_key
-from kvstore.matching.planner import Question, chains_of
+from kvstore.matching.planner import ValidatedQuery, chains_of
 from kvstore.matching.prompt import Prompt
 from kvstore.matching.tree import neighbour_in
 from kvstore.shared import names
 from kvstore.shared.bucket import read_header
-from kvstore.shared.evicted import Evicted
-from kvstore.shared.link import Link, Local
-from kvstore.shared.names import Name
+from kvstore.shared.connection import BucketConnection, LocalStore
+from kvstore.shared.names import ObjectName
+from kvstore.shared.tombstones import Tombstones
 from kvstore.wire.errors import Damage, Unavailable
 from kvstore.wire.limits import BLOCK_TOKENS, KIB, MIB
 
@@ -34,8 +34,8 @@ _SIBLINGS_EXPLORED = 256
 class Discovery:
     """Its searches raise Unavailable; its readers do not."""
 
-    def __init__(self, link: Link, evicted: Evicted, tiers: Local, folder: str) -> None:
-        self._link, self._evicted, self._folder = link, evicted, folder
+    def __init__(self, connection: BucketConnection, tombstones: Tombstones, tiers: LocalStore, folder: str) -> None:
+        self._connection, self._tombstones, self._folder = connection, tombstones, folder
         self.tree = tiers.tree(self)
         self._local = tiers.tree()
         self._records: dict[bytes, Record] = {}
@@ -59,32 +59,32 @@ class Discovery:
         chunks, frames = (yield True), 0
         with suppress(FileNotFoundError):
             try:
-                with self._link.bucket.read(path, MIB) as (reader, modified):
+                with self._connection.bucket.read(path, MIB) as (reader, modified):
                     stored = read_header(record.key, reader)
-                    while stored.describes_same_payload(record) and not self._evicted.hides(path, modified):
+                    while stored.describes_same_payload(record) and not self._tombstones.hides(path, modified):
                         payload.decode(record.key, reader, chunks, frames)
-                        self._link.bytes_downloaded += sum(map(len, chunks))
+                        self._connection.bytes_downloaded += sum(map(len, chunks))
                         frames += len(chunks)
                         chunks = yield True
             except Damage as error:
                 self._discard(path, error)
             except Unavailable as error:
-                self._link.failed(str(error))
+                self._connection.failed(str(error))
                 for key in list(self._records):  # Do not wait for it again in this get.
                     self._records[key] = replace(self._records[key], lost=True)
-        self._link.forget_all()
+        self._connection.forget_all()
         self._records[record.key] = replace(record, lost=True)
 
     def too_slow(self) -> None:
-        self._link.failed("an object was arriving too slowly")
+        self._connection.failed("an object was arriving too slowly")
 
     def _discard(self, path: str, error: Damage) -> None:
         """Deletes a damaged object, so that the next put uploads it again."""
         log.warning("an object in the shared tier is damaged (%s); deleting it", error)
-        self._link.damaged += 1
-        self._link.forget_all()
+        self._connection.damaged += 1
+        self._connection.forget_all()
         with suppress(Unavailable):
-            self._link.bucket.delete([path])
+            self._connection.bucket.delete([path])
 
     # ---- Asking the bucket ----
 
@@ -92,40 +92,40 @@ class Discovery:
         self._records[record.key] = record
         self._paths[record.path] = record.key
 
-    def _list(self, folder: str) -> list[Name]:
-        listing = self._link.bucket.listing(folder)
-        return [item.name for item in listing if not self._evicted.hides(item.name.path, item.modified)]
+    def _list(self, folder: str) -> list[ObjectName]:
+        listing = self._connection.bucket.listing(folder)
+        return [item.name for item in listing if not self._tombstones.hides(item.name.path, item.modified)]
 
     def _header(self, path_and_key: tuple[str, bytes]) -> Record | None:
         path, key = path_and_key
         try:
-            with self._link.bucket.read(path, 4 * KIB) as (reader, modified):
+            with self._connection.bucket.read(path, 4 * KIB) as (reader, modified):
                 record = read_header(key, reader)
             if record.kind == Kind.ROOT:
                 Chain.of(record)
-            return None if self._evicted.hides(path, modified) else record
+            return None if self._tombstones.hides(path, modified) else record
         except Damage as error:
             self._discard(path, error)
         except FileNotFoundError:
-            self._link.forget_all()
+            self._connection.forget_all()
         return None
 
     def _add_headers(self, wanted: Iterable[tuple[str, bytes]]) -> None:
         unknown = [(path, key) for path, key in wanted if not ((r := self.tree.find(key)) and not r.lost)]
-        for record in self._link.requests.map(self._header, unknown):
+        for record in self._connection.requests.map(self._header, unknown):
             if record:
                 self._add(record)
 
     def add_roots(self, scope: bytes) -> None:
         self._add_headers((n.path, n.key) for n in self._list(names.cell_folder(self._folder, scope)))
 
-    def search(self, question: Question, scope: bytes) -> "Discovery":
+    def search(self, query: ValidatedQuery, scope: bytes) -> "Discovery":
         self.add_roots(scope)
-        for chain in list(chains_of(self.tree, question.model)):
-            if question.admits(chain):
-                self.add_blocks(chain, question.tokens)
+        for chain in list(chains_of(self.tree, query.model)):
+            if query.admits(chain):
+                self.add_blocks(chain, query.tokens)
                 if chain.geometry.stateful or chain.geometry.windows:
-                    self._add_checkpoints(Prompt(self.tree, chain, question.tokens), question.max_length)
+                    self._add_checkpoints(Prompt(self.tree, chain, query.tokens), query.max_length)
         return self
 
     def add_blocks(self, chain: Chain, tokens: bytes) -> None:
@@ -136,8 +136,8 @@ class Discovery:
             return chain.rows(prompt.anchor(cell), prompt.cell_tokens(cell), 0, start, start + BLOCK_TOKENS)
 
         def exists(path: str) -> bool:
-            modified = self._link.bucket.modified(path)
-            return modified is not None and not self._evicted.hides(path, modified)
+            modified = self._connection.bucket.modified(path)
+            return modified is not None and not self._tombstones.hides(path, modified)
 
         # Blocks are uploaded head first, so those that exist form a prefix.
         low, high = len(prompt.blocks), prompt.length // BLOCK_TOKENS
@@ -145,7 +145,9 @@ class Discovery:
             step = -(-(high - low) // _PROBES_PER_ROUND)
             cells = range(high - 1, low - 1, -step)
             paths = [names.record_path(self._folder, block(cell)) for cell in cells]
-            found = [cell for cell, there in zip(cells, self._link.requests.map(exists, paths), strict=True) if there]
+            found = [
+                cell for cell, there in zip(cells, self._connection.requests.map(exists, paths), strict=True) if there
+            ]
             low = max(found, default=low - 1) + 1
             high = min((cell for cell in cells if cell >= low), default=low)
         for cell in range(low):
@@ -158,10 +160,10 @@ class Discovery:
         cells = [c for c in cells if prompt.cell_tokens(c) and prompt.anchor(c) not in self._listed]
         self._listed.update(map(prompt.anchor, cells))
         folders = [names.cell_folder(self._folder, prompt.anchor(cell)) for cell in cells]
-        wanted: list[Name] = []
-        for cell, listing in zip(cells, self._link.requests.map(self._list, folders), strict=True):
+        wanted: list[ObjectName] = []
+        for cell, listing in zip(cells, self._connection.requests.map(self._list, folders), strict=True):
             parent, hint = prompt.anchor(cell), names.hint(prompt.cell_tokens(cell))
-            others: dict[int, list[Name]] = {}
+            others: dict[int, list[ObjectName]] = {}
             for name in listing:
                 if name.kind == Kind.CHECKPOINT or name.track >= len(prompt.chain.geometry.token_bytes):
                     continue
@@ -176,7 +178,7 @@ class Discovery:
         self._add_headers((name.path, name.key) for name in wanted)
 
     @staticmethod
-    def _lies_along(prompt: Prompt, name: Name) -> bool:
+    def _lies_along(prompt: Prompt, name: ObjectName) -> bool:
         if not 0 <= name.start < name.end <= prompt.length:
             return False
         cell = cell_of(name.end)
@@ -187,7 +189,7 @@ class Discovery:
         reach, geometry = min(prompt.matched, max_length), prompt.chain.geometry
         if not reach:
             return
-        marks: list[Name] = []
+        marks: list[ObjectName] = []
         cell = cell_of(reach)
         for level, folder in enumerate(names.mark_folders(self._folder, prompt.anchor, cell)):
             marks = [n for n in self._list(folder) if n.end <= reach and self._lies_along(prompt, n)]

@@ -24,7 +24,7 @@ _PATH = re.compile(
 )
 
 
-class Name(NamedTuple):
+class ObjectName(NamedTuple):
     path: str
     parent: bytes | None
     """Its first bytes; None for a mark."""
@@ -36,7 +36,7 @@ class Name(NamedTuple):
     key: bytes
 
     @classmethod
-    def parse(cls, path: str) -> "Name | None":
+    def parse(cls, path: str) -> "ObjectName | None":
         """None for anything that kvstore did not name."""
         match = _PATH.fullmatch(path)
         if match is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, cell_of
 from kvstore.shared import names
-from kvstore.shared.bucket import Bucket, Listed
+from kvstore.shared.bucket import Bucket, ListedObject
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Trimmed:
     kept_bytes: int
 
 
-def _by_age(listing: Sequence[Listed]) -> list[tuple[float, Listed]]:
+def _by_age(listing: Sequence[ListedObject]) -> list[tuple[float, ListedObject]]:
     """Oldest first. An object is as young as the youngest that depends on it."""
     youngest: dict[bytes, float] = defaultdict(float)  # By parent, and by parent and hint.
     times: dict[bytes, float] = {}

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from kvstore.format.records import Kind, Record, cell_of
 from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.shared import names
-from kvstore.shared.evicted import Evicted
-from kvstore.shared.link import Link, Local
+from kvstore.shared.connection import BucketConnection, LocalStore
+from kvstore.shared.tombstones import Tombstones
 from kvstore.wire.errors import Damage, Unavailable
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ class Uploads:
     two tables. Payloads are read when their turn comes. `_changed` guards the tables, and `_working` one upload.
     """
 
-    def __init__(self, link: Link, evicted: Evicted, local: Local) -> None:
-        self._link, self._evicted, self._local = link, evicted, local
+    def __init__(self, connection: BucketConnection, tombstones: Tombstones, local: LocalStore) -> None:
+        self._connection, self._tombstones, self._local = connection, tombstones, local
         self._senders = ThreadPoolExecutor(_AT_ONCE, "kvstore-upload")
         self._queued: OrderedDict[bytes, int] = OrderedDict()
         self._set_aside: dict[bytes, int] = {}
@@ -56,17 +56,17 @@ class Uploads:
     def flush(self) -> str | None:
         """Tries at once, whatever the back-off. Returns why not all was uploaded; None if it was."""
         with self._changed:
-            mark, outages = self._last_number, self._outages
+            sequence, outages = self._last_number, self._outages
             while self._set_aside:
                 key, self._queued[key] = self._set_aside.popitem()
                 self._queued.move_to_end(key, last=False)
             self._is_hurried = bool(self._queued)
             self._changed.notify_all()
-            while any(number <= mark for number in self._queued.values()):
+            while any(number <= sequence for number in self._queued.values()):
                 if self._outages > outages or self._is_stopping:
-                    return f"the shared tier is away: {self._link.problem}"
+                    return f"the shared tier is away: {self._connection.problem}"
                 self._changed.wait()
-            failed = sum(number <= mark for number in self._set_aside.values())
+            failed = sum(number <= sequence for number in self._set_aside.values())
         return f"{failed} puts could not be uploaded" if failed else None
 
     @contextmanager
@@ -84,14 +84,14 @@ class Uploads:
             if self.count() > self._prune_at:
                 self._prune()
             with self._changed:
-                if not self._queued or (self._link.is_resting and not self._is_hurried):
+                if not self._queued or (self._connection.is_backing_off and not self._is_hurried):
                     self._changed.wait(0.25 if self._queued else None)
                     continue
                 key, self._is_hurried = next(iter(self._queued)), False
             try:
                 is_done = self._try(key)
             except Unavailable as error:
-                self._link.failed(str(error))
+                self._connection.failed(str(error))
                 with self._changed:
                     self._outages += 1
                     self._changed.notify_all()
@@ -126,7 +126,7 @@ class Uploads:
             except Exception:
                 log.exception("an upload failed")
                 return False
-            self._link.worked()
+            self._connection.worked()
             return True
         return False
 
@@ -153,26 +153,28 @@ class Uploads:
 
     def _lacking(self, folder: str, records: Sequence[Record]) -> list[Record]:
         """A trim takes tails first. So if the last of the blocks that were seen lately is there, all of them are."""
-        seen = [record for record in records if record.is_anchor and self._link.remembers(record.key)]
+        seen = [record for record in records if record.is_anchor and self._connection.remembers(record.key)]
         trusted = set() if not seen or self._lacks(folder, seen[-1]) else {record.key for record in seen}
         unsure = [record for record in records if record.key not in trusted]
-        answers = self._link.requests.map(lambda record: self._lacks(folder, record), unsure)
+        answers = self._connection.requests.map(lambda record: self._lacks(folder, record), unsure)
         return [record for record, lacks in zip(unsure, answers, strict=True) if lacks]
 
     def _mark(self, folder: str, prompt: Prompt, checkpoint: Record) -> None:
         if prompt.chain.geometry.has_state:
-            self._link.bucket.write_empty(names.mark_path(folder, prompt.anchor, cell_of(prompt.length), checkpoint))
+            self._connection.bucket.write_empty(
+                names.mark_path(folder, prompt.anchor, cell_of(prompt.length), checkpoint)
+            )
 
     def _lacks(self, folder: str, record: Record) -> bool:
         path = names.record_path(folder, record)
-        modified = self._link.bucket.modified(path)
-        if modified is None or self._evicted.hides(path, modified):
+        modified = self._connection.bucket.modified(path)
+        if modified is None or self._tombstones.hides(path, modified):
             return True
-        self._link.remember(record.key)
+        self._connection.remember(record.key)
         return False
 
     def _send(self, folder: str, record: Record) -> None:
-        path, bucket = names.record_path(folder, record), self._link.bucket
+        path, bucket = names.record_path(folder, record), self._connection.bucket
         with self._local.payload(record) as chunks:
-            self._link.bytes_uploaded += bucket.write(path, record, chunks)
-        self._link.remember(record.key)
+            self._connection.bytes_uploaded += bucket.write(path, record, chunks)
+        self._connection.remember(record.key)

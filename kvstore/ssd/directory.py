@@ -19,8 +19,8 @@ from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_NOTES = ("budget", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
-_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_NOTES)})\.kvs(\.new)?")
+_METADATA = ("budget", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
+_OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_METADATA)})\.kvs(\.new)?")
 _HARMLESS = {".DS_Store", "lost+found"}
 
 
@@ -47,7 +47,7 @@ def full_sync(descriptor: int) -> bool:
 
 def _check_drive(path: Path, device: int | None) -> None:
     """Making the directory while its drive is away would fill the disk that the drive is mounted on."""
-    if holds_store(path):
+    if contains_store(path):
         return
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.exists():
@@ -70,7 +70,7 @@ def allocated_bytes(path: Path) -> int:
         return 0
 
 
-def holds_store(path: Path) -> bool:
+def contains_store(path: Path) -> bool:
     return any(path.glob("kvstore-format-*"))
 
 
@@ -87,14 +87,14 @@ class Directory:
         except OSError as error:
             raise InvalidInput(f"cannot use {path} as the store's directory: {error.strerror}") from error
         try:
-            self._claim()
+            self._lock_and_check()
             self.device = os.fstat(self._descriptor).st_dev
             self.has_full_sync = full_sync(self._descriptor)
         except BaseException:
             self.close()
             raise
 
-    def _claim(self) -> None:
+    def _lock_and_check(self) -> None:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -153,17 +153,17 @@ class Directory:
     def allocated_bytes(self) -> int:
         return sum(allocated_bytes(path) for path in self.path.glob("*"))
 
-    def note_bytes(self) -> int:
-        return sum(allocated_bytes(self.path / f"{name}.kvs") for name in _NOTES)
+    def metadata_bytes(self) -> int:
+        return sum(allocated_bytes(self.path / f"{name}.kvs") for name in _METADATA)
 
-    def read_note(self, name: str) -> Any:
+    def read_metadata(self, name: str) -> Any:
         """A small file's contents; None if it is missing or damaged."""
         try:
             return unseal(name.encode(), (self.path / f"{name}.kvs").read_bytes())[0]
         except (OSError, Damage):
             return None
 
-    def write_note(self, name: str, value: Any) -> None:
+    def write_metadata(self, name: str, value: Any) -> None:
         draft = self.path / f"{name}.kvs.new"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(seal(name.encode(), value))
@@ -182,13 +182,13 @@ class Directory:
             signature.append([path.name, stat.st_size, stat.st_mtime_ns, checksum])
         return signature
 
-    def mark_clean(self) -> None:
-        self.write_note("clean", self._signature())
+    def record_clean_stop(self) -> None:
+        self.write_metadata("clean", self._signature())
 
-    def take_clean_mark(self) -> bool:
+    def take_clean_stop(self) -> bool:
         """Whether the databases are just as an orderly stop left them."""
         signature = self._signature()
-        clean: bool = not signature or self.read_note("clean") == signature
+        clean: bool = not signature or self.read_metadata("clean") == signature
         (self.path / "clean.kvs").unlink(missing_ok=True)
         self.sync()
         return clean

@@ -16,9 +16,9 @@ from typing import NamedTuple, Protocol, TypeVar
 from kvstore.format import payload
 from kvstore.format.clock import Clock
 from kvstore.format.payload import Bytes
+from kvstore.format.priority import NEVER_USED, LastUse
 from kvstore.format.records import Record
 from kvstore.format.totals import ChangedChains, Totals
-from kvstore.format.worth import NEVER_USED, LastUse
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
@@ -42,7 +42,7 @@ class Counters:
 
 
 class Listener(Protocol):
-    """Told, on the worker's thread, what the SSD no longer has."""
+    """Told, on the disk thread, what the SSD no longer has."""
 
     def removed(self, keys: Sequence[bytes]) -> None: ...
 
@@ -71,16 +71,16 @@ class ToWrite(NamedTuple):
 
 
 class Files:
-    """Any thread may read. Only the worker's changes the files.
+    """Any thread may read. Only the disk thread changes the files.
 
-    Readers that meet damage only note it, for the worker to repair. `_noting` guards those notes: the damaged
+    Readers that meet damage only note it, for the disk thread to repair. `_noting` guards those notes: the damaged
     keys, `needs_rebuild`, each volume's `suspect`, and the count of damage.
     """
 
     def __init__(self, directory: Directory, wiring: Wiring) -> None:
         self.directory, self.wiring = directory, wiring
         self.open_volumes = OpenVolumes(directory.has_full_sync)
-        is_clean = directory.take_clean_mark()
+        is_clean = directory.take_clean_stop()
         self.volumes = {
             number: Volume(directory.database("volume", number), number, self.open_volumes, is_clean)
             for number in directory.numbers("volume")
@@ -125,7 +125,7 @@ class Files:
         self.index = None
         if is_in_place and not self.needs_repair:
             with suppress(OSError):
-                self.directory.mark_clean()
+                self.directory.record_clean_stop()
         self.directory.close()
 
     # ---- Damage ----
@@ -152,7 +152,7 @@ class Files:
         if is_news:
             self.report(f"{volume.path.name} is damaged ({problem})")
 
-    def condemn(self, placed: Placed, problem: object) -> None:
+    def report_damaged_payload(self, placed: Placed, problem: object) -> None:
         """Its payload cannot be read."""
         with self._noting:
             self._damaged.add(placed.record.key)
@@ -168,7 +168,7 @@ class Files:
     # ---- Reading ----
 
     def ask(self, question: Callable[[Index], T]) -> T | None:
-        """An answer from the index; None if that is damaged, in which case the worker rebuilds it."""
+        """An answer from the index; None if that is damaged, in which case the disk thread rebuilds it."""
         index = self.index
         try:
             return question(index) if index else None
@@ -275,10 +275,10 @@ class Files:
             placed = volume.write((item.record, payload.encode(item.record.key, item.chunks)) for item in items)
         self.commit_new(placed, {item.record.key: item.use for item in items})
 
-    def restate(self, placed: Placed) -> None:
+    def update_record(self, placed: Placed) -> None:
         if volume := self.volumes.get(placed.volume):
             with self.writing_to(volume):
-                volume.restate(placed)
+                volume.update_record(placed)
         with self.edit() as edit:
             edit.add(placed)
         self.sound_index.db.sync()
@@ -326,7 +326,7 @@ class Files:
                 database.unlink(self.directory.database("index", number))
 
 
-class Reader:
+class VolumeReader:
     """One payload, which may be moved to another volume between two reads."""
 
     def __init__(self, files: Files, record: Record) -> None:
@@ -351,7 +351,7 @@ class Reader:
                 return True
             except Damage as error:
                 if placed == failed:  # Twice in the same place, so it was not just being moved.
-                    self._files.condemn(placed, error)
+                    self._files.report_damaged_payload(placed, error)
                     break
                 failed = placed
             except OSError:

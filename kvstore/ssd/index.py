@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
+from kvstore.format.priority import NEVER_USED, LastUse, Priority, Probation
 from kvstore.format.records import CELL_BYTES, PARENT_PREFIX_BYTES, Kind, Record, seal, unseal
 from kvstore.format.totals import Totals
-from kvstore.format.worth import NEVER_USED, LastUse, Probation, Worth
 from kvstore.ssd.database import Database, Transaction
 from kvstore.ssd.volume import Placed
 from kvstore.wire.errors import Damage
@@ -24,25 +24,25 @@ from kvstore.wire.limits import GIB
 _TABLES = ("records", "paths", "uses", "order", "totals")
 _MAP_BYTES = 256 * GIB
 _RECORDS_PER_SLICE = 1000
-_WORTH_SHIFT = 62
-_WORTH_BITS = {Worth.ONCE: 0, Worth.REUSED: 1, Worth.SPENT: 2}
-_WORTHS = {bits: worth for worth, bits in _WORTH_BITS.items()}
+_PRIORITY_SHIFT = 62
+_PRIORITY_BITS = {Priority.ONCE: 0, Priority.REUSED: 1, Priority.STALE: 2}
+_PRIORITIES = {bits: priority for priority, bits in _PRIORITY_BITS.items()}
 _STAMP = struct.Struct(">Q")
 _ORDER = struct.Struct(">QIB32s")
 
 
 def _packed(use: LastUse) -> int:
     """The worth takes the top two bits, so that each has its own stretch of the eviction order."""
-    return _WORTH_BITS[use.worth] << _WORTH_SHIFT | use.stamp
+    return _PRIORITY_BITS[use.priority] << _PRIORITY_SHIFT | use.stamp
 
 
 def _unpacked(data: bytes | None) -> LastUse:
     if data is None:
         return NEVER_USED
-    bits, stamp = divmod(int.from_bytes(data[:8]), 1 << _WORTH_SHIFT)
-    if bits not in _WORTHS:
+    bits, stamp = divmod(int.from_bytes(data[:8]), 1 << _PRIORITY_SHIFT)
+    if bits not in _PRIORITIES:
         raise Damage("a record's last use is malformed")
-    return LastUse(stamp, _WORTHS[bits])
+    return LastUse(stamp, _PRIORITIES[bits])
 
 
 def _order_key(record: Record, use: LastUse) -> bytes:
@@ -69,7 +69,7 @@ class Index:
 
     def __init__(self, path: Path, create: bool, syncs_commits: bool = True) -> None:
         self.db = Database(path, _TABLES, _MAP_BYTES, create, syncs_commits)
-        self.first_unpinned: dict[Worth, bytes] = {}
+        self.first_unpinned: dict[Priority, bytes] = {}
         """Within a worth, all that comes before this is pinned, so no search need pass over it again."""
         self.forget_pinned()
         self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
@@ -109,15 +109,15 @@ class Index:
         found = []
         with self.db.read() as txn:
             cursor = txn.cursor(self.order)
-            for worth in (Worth.ONCE, Worth.REUSED):
-                has_later = cursor.set_range(_STAMP.pack(_WORTH_BITS[worth] + 1 << _WORTH_SHIFT))
+            for priority in (Priority.ONCE, Priority.REUSED):
+                has_later = cursor.set_range(_STAMP.pack(_PRIORITY_BITS[priority] + 1 << _PRIORITY_SHIFT))
                 if cursor.prev() if has_later else cursor.last():
                     keys = itertools.islice(cursor.iterprev(values=False), count)
-                    found += [(key[-32:], use) for key in keys if (use := _unpacked(key)).worth == worth]
+                    found += [(key[-32:], use) for key in keys if (use := _unpacked(key)).priority == priority]
         return sorted(found, key=lambda leaf: -leaf[1].stamp)
 
     def forget_pinned(self) -> None:
-        self.first_unpinned = {worth: _STAMP.pack(_packed(LastUse(0, worth))) for worth in Worth}
+        self.first_unpinned = {priority: _STAMP.pack(_packed(LastUse(0, priority))) for priority in Priority}
 
     def volumes(self) -> dict[int, Totals]:
         return {int.from_bytes(key): totals for key, totals in self._totals(b"v")}
@@ -243,7 +243,7 @@ class Edit:
         if not self.first_child(record.key):
             order_key, first_unpinned = _order_key(record, use), self._index.first_unpinned
             self._txn.put(order_key, b"", db=self._index.order)
-            first_unpinned[use.worth] = min(first_unpinned[use.worth], order_key)
+            first_unpinned[use.priority] = min(first_unpinned[use.priority], order_key)
 
     def _change_use(self, record: Record, change: Callable[[LastUse], LastUse]) -> None:
         previous = self._last_use(record.key)
@@ -253,8 +253,8 @@ class Edit:
     def touch(self, record: Record, use: LastUse) -> None:
         self._change_use(record, use.joined)
 
-    def mark_spent(self, record: Record) -> None:
-        self._change_use(record, lambda use: use._replace(worth=Worth.SPENT))
+    def set_stale(self, record: Record) -> None:
+        self._change_use(record, lambda use: use._replace(priority=Priority.STALE))
 
     def remove(self, placed: Placed) -> None:
         """Removes a record that has no children."""
@@ -281,16 +281,16 @@ class Edit:
             self.remove(placed)
             yield placed
 
-    def _next_unpinned(self, worth: Worth, start: bytes, pinned: Container[bytes]) -> bytes | None:
+    def _next_unpinned(self, priority: Priority, start: bytes, pinned: Container[bytes]) -> bytes | None:
         """The next key of the eviction order within one worth."""
         index, cursor = self._index, self._txn.cursor(self._index.order)
-        is_first = start <= index.first_unpinned[worth]
-        found = cursor.set_range(max(start, index.first_unpinned[worth]))
-        while found and _unpacked(order_key := cursor.key()).worth == worth:
+        is_first = start <= index.first_unpinned[priority]
+        found = cursor.set_range(max(start, index.first_unpinned[priority]))
+        while found and _unpacked(order_key := cursor.key()).priority == priority:
             if order_key[-32:] not in pinned:
                 return bytes(order_key)
             if is_first:
-                index.first_unpinned[worth] = order_key + b"\0"
+                index.first_unpinned[priority] = order_key + b"\0"
             found = cursor.next()
         return None
 
@@ -301,21 +301,25 @@ class Edit:
 
         If any is spent, it ends with those. A caller that evicts more than it must should not pay with conversations.
         """
-        starts, only_spent = dict.fromkeys(Worth, b""), False
+        starts, only_stale = dict.fromkeys(Priority, b""), False
         while True:
-            firsts = {worth: key for worth in Worth if (key := self._next_unpinned(worth, starts[worth], pinned))}
-            stamps = {worth: stamp for worth, key in firsts.items() if (stamp := _unpacked(key).stamp) < before}
-            if not stamps or (only_spent and Worth.SPENT not in stamps):
+            firsts = {
+                priority: key
+                for priority in Priority
+                if (key := self._next_unpinned(priority, starts[priority], pinned))
+            }
+            stamps = {priority: stamp for priority, key in firsts.items() if (stamp := _unpacked(key).stamp) < before}
+            if not stamps or (only_stale and Priority.STALE not in stamps):
                 return
-            worth = probation.first_to_go(stamps)
-            placed = self.placed(key := firsts[worth][-32:])
-            if placed is None or firsts[worth] != _order_key(placed.record, self._last_use(key)):
+            priority = probation.first_to_go(stamps)
+            placed = self.placed(key := firsts[priority][-32:])
+            if placed is None or firsts[priority] != _order_key(placed.record, self._last_use(key)):
                 raise Damage("the eviction order names a record that the index does not have")
             if not may_go(placed.record):
-                starts[worth] = firsts[worth] + b"\0"
+                starts[priority] = firsts[priority] + b"\0"
                 continue
-            only_spent = worth == Worth.SPENT
+            only_stale = priority == Priority.STALE
             yield placed
             if parent := self.placed(placed.record.parent):  # It may now be childless, and older than some passed.
                 use = self._last_use(parent.record.key)
-                starts[use.worth] = min(starts[use.worth], _order_key(parent.record, use))
+                starts[use.priority] = min(starts[use.priority], _order_key(parent.record, use))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Kind
-from kvstore.format.worth import LastUse
 from kvstore.ssd import database
 from kvstore.ssd.index import Index
 from kvstore.ssd.volume import Placed, Volume

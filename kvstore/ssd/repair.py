@@ -1,4 +1,4 @@
-"""Verifying and mending the files. Each job is a generator, and the worker may write between its slices."""
+"""Verifying and mending the files. Each job is a generator, and the disk thread may write between its slices."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -23,7 +23,7 @@ def _is_intact(files: Files, volume: Volume, placed: Placed) -> bool:
         with volume.read(placed) as pieces:
             payload.verify(placed.record.key, pieces, placed.record.size)
     except Damage as error:
-        files.condemn(placed, error)
+        files.report_damaged_payload(placed, error)
         return False
     return True
 
@@ -117,7 +117,7 @@ def evacuate(files: Files, volume: Volume) -> Iterator[None]:
 
 
 def rebuild_index(files: Files) -> Iterator[None]:
-    """`needs_rebuild` stays set until the end, and while it is, the worker runs nothing else."""
+    """`needs_rebuild` stays set until the end, and while it is, the disk thread runs nothing else."""
     files.needs_rebuild = True
     files.check_index_size()
     number, volumes = files.index_number + 1, list(files.volumes.values())

@@ -25,9 +25,9 @@ def _allocate(descriptor: int, num_bytes: int) -> None:
 class Reserve:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "reserve.kvs"
-        self.held_bytes, self.released_bytes = allocated_bytes(self._path), 0
+        self.size_bytes, self.released_bytes = allocated_bytes(self._path), 0
 
-    def hold(self, num_bytes: int) -> None:
+    def resize(self, num_bytes: int) -> None:
         """It holds less if the file system refuses."""
         with suppress(OSError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -38,9 +38,9 @@ class Reserve:
                     os.ftruncate(descriptor, num_bytes)
             finally:
                 os.close(descriptor)
-        self.held_bytes, self.released_bytes = allocated_bytes(self._path), 0
+        self.size_bytes, self.released_bytes = allocated_bytes(self._path), 0
 
     def release(self) -> None:
-        if self.held_bytes:
+        if self.size_bytes:
             self._path.unlink(missing_ok=True)
-            self.held_bytes, self.released_bytes = 0, self.held_bytes
+            self.size_bytes, self.released_bytes = 0, self.size_bytes

@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator, 
 from contextlib import suppress
 
 from kvstore.format.interfaces import Pinned
+from kvstore.format.priority import Probation
 from kvstore.format.records import Record
 from kvstore.format.totals import Totals
-from kvstore.format.worth import Probation
 from kvstore.ssd import database, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files
@@ -31,13 +31,13 @@ def default_budget(directory: Directory) -> int:
 
     Or what a start was last given, if that is more: a start that forgets the flag must not evict most of the store.
     """
-    last_given: int = directory.read_note("budget") or 0
+    last_given: int = directory.read_metadata("budget") or 0
     free, _ = directory.free_bytes()
     return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
 
 
 class Space:
-    """Only the worker's thread may call the methods that change the files. Those that yield are jobs in slices."""
+    """Only the disk thread may call the methods that change the files. Those that yield are jobs in slices."""
 
     def __init__(self, files: Files, pinned: Pinned, budget_bytes: int, daily_write_bytes: int | None) -> None:
         self._files, self._pinned = files, pinned
@@ -52,14 +52,14 @@ class Space:
     def remember_budget(self, budget_bytes: int) -> None:
         """For `default_budget`, at a later start."""
         directory = self._files.directory
-        if budget_bytes != directory.read_note("budget"):
+        if budget_bytes != directory.read_metadata("budget"):
             with suppress(OSError):
-                directory.write_note("budget", budget_bytes)
+                directory.write_metadata("budget", budget_bytes)
 
     # ---- Measures ----
 
     def _free_bytes(self) -> int:
-        return self._files.directory.free_bytes()[0] + self.reserve.held_bytes
+        return self._files.directory.free_bytes()[0] + self.reserve.size_bytes
 
     def _spare_bytes(self) -> int:
         """Free space beyond what is always left to the rest of the machine."""
@@ -90,7 +90,7 @@ class Space:
 
     def _room_bytes(self) -> int:
         """What the budget leaves for the volumes. The index counts twice, since a rebuild holds two."""
-        others = 2 * self._index_bytes() + self._files.directory.note_bytes() + _SLACK_BYTES
+        others = 2 * self._index_bytes() + self._files.directory.metadata_bytes() + _SLACK_BYTES
         return max(self.budget_bytes - others, 0)
 
     @property
@@ -117,15 +117,15 @@ class Space:
 
     def keep_reserve(self) -> None:
         """It lies in the room that `make_room` leaves for a volume's move, and is released for any move."""
-        live, held = self._all_live_bytes(), self.reserve.held_bytes
+        live, reserved = self._all_live_bytes(), self.reserve.size_bytes
         wanted = max(min(self._usual_volume_bytes, int(live * _RESERVE_SHARE_OF_LIVE)), _SLACK_BYTES)
         # On a full file system it takes back what it gave up for the last delete, and no more.
         to_be_had = max(self._spare_bytes(), min(self.reserve.released_bytes, self._files.directory.free_bytes()[0]))
-        wanted = min(wanted, self._room_bytes() - self._volume_bytes(), held + to_be_had)
+        wanted = min(wanted, self._room_bytes() - self._volume_bytes(), reserved + to_be_had)
         if not live or wanted < _SLACK_BYTES // 4:
             self.reserve.release()
-        elif wanted + _SLACK_BYTES // 4 < held or wanted > held * 1.1:
-            self.reserve.hold(wanted)
+        elif wanted + _SLACK_BYTES // 4 < reserved or wanted > reserved * 1.1:
+            self.reserve.resize(wanted)
 
     def make_way_for_deletes(self) -> None:
         if self._spare_bytes() <= 0:
@@ -171,7 +171,7 @@ class Space:
             moved = sum(volume.moved_bytes or 0 for volume in files.volumes.values())
             taken = self._volume_bytes() - moved
             if need:
-                room = min(room, taken + self.reserve.held_bytes + self._spare_bytes())
+                room = min(room, taken + self.reserve.size_bytes + self._spare_bytes())
                 if need + usual > room * _FILL:
                     return False
             excess = self._all_live_bytes() + self.promised_bytes + need - int(room * _FILL)
@@ -228,6 +228,6 @@ class Space:
             is_usable = not volume.suspect and volume.moved_bytes is None
             if is_usable and self._live_bytes(volume) + need <= usual and volume.disk_bytes <= usual * 1.25:
                 with self._files.writing_to(volume):
-                    if volume.holds_state() == is_state:
+                    if volume.is_for_state() == is_state:
                         return volume
         return self._files.new_volume()

@@ -5,24 +5,24 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator, 
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from kvstore.format.interfaces import Notes, PayloadReader, Pinned
+from kvstore.format.interfaces import Metadata, PayloadReader, Pinned
+from kvstore.format.priority import NEVER_USED, LastUse
 from kvstore.format.records import Kind, Record
 from kvstore.format.totals import Totals
-from kvstore.format.worth import NEVER_USED, LastUse
 from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
-from kvstore.ssd.files import Files, Reader, ToWrite, Wiring
+from kvstore.ssd.files import Files, ToWrite, VolumeReader, Wiring
 from kvstore.ssd.space import Space, default_budget
 from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MIB
 
 _NEVER = 2**63
-_NOTES_BYTES = 4 * MIB
+_USES_BYTES = 4 * MIB
 _RECENT_LEAVES = 5000
 
 
-class Usage(NamedTuple):
+class SsdUsage(NamedTuple):
     budget_bytes: int
     used_bytes: int
     records: int
@@ -32,7 +32,7 @@ class Usage(NamedTuple):
 class SsdTier:
     """Records in LMDB volumes, under one index, within a budget.
 
-    Any thread may call the methods under "Reading". The rest belong to the worker's thread, and those that yield are
+    Any thread may call the methods under "Reading". The rest belong to the disk thread, and those that yield are
     jobs in slices. They raise OSError or Damage once they have noted what needs a repair.
     """
 
@@ -42,7 +42,7 @@ class SsdTier:
         self._files = Files(directory, wiring)
         budget_bytes = default_budget(directory) if budget_bytes is None else budget_bytes
         self._space = Space(self._files, pinned, budget_bytes, daily_bytes)
-        self.notes: Notes = directory
+        self.metadata: Metadata = directory
 
     def remember_budget(self, budget_bytes: int) -> None:
         """A later start that gives no budget gets at least this one."""
@@ -93,7 +93,7 @@ class SsdTier:
         return lending.lend(self._files, records)
 
     def open(self, record: Record) -> PayloadReader:
-        return Reader(self._files, record)
+        return VolumeReader(self._files, record)
 
     @property
     def budget_bytes(self) -> int:
@@ -103,10 +103,10 @@ class SsdTier:
     def has_evicted(self) -> bool:
         return self._files.wiring.counters.evictions > 0
 
-    def usage(self) -> Usage:
+    def usage(self) -> SsdUsage:
         files = self._files
         records = sum(totals.records for totals in files.live.values())
-        return Usage(self.budget_bytes, files.directory.allocated_bytes(), records, files.bytes_today)
+        return SsdUsage(self.budget_bytes, files.directory.allocated_bytes(), records, files.bytes_today)
 
     def is_in_place(self) -> bool:
         return self._files.directory.is_in_place()
@@ -175,20 +175,20 @@ class SsdTier:
     def set_role(self, key: bytes, role: pb.Checkpoint.Role) -> None:
         placed = self._files.placed(key)
         if placed and not placed.record.lost and placed.record.checkpoint().role != role:
-            self._files.restate(Placed(placed.record.with_role(role), placed.volume, placed.stored_bytes))
+            self._files.update_record(Placed(placed.record.with_role(role), placed.volume, placed.stored_bytes))
 
-    def has_room_for_notes(self) -> bool:
-        return self._files.directory.free_bytes()[0] > _NOTES_BYTES
+    def has_room_for_uses(self) -> bool:
+        return self._files.directory.free_bytes()[0] > _USES_BYTES
 
-    def note_uses(self, uses: Mapping[bytes, LastUse], spent: Iterable[bytes], hits: Counter[bytes]) -> None:
+    def note_uses(self, uses: Mapping[bytes, LastUse], stale: Iterable[bytes], hits: Counter[bytes]) -> None:
         """Takes out of `hits`, which is by root, those that it has recorded."""
         with self._files.edit() as edit:
             for key, use in uses.items():
                 if placed := edit.placed(key):
                     edit.touch(placed.record, use)
                     edit.note_use(placed.record.root, hits.pop(placed.record.root, 0), use.stamp)
-            for placed in filter(None, map(edit.placed, spent)):
-                edit.mark_spent(placed.record)
+            for placed in filter(None, map(edit.placed, stale)):
+                edit.set_stale(placed.record)
 
     # ---- Removing ----
 

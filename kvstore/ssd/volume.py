@@ -105,7 +105,7 @@ class OpenVolumes:
 
 
 class Volume:
-    """Any thread may read. Only the worker's changes it.
+    """Any thread may read. Only the disk thread changes it.
 
     `_lock` guards opening and closing, and `_verifying` lets one thread walk the file while the others wait.
     """
@@ -117,7 +117,7 @@ class Volume:
         """Damage was seen in it. It takes no more writes, and its records will be moved out."""
         self.moved_bytes: int | None = None
         """While its records are being moved out: how much of it is in another volume already."""
-        self._holds_state: bool | None = None
+        self._is_for_state: bool | None = None
         self._trusted, self._verified, self._new = trusted, new, new
         self._database: Database | None = None
         self._users = 0
@@ -208,15 +208,15 @@ class Volume:
 
             yield file.fileno(), locate
 
-    def holds_state(self) -> bool:
+    def is_for_state(self) -> bool:
         """Whether it is for windows and checkpoints' state, and not for blocks."""
-        if self._holds_state is None:
+        if self._is_for_state is None:
             with self._open() as db:
                 sample = [Placed.unpack(*item) for item in itertools.islice(db.scan(db.tables[0], batch=8), 8)]
             if not sample:
                 return False
-            self._holds_state = any(is_state(placed.record) for placed in sample)
-        return self._holds_state
+            self._is_for_state = any(is_state(placed.record) for placed in sample)
+        return self._is_for_state
 
     def keys(self) -> list[bytes]:
         with self._open() as db:
@@ -258,18 +258,18 @@ class Volume:
         try:
             for first in pending:
                 with db.write() as txn:
-                    held = 0
+                    uncommitted = 0
                     for key, value, table in itertools.chain([first], pending):
                         txn.put(key, value, db=table)
-                        held += len(value)
-                        if held + PIECE_BYTES > self._others.commit_bytes:
+                        uncommitted += len(value)
+                        if uncommitted + PIECE_BYTES > self._others.commit_bytes:
                             break
             db.sync()
         finally:
             self.disk_bytes = database.disk_bytes(self.path)
         return written
 
-    def restate(self, placed: Placed) -> None:
+    def update_record(self, placed: Placed) -> None:
         """Replaces a record, and keeps its payload."""
         with self._open(writing=True) as db:
             with db.write() as txn:

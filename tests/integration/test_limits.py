@@ -305,7 +305,7 @@ def test_the_store_works_on_the_shared_memory_of_macos(in_process, monkeypatch):
     site, tokens = in_process(), prompt(600)
     site.store().put(tokens, heavy(tokens))
     assert_hit(site.store(), tokens, heavy(tokens), "ram")
-    (segment,) = site.core.ram._room.arena.segments.values()
+    (segment,) = site.core.ram._allocator.arena.segments.values()
     assert isinstance(segment.mapping, mmap.mmap)
     assert os.fstat(segment.descriptor).st_nlink == 0
 

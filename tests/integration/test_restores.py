@@ -124,7 +124,7 @@ def test_a_worker_maps_its_latest_prompt_before_it_asks_for_it(daemon):
 
 @pytest.mark.parametrize("obstacle", ["pressure", "request"])
 def test_it_gives_way_to_memory_pressure_and_to_requests(in_process, monkeypatch, obstacle):
-    monkeypatch.setattr("kvstore.engine.read_ahead._DELAY_SECONDS", 0)
+    monkeypatch.setattr("kvstore.engine.prefetcher._DELAY_SECONDS", 0)
     pressure = threading.Event()
     site = in_process(under_pressure=pressure.is_set)
     restarted_with(site, 0)
@@ -132,7 +132,7 @@ def test_it_gives_way_to_memory_pressure_and_to_requests(in_process, monkeypatch
         pressure.set()
         until(lambda: site.stats()["ram"]["problem"])
         site.store()
-        until(lambda: not site.core.parts.ahead._wishes)
+        until(lambda: not site.core.parts.prefetcher._prefetches)
         assert ram_mib(site) == 0
     else:
         with site.core.parts.serving():
@@ -145,8 +145,8 @@ def test_it_gives_way_to_memory_pressure_and_to_requests(in_process, monkeypatch
 @pytest.fixture
 def lending(in_process, monkeypatch):
     """A daemon that lends its files for any hit, and a list of the reads that it makes itself."""
-    monkeypatch.setattr("kvstore.engine.reading._LARGE_HIT_BYTES", 1)
-    monkeypatch.setattr("kvstore.engine.read_ahead._DELAY_SECONDS", 1000)
+    monkeypatch.setattr("kvstore.engine.sender._LARGE_HIT_BYTES", 1)
+    monkeypatch.setattr("kvstore.engine.prefetcher._DELAY_SECONDS", 1000)
     reads, read = [], Volume.read
     monkeypatch.setattr(Volume, "read", lambda *args: (reads.append(1), read(*args))[1])
     return in_process(disk_budget=128 * MIB), reads
@@ -177,7 +177,7 @@ def test_a_hit_is_part_in_ram_and_part_in_files_and_all_in_ram_afterwards(lendin
     store.put(tokens, heavy(tokens))
     to_ssd(site.client())
     site.store(shared_memory=False).get(tokens[:600])
-    monkeypatch.setattr("kvstore.engine.read_ahead._DELAY_SECONDS", 0)
+    monkeypatch.setattr("kvstore.engine.prefetcher._DELAY_SECONDS", 0)
     assert_hit(store, tokens, heavy(tokens), "ssd")
     until(lambda: ram_mib(site) == 2000 / 256)
     assert_hit(store, tokens, heavy(tokens), "ram")

@@ -19,7 +19,7 @@ from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Kind
 from kvstore.format.totals import ChangedChains
 from kvstore.matching.ghosts import Ghosts
-from kvstore.matching.planner import Question, Search
+from kvstore.matching.planner import Search, ValidatedQuery
 from kvstore.ram.tier import RamTier
 from kvstore.retention.pins import Pins
 from kvstore.shared import names
@@ -52,7 +52,7 @@ class Team:
         return self._start("--shared", self.url, *flags, env=self._weed.env)
 
     def objects(self, kind=None):
-        found = [names.Name.parse(item["path"]) for item in self.raw.list().collect()]
+        found = [names.ObjectName.parse(item["path"]) for item in self.raw.list().collect()]
         return sorted((n for n in found if n and kind in (None, n.kind)), key=lambda name: name.end)
 
     def upload(self, tokens, make=plain, lengths=()):
@@ -122,9 +122,12 @@ def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed,
     for blocks in (11, 1090):
         tier = SharedTier(team.url, LocalTiers(RamTier(MIB, Pins(), ChangedChains(), Ghosts())))
         asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
-        found = tier.discover(Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
+        found = tier.discover(ValidatedQuery(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
         tier.close()
-        assert Search(found.tree, Question(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes()))).length == 777
+        assert (
+            Search(found.tree, ValidatedQuery(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes()))).length
+            == 777
+        )
         counts.append(len(requests))
         requests.clear()
     assert counts[1] <= 3 * counts[0] <= 60
@@ -270,7 +273,7 @@ def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_ste
 
     monkeypatch.setattr(Bucket, slow_step, slowly)
     monkeypatch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr("kvstore.shared.link._FIRST_PAUSE_SECONDS", 30)
+    monkeypatch.setattr("kvstore.shared.connection._FIRST_PAUSE_SECONDS", 30)
     site = InProcess(shared=team.url)
     try:
         assert reach(site.store(), tokens) == 0

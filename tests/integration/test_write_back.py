@@ -6,7 +6,7 @@ import pytest
 import tiny
 from caches import noise, prompt
 from harness import MIB, until
-from kvstore.format.worth import Worth
+from kvstore.format.priority import Priority
 from kvstore.v1 import kvstore_pb2 as pb
 from traces import Filler
 
@@ -74,7 +74,7 @@ def test_a_conversation_that_falls_idle_is_written(in_process, monkeypatch, mode
     site = in_process()
     store = open_store(site, model)
     history = chat(store, 3000)
-    monkeypatch.setattr("kvstore.engine.write_back.IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("kvstore.engine.deferred_state.IDLE_SECONDS", 0.5)
     until(lambda: states_written(site, 3000) == (2 if model.state_bytes else 1))
     site.core.ram.drop([entry.record.key for entry in site.core.ram.entries()])
     assert store.get([*history, 9]).length == 3000
@@ -90,8 +90,8 @@ def answer(store, history, token, keeps_reply):
 
 
 def settle(site):
-    until(lambda: not (site.core.ram.usage().queued_records or site.core.parts.tidying.backlog))
-    site.core.parts.worker.call(lambda: None)
+    until(lambda: not (site.core.ram.usage().queued_records or site.core.parts.pruner.backlog))
+    site.core.parts.disk_thread.call(lambda: None)
 
 
 @pytest.mark.parametrize("old_line", ["goes on", "goes on without its old state", "idles"])
@@ -112,14 +112,14 @@ def test_a_regenerated_turn_outlasts_the_line_that_it_left(
     before = store.lookup([*regenerated, 9]).longest
     assert before >= len(regenerated) - 1
     if old_line == "idles":
-        monkeypatch.setattr("kvstore.engine.write_back.IDLE_SECONDS", 0)
-        until(lambda: not site.core.parts.back._held)
+        monkeypatch.setattr("kvstore.engine.deferred_state.IDLE_SECONDS", 0)
+        until(lambda: not site.core.parts.deferred_state._kept)
     else:
         for seed in range(5, 8):
             history = answer(store, [*history, *prompt(150, seed)], 65, keeps_reply)
             settle(site)
             if old_line != "goes on":  # As a full RAM tier would.
-                site.core.ram.drop([e.record.key for e in site.core.ram.entries() if e.worth == Worth.SPENT])
+                site.core.ram.drop([e.record.key for e in site.core.ram.entries() if e.priority == Priority.STALE])
     assert site.flush()
     settle(site)
     site.stop()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvstore.format.worth import LastUse, Probation, Worth
+from kvstore.format.priority import LastUse, Priority, Probation
 from kvstore.ssd.index import Index
 from kvstore.ssd.volume import Placed
 from records import ROOT, Pinned, blocks, run
@@ -20,10 +20,10 @@ def index(tmp_path):
     index.db.close()
 
 
-def add(index, records, stamp, worth=Worth.ONCE):
+def add(index, records, stamp, priority=Priority.ONCE):
     with index.edit() as edit:
         for record in records:
-            edit.add(Placed(record, 1, record.size), LastUse(stamp, worth))
+            edit.add(Placed(record, 1, record.size), LastUse(stamp, priority))
 
 
 def evict(index, count, pinned=()):
@@ -80,12 +80,12 @@ def test_totals_and_order_follow_any_history(index, steps):
 
 
 def test_what_is_spent_goes_first_and_what_was_reused_last(index):
-    reused, once, spent = (blocks(2, seed) for seed in range(3))
+    reused, once, stale = (blocks(2, seed) for seed in range(3))
     add(index, [ROOT, *reused], 1)
     add(index, once, 2)
-    add(index, spent, 3)
+    add(index, stale, 3)
     with index.edit() as edit:
-        edit.touch(reused[-1], LastUse(0, Worth.REUSED))
-        edit.mark_spent(spent[-1])
-    assert evict(index, 9) == [spent[1]]
-    assert evict(index, 9) == [*once[::-1], spent[0], *reused[::-1], ROOT]
+        edit.touch(reused[-1], LastUse(0, Priority.REUSED))
+        edit.set_stale(stale[-1])
+    assert evict(index, 9) == [stale[1]]
+    assert evict(index, 9) == [*once[::-1], stale[0], *reused[::-1], ROOT]

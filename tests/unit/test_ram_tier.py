@@ -6,11 +6,11 @@ import threading
 import pytest
 
 from harness import MIB
+from kvstore.format.priority import LastUse
 from kvstore.format.totals import ChangedChains
-from kvstore.format.worth import LastUse
 from kvstore.matching.ghosts import Ghosts
-from kvstore.ram.entries import State
-from kvstore.ram.room import SlotRequest
+from kvstore.ram.allocator import SlotRequest
+from kvstore.ram.entries import Durability
 from kvstore.ram.tier import RamTier
 from records import ROOT, Pinned, blocks
 
@@ -21,11 +21,11 @@ class Ram(RamTier):
         super().__init__(4 * MIB, self.pinned, ChangedChains(), Ghosts())
         self.add(ROOT, stamp=10**9)
 
-    def add(self, record, state=State.WRITTEN, stamp=None):
+    def add(self, record, durability=Durability.WRITTEN, stamp=None):
         stamp = stamp or next(self.stamps)
         slot = self.reserve(SlotRequest(record.size, stamp, will_be_queued=False))
         if slot is not None:
-            self.release([self.insert(record, slot, state, LastUse(stamp), self.ssd_removals)])
+            self.release([self.insert(record, slot, durability, LastUse(stamp), self.ssd_removals)])
         return self.entry(record.key)
 
     def holds(self, records):
@@ -56,14 +56,15 @@ def test_the_least_recently_used_goes_first(ram):
 def test_leased_queued_and_pinned_entries_stay_until_that_ends(ram):
     records = singles(8)
     entries = [
-        ram.add(record, State.QUEUED if index == 1 else State.WRITTEN) for index, record in enumerate(records[:4])
+        ram.add(record, Durability.QUEUED if index == 1 else Durability.WRITTEN)
+        for index, record in enumerate(records[:4])
     ]
     ram.lease(records[0].key)
     ram.pinned.add(records[2].key)
     ram.add(records[4])
     assert ram.holds(records[:5]) == [True, True, True, False, True]
     ram.release(entries[:1])
-    ram.set_state(entries[1:2], State.WRITTEN)
+    ram.set_durability(entries[1:2], Durability.WRITTEN)
     ram.pinned.release()
     for record in records[5:]:
         ram.add(record)
@@ -84,7 +85,7 @@ def test_no_search_for_a_victim_passes_the_pinned_twice(ram):
 def test_what_hangs_from_a_record_that_no_tier_keeps_goes_with_it(ram):
     line = blocks(3, 0)
     for record in line:
-        ram.add(record, State.REFUSED)
+        ram.add(record, Durability.REFUSED)
     ram.drop([line[1].key])
     assert ram.holds(line) == [True, False, False]
 
@@ -92,25 +93,25 @@ def test_what_hangs_from_a_record_that_no_tier_keeps_goes_with_it(ram):
 def test_requests_that_wait_are_served_in_order(ram):
     slots = [ram.reserve(SlotRequest(MIB, 0, False)) for _ in range(4)]
     large, small = SlotRequest(2 * MIB, 0, False), SlotRequest(MIB, 0, False)
-    with ram.in_line(large):
+    with ram.in_queue(large):
         ram.free(slots.pop())
         assert (ram.reserve(large), ram.reserve(small)) == (None, None)
         ram.free(slots.pop())
         assert ram.reserve(large)
 
 
-def test_a_mark_is_owed_until_its_records_are_written_however_often_they_are_retried(ram):
+def test_a_flush_is_pending_until_its_records_are_written_however_often_they_are_retried(ram):
     early, late = singles(2)
-    entry = ram.add(early, State.QUEUED)
-    mark = ram.mark()
-    ram.add(late, State.QUEUED)
+    entry = ram.add(early, Durability.QUEUED)
+    sequence = ram.last_sequence()
+    ram.add(late, Durability.QUEUED)
     for _ in range(2):
-        ram.set_state([entry], State.REFUSED)
-        assert ram.count_owed(mark) == 1
+        ram.set_durability([entry], Durability.REFUSED)
+        assert ram.count_pending(sequence) == 1
         ram.requeue()
-        assert ram.count_owed(mark) == 1
-    ram.set_state([entry], State.WRITTEN)
-    assert (ram.count_owed(mark), ram.count_owed(ram.mark())) == (0, 1)
+        assert ram.count_pending(sequence) == 1
+    ram.set_durability([entry], Durability.WRITTEN)
+    assert (ram.count_pending(sequence), ram.count_pending(ram.last_sequence())) == (0, 1)
 
 
 def test_usage_can_be_read_while_segments_come_and_go(ram):

@@ -13,7 +13,7 @@ from kvstore.retention.rules import (
     owned,
     replaced_turns,
     role_after_put,
-    spent,
+    stale,
 )
 from kvstore.v1.kvstore_pb2 import Checkpoint
 
@@ -89,7 +89,7 @@ def test_what_a_crash_falls_back_on_and_the_last_user_turn_are_neither_thinned_n
         *turns(100),
     ]
     assert [point.length for point in outgrown(line, among())] == [130, 105]
-    assert [point.length for point in spent(line, among())] == [130, 105, 100]
+    assert [point.length for point in stale(line, among())] == [130, 105, 100]
 
 
 def test_a_turn_that_was_rewritten_is_spent_but_never_thinned():

@@ -7,8 +7,8 @@ import pytest
 
 from harness import MIB
 from kvstore.format.clock import Clock
+from kvstore.format.priority import LastUse
 from kvstore.format.totals import ChangedChains
-from kvstore.format.worth import LastUse
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Counters, ToWrite, Wiring
 from kvstore.ssd.tier import SsdTier

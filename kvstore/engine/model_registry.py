@@ -8,7 +8,7 @@ from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 from kvstore.engine.savings import Savings, Tally
-from kvstore.format.interfaces import Notes
+from kvstore.format.interfaces import Metadata
 from kvstore.format.records import model_id
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
@@ -87,8 +87,8 @@ class KnownModel:
         return cls(full_id, tuple(names), engine, tokenizer, *figures, guessed_name)
 
 
-class Register:
-    """`_lock` guards the tables, and no other is taken under it. Only the worker's thread attaches and saves."""
+class ModelRegistry:
+    """`_lock` guards the tables, and no other is taken under it. Only the disk thread attaches and saves."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -97,7 +97,7 @@ class Register:
         self._minutes: dict[int, Savings] = {}
         self._models: dict[str, KnownModel] = {}
         """By the id that listings show; the latest to change last."""
-        self._notes: Notes | None = None
+        self._metadata: Metadata | None = None
         self._has_loaded = self._has_changed = False
         self._save_at = time.monotonic() + _SAVE_SECONDS
 
@@ -180,12 +180,12 @@ class Register:
 
     # ---- Keeping it ----
 
-    def attach(self, notes: Notes | None) -> None:
+    def attach(self, metadata: Metadata | None) -> None:
         """The first store to be opened adds its figures to what has been counted without one."""
-        self._notes = notes
-        if notes is None:
+        self._metadata = metadata
+        if metadata is None:
             return
-        stored = None if self._has_loaded else notes.read_note("register")
+        stored = None if self._has_loaded else metadata.read_metadata("register")
         with self._lock:
             self._has_changed |= self._has_loaded
             self._has_loaded = True
@@ -210,14 +210,14 @@ class Register:
         return is_due
 
     def save(self) -> None:
-        if not (self._notes and self._has_changed):
+        if not (self._metadata and self._has_changed):
             return
         with self._lock:
             self._has_changed = False
             savings, minutes, models = self._savings, list(self._minutes.items()), list(self._models.items())
         tables = [[[key, astuple(value)] for key, value in table] for table in (minutes, models)]
         try:
-            self._notes.write_note("register", [self._since, savings.dump(), *tables])
+            self._metadata.write_metadata("register", [self._since, savings.dump(), *tables])
         except OSError as error:
             log.debug("could not save the figures: %s", error)
             self._has_changed = True

@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kvstore.engine.disk import Disk
 from kvstore.engine.recency import Recency
+from kvstore.engine.ssd_manager import SsdManager
+from kvstore.engine.ssd_writer import SsdWriter
 from kvstore.engine.tiers import LocalTiers
-from kvstore.engine.write_behind import WriteBehind
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Job = Generator[None, None, T]
 """Long work. It yields between slices, and must expect the store to have changed when it goes on."""
 
-Chore = Callable[[], bool]
+MaintenanceStep = Callable[[], bool]
 """Does one slice of some standing work, and says whether there was any."""
 
 _TICK_SECONDS = 0.25
@@ -29,19 +29,19 @@ _REPAIR_PAUSE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class _Task:
+class _Work:
     slices: Job[Any]
     result: "Future[Any]"
-    after_mark: int = 0
+    after_sequence: int = 0
     """It waits until the records that were queued by this mark have been written or refused."""
 
 
-def as_job(errand: Callable[[], T]) -> Job[T]:
+def as_job(task: Callable[[], T]) -> Job[T]:
     yield from ()
-    return errand()
+    return task()
 
 
-class Worker:
+class DiskThread:
     """Each round runs the errands, writes one batch, and runs one slice of each chore and of a repair or a job.
 
     An *errand* is short, and a *job* long, so no job holds up a write or a flush. Only a rebuild of the index has
@@ -49,18 +49,23 @@ class Worker:
     """
 
     def __init__(
-        self, tiers: LocalTiers, disk: Disk, behind: WriteBehind, recency: Recency, chores: Sequence[Chore]
+        self,
+        tiers: LocalTiers,
+        ssd_manager: SsdManager,
+        ssd_writer: SsdWriter,
+        recency: Recency,
+        maintenance: Sequence[MaintenanceStep],
     ) -> None:
-        self._chores = chores
-        self._tiers, self._disk, self._behind, self._recency = tiers, disk, behind, recency
+        self._maintenance = maintenance
+        self._tiers, self._ssd_manager, self._ssd_writer, self._recency = tiers, ssd_manager, ssd_writer, recency
         self._changed = threading.Condition()
-        self._errands: deque[_Task] = deque()
-        self._jobs: deque[_Task] = deque()
+        self._tasks: deque[_Work] = deque()
+        self._jobs: deque[_Work] = deque()
         self._repair: Job[None] | None = None
         self._repair_at = 0.0
         self._is_woken = self._takes_no_jobs = self._is_stopping = False
         self.rounds = 0
-        self._thread = threading.Thread(target=self._run, name="kvstore-worker", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="kvstore-disk", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -70,27 +75,27 @@ class Worker:
             self._is_woken = True
             self._changed.notify()
 
-    def _enqueue(self, queue: deque[_Task], task: _Task) -> "Future[Any]":
+    def _enqueue(self, queue: deque[_Work], work: _Work) -> "Future[Any]":
         with self._changed:
             if self._is_stopping:
-                task.result.set_exception(Unavailable("the daemon is stopping"))
+                work.result.set_exception(Unavailable("the daemon is stopping"))
             else:
-                queue.append(task)
+                queue.append(work)
         self.wake()
-        return task.result
+        return work.result
 
-    def errand(self, errand: Callable[[], T], after_writes: bool = False) -> "Future[T]":
+    def submit_task(self, task: Callable[[], T], after_writes: bool = False) -> "Future[T]":
         """With `after_writes`, it runs once all that is queued now has been written or refused."""
-        mark = self._tiers.ram.mark() if after_writes else 0
-        return self._enqueue(self._errands, _Task(as_job(errand), Future(), mark))
+        sequence = self._tiers.ram.last_sequence() if after_writes else 0
+        return self._enqueue(self._tasks, _Work(as_job(task), Future(), sequence))
 
-    def submit(self, job: Job[T]) -> "Future[T]":
+    def submit_job(self, job: Job[T]) -> "Future[T]":
         """Jobs run one at a time, on a store that has been repaired if it can be."""
-        return self._enqueue(self._jobs, _Task(job, Future()))
+        return self._enqueue(self._jobs, _Work(job, Future()))
 
-    def call(self, work: Callable[[], T]) -> T:
+    def call(self, function: Callable[[], T]) -> T:
         """A job of one slice."""
-        return self.submit(as_job(work)).result()
+        return self.submit_job(as_job(function)).result()
 
     def end_jobs(self) -> None:
         """Before the last flush. Jobs that are under way or still to come fail."""
@@ -115,7 +120,7 @@ class Worker:
                 log.debug("the SSD tier failed: %s", error)
                 is_busy = False
             except Exception:
-                log.exception("the worker failed, and goes on")
+                log.exception("the disk thread failed, and goes on")
                 is_busy = False
             self.rounds += 1
             with self._changed:
@@ -123,26 +128,26 @@ class Worker:
                     self._changed.wait(_TICK_SECONDS)
                 self._is_woken = False
         self._drop_repair()
-        for queue in (self._errands, self._jobs):
+        for queue in (self._tasks, self._jobs):
             self._fail(queue, "the daemon is stopping")
 
     def _round(self) -> bool:
         """Whether there may be more to do at once."""
         if self._takes_no_jobs:
             self._fail(self._jobs, "the daemon is stopping")
-        self.look_after_disk()
+        self.poll_ssd()
         self._start_repair()
         ssd = self._tiers.ssd
         if self._repair and ssd and ssd.needs_rebuild:
             self._repair_slice()
             return True
-        did_errands = self._run_errands()
-        self._behind.retry()
-        will_write = self._behind.is_due(is_awaited=bool(self._errands))
+        did_tasks = self._run_tasks()
+        self._ssd_writer.retry()
+        will_write = self._ssd_writer.is_due(is_awaited=bool(self._tasks))
         self._recency.save()
         if will_write:
-            self._behind.write_batch()
-        did_chores = self.do_chores()
+            self._ssd_writer.write_batch()
+        did_maintenance = self.run_maintenance()
         if self._repair and not self._takes_no_jobs:
             self._repair_slice()
             return True
@@ -150,24 +155,24 @@ class Worker:
         if has_job and not self._start_repair():
             self._recency.save(now=True)
             self._slice(self._jobs, self._jobs[0])
-        return did_errands or will_write or did_chores or has_job
+        return did_tasks or will_write or did_maintenance or has_job
 
-    def do_chores(self) -> bool:
-        """For the worker's thread. One slice of each; whether there may be more."""
+    def run_maintenance(self) -> bool:
+        """For the disk thread. One slice of each; whether there may be more."""
         ssd = self._tiers.ssd
         if ssd and ssd.needs_rebuild:
             return False
-        done = [chore() for chore in self._chores]
+        done = [chore() for chore in self._maintenance]
         return any(done)
 
-    def look_after_disk(self, now: bool = False) -> None:
-        """For the worker's thread."""
+    def poll_ssd(self, now: bool = False) -> None:
+        """For the disk thread."""
         ssd = self._tiers.ssd
         if ssd and not ssd.is_in_place():
             self._drop_repair()
             self._fail(self._jobs, "the store's directory has gone")
-        if self._disk.look_after(now) and (ssd := self._tiers.ssd):
-            self.submit(ssd.fit(ssd.budget_bytes))
+        if self._ssd_manager.poll(now) and (ssd := self._tiers.ssd):
+            self.submit_job(ssd.fit(ssd.budget_bytes))
 
     def _start_repair(self) -> bool:
         """Whether one is under way."""
@@ -195,32 +200,32 @@ class Worker:
             self._repair.close()
         self._repair = None
 
-    def _run_errands(self) -> bool:
+    def _run_tasks(self) -> bool:
         with self._changed:
-            waiting = list(self._errands)
-        settled = self._tiers.ram.settled_mark()  # Read once, so that errands keep their order.
-        ready = [task for task in waiting if task.after_mark <= settled]
-        for task in ready:
-            self._slice(self._errands, task)
+            waiting = list(self._tasks)
+        settled = self._tiers.ram.settled_sequence()  # Read once, so that errands keep their order.
+        ready = [work for work in waiting if work.after_sequence <= settled]
+        for work in ready:
+            self._slice(self._tasks, work)
         return bool(ready)
 
-    def _slice(self, queue: deque[_Task], task: _Task) -> None:
+    def _slice(self, queue: deque[_Work], work: _Work) -> None:
         try:
-            next(task.slices)
+            next(work.slices)
             return
         except StopIteration as end:
-            task.result.set_result(end.value)
+            work.result.set_result(end.value)
         except (Damage, OSError) as error:
-            task.result.set_exception(KVStoreError(f"the SSD tier failed: {error}"))
+            work.result.set_exception(KVStoreError(f"the SSD tier failed: {error}"))
         except Exception as error:
-            task.result.set_exception(error)
+            work.result.set_exception(error)
         with self._changed:
-            queue.remove(task)
+            queue.remove(work)
 
-    def _fail(self, queue: deque[_Task], reason: str) -> None:
+    def _fail(self, queue: deque[_Work], reason: str) -> None:
         with self._changed:
             tasks = list(queue)
             queue.clear()
-        for task in tasks:
-            task.slices.close()
-            task.result.set_exception(Unavailable(reason))
+        for work in tasks:
+            work.slices.close()
+            work.result.set_exception(Unavailable(reason))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 PROBATION_SHARE = 1 / 3
 
 
-class Worth(IntEnum):
-    SPENT = -1
+class Priority(IntEnum):
+    STALE = -1
     """Windows and state that their conversation has left behind. They save little for their bytes, and go first."""
     ONCE = 0
     """Put, and not asked for since."""
@@ -18,13 +18,13 @@ class Worth(IntEnum):
 
 class LastUse(NamedTuple):
     stamp: int
-    worth: Worth = Worth.ONCE
+    priority: Priority = Priority.ONCE
 
     def joined(self, other: "LastUse") -> "LastUse":
-        return LastUse(max(self.stamp, other.stamp), max(self.worth, other.worth))
+        return LastUse(max(self.stamp, other.stamp), max(self.priority, other.priority))
 
 
-NEVER_USED = LastUse(0, Worth.SPENT)
+NEVER_USED = LastUse(0, Priority.STALE)
 
 
 class Probation:
@@ -48,10 +48,10 @@ class Probation:
         while len(arrivals) > 1 and self._bytes > capacity_bytes * PROBATION_SHARE:
             self._bytes -= arrivals.popleft()[1]
 
-    def first_to_go(self, oldest: dict[Worth, int]) -> Worth:
+    def first_to_go(self, oldest: dict[Priority, int]) -> Priority:
         """Given the oldest stamp of each worth that has anything to evict."""
-        worth = min(oldest)
-        is_on_probation = worth == Worth.ONCE and self._arrivals and oldest[worth] >= self._arrivals[0][0]
-        if is_on_probation and oldest.get(Worth.REUSED, oldest[worth]) < oldest[worth]:
-            return Worth.REUSED
-        return worth
+        priority = min(oldest)
+        is_on_probation = priority == Priority.ONCE and self._arrivals and oldest[priority] >= self._arrivals[0][0]
+        if is_on_probation and oldest.get(Priority.REUSED, oldest[priority]) < oldest[priority]:
+            return Priority.REUSED
+        return priority

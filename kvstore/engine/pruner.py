@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvstore.engine.deferred_state import DeferredState
 from kvstore.engine.recency import Recency
 from kvstore.engine.tiers import LocalTiers
-from kvstore.engine.write_back import WriteBack
 from kvstore.format.records import Chain, Kind, Record
 from kvstore.matching.prompt import prompt_of
-from kvstore.matching.tree import RememberedTier, Tree
+from kvstore.matching.tree import MemoizedTier, Tree
 from kvstore.ram.arena import Slot, byte_range
-from kvstore.ram.entries import State
+from kvstore.ram.entries import Durability
 from kvstore.retention import rules
-from kvstore.retention.holds import Hold, Holds
 from kvstore.retention.pins import Pins
 from kvstore.retention.pruning import Line
+from kvstore.retention.put_guards import PutGuard, PutGuards
 from kvstore.v1 import kvstore_pb2 as pb
 
 
@@ -56,112 +56,120 @@ def _superseded(tiers: LocalTiers, block: Record) -> list[Record]:
     return redundant
 
 
-class Tidying:
-    """For the worker's thread, but for `note_checkpoint`."""
+class Pruner:
+    """For the disk thread, but for `note_checkpoint`."""
 
-    def __init__(self, tiers: LocalTiers, pins: Pins, holds: Holds, back: WriteBack, recency: Recency) -> None:
-        self._tiers, self._pins, self._holds, self._back, self._recency = tiers, pins, holds, back, recency
+    def __init__(
+        self, tiers: LocalTiers, pins: Pins, guards: PutGuards, deferred_state: DeferredState, recency: Recency
+    ) -> None:
+        self._tiers, self._pins, self._guards, self._deferred_state, self._recency = (
+            tiers,
+            pins,
+            guards,
+            deferred_state,
+            recency,
+        )
         self._new_checkpoints: deque[tuple[bytes, int]] = deque()
         self._ready: dict[bytes, None] = {}
 
-    def _remove(self, records: Sequence[Record], puts: Sequence[Hold]) -> None:
-        with self._holds.removing([record for record in records if record.key not in self._pins], puts) as unheld:
-            for record in unheld:
-                self._back.release(record.key)
-            if unheld:
-                self._tiers.remove(unheld)
+    def _remove(self, records: Sequence[Record], puts: Sequence[PutGuard]) -> None:
+        with self._guards.removing([record for record in records if record.key not in self._pins], puts) as unguarded:
+            for record in unguarded:
+                self._deferred_state.release(record.key)
+            if unguarded:
+                self._tiers.remove(unguarded)
 
     def after_writing(self, stored: Sequence[Record]) -> None:
         for record in stored:
             if record.kind == Kind.BLOCK:
-                with self._holds.watching() as puts:
+                with self._guards.watching() as puts:
                     self._remove(_superseded(self._tiers, record), puts)
             elif record.kind == Kind.CHECKPOINT and rules.is_automatic(record.checkpoint().role):
                 self.note_checkpoint(record.key)  # A crash would no longer fall back on the one before it.
 
     def note_checkpoint(self, key: bytes) -> None:
         """At the end of a put."""
-        self._new_checkpoints.append((key, self._tiers.ram.mark()))
+        self._new_checkpoints.append((key, self._tiers.ram.last_sequence()))
 
     @property
     def backlog(self) -> int:
         return len(self._new_checkpoints) + len(self._ready)
 
-    def tidy(self) -> bool:
+    def prune(self) -> bool:
         """Looks at one conversation whose new rows have been written. Whether there was one."""
         new, ram = self._new_checkpoints, self._tiers.ram
         while new and not ram.has_queued(new[0][1]):
             self._ready[new.popleft()[0]] = None
         if not self._ready:
             return False
-        with self._holds.watching() as puts:
-            tree = Tree(*map(RememberedTier, self._tiers.tree().tiers))
+        with self._guards.watching() as puts:
+            tree = Tree(*map(MemoizedTier, self._tiers.tree().tiers))
             # The newest first, since it stands for the earlier ones on its line.
             if line := self._line_to(tree, self._ready.popitem()[0]):
-                self._tidy(line, puts)
+                self._prune(line, puts)
         return True
 
-    def _tidy(self, line: Line, puts: Sequence[Hold]) -> None:
+    def _prune(self, line: Line, puts: Sequence[PutGuard]) -> None:
         for key in line.records:
             self._ready.pop(key, None)
         if rules.has_taken_another_turn(line.points, line.branches):
             self._recency.note_reuse(line.prompt.uses(line.prompt.length)[0], line.state_keys(rules.tips(line.points)))
         if line.prompt.chain.geometry.has_state:
             self._supersede(line)
-            self._mark_spent(line)
+            self._note_stale(line)
         if line.points[0].role == pb.Checkpoint.REPLY:
             self._remove(line.outgrown_records(), puts)
 
     def _is_durable(self, key: bytes) -> bool:
         entry = self._tiers.ram.entry(key)
-        return entry is None or entry.state in (State.QUEUED, State.WRITTEN)
+        return entry is None or entry.durability in (Durability.QUEUED, Durability.WRITTEN)
 
     def _line_to(self, tree: Tree, key: bytes) -> Line | None:
         checkpoint = tree.find(key)
         prompt = prompt_of(tree, checkpoint) if checkpoint else None
-        line = Line(prompt, self._is_durable, self._recency.is_spent) if prompt else None
+        line = Line(prompt, self._is_durable, self._recency.is_stale) if prompt else None
         return line if line and key in line.records else None
 
     def _supersede(self, line: Line) -> None:
-        back, points = self._back, line.points
+        deferred_state, points = self._deferred_state, line.points
         for reply in rules.recently_dropped(points, line.branches):
-            if reply.key in back:
-                back.release(reply.key)
-                self._recency.note_spent([reply.key])
+            if reply.key in deferred_state:
+                deferred_state.release(reply.key)
+                self._recency.note_stale([reply.key])
         turn = rules.tips(points)[-1]
-        if back.is_needed(points[0].key) and not (turn.is_durable or back.is_needed(turn.key)):
+        if deferred_state.is_needed(points[0].key) and not (turn.is_durable or deferred_state.is_needed(turn.key)):
             # The reply was computed from a hit on an old turn, so no put has asked to keep that turn.
             keys = line.prompt.state_keys(line.records[turn.key])
             self._recency.note_needed(keys)
-            back.hold(keys)
+            deferred_state.keep(keys)
         recent = rules.recent(points)
         for index in range(len(rules.tips(points)), len(points)):
             point = points[index]
             if point.is_durable:
-                back.release(point.key)
+                deferred_state.release(point.key)
             elif point in rules.last_user_turn(points) or (
-                not point.is_spent and rules.is_shared(points, index, line.branches)
+                not point.is_stale and rules.is_shared(points, index, line.branches)
             ):
                 # The last user turn is held anew, so that it falls idle only with its conversation.
-                if point.role == pb.Checkpoint.USER or not back.is_needed(point.key):
-                    back.hold(line.prompt.state_keys(line.records[point.key]))
+                if point.role == pb.Checkpoint.USER or not deferred_state.is_needed(point.key):
+                    deferred_state.keep(line.prompt.state_keys(line.records[point.key]))
             elif point in recent:
-                back.hold(line.prompt.state_keys(line.records[point.key]), is_needed=False)
+                deferred_state.keep(line.prompt.state_keys(line.records[point.key]), is_needed=False)
             else:
-                back.release(point.key)
+                deferred_state.release(point.key)
         if self._tiers.ssd and (due := rules.due(points)):
-            back.write(line.prompt.state_keys(line.records[due.key]))
+            deferred_state.write(line.prompt.state_keys(line.records[due.key]))
 
-    def _mark_spent(self, line: Line) -> None:
-        spent = rules.spent(line.points, line.branches)
-        keys = line.state_keys(spent)
+    def _note_stale(self, line: Line) -> None:
+        stale = rules.stale(line.points, line.branches)
+        keys = line.state_keys(stale)
         for later, point in itertools.pairwise(line.points):
-            if point in spent:  # The windows after it may be those of checkpoints that RAM has let go.
+            if point in stale:  # The windows after it may be those of checkpoints that RAM has let go.
                 keys.update(line.prompt.window_keys(point.length, later.length))
-        keys = set(self._back.unheld(keys))
+        keys = set(self._deferred_state.not_kept(keys))
         for point in rules.replaced_turns(line.points, line.branches):
-            if not self._recency.is_spent(point.key) and (branch := self._line_to(line.prompt.tree, point.key)):
+            if not self._recency.is_stale(point.key) and (branch := self._line_to(line.prompt.tree, point.key)):
                 keys |= branch.state_keys(branch.points[:1])
         if keys:
-            others = [point for point in line.points if not (point.is_spent or point in spent)]
-            self._recency.note_spent(keys - line.state_keys(others))
+            others = [point for point in line.points if not (point.is_stale or point in stale)]
+            self._recency.note_stale(keys - line.state_keys(others))

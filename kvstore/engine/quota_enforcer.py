@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from kvstore.engine.ledger import Ledger
 from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.usage_by_model import UsageByModel
+from kvstore.format.priority import Priority
 from kvstore.format.records import Kind, Record
-from kvstore.format.worth import Worth
 from kvstore.matching.ghosts import Ghosts
-from kvstore.ram.entries import Entry, State
+from kvstore.ram.entries import Durability, Entry
 from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
 
@@ -15,21 +15,31 @@ from kvstore.retention.quotas import Quotas
 _SHARE_LEFT = 0.95
 
 
-class Capping:
-    """For the worker's thread. A model loses what the tiers would evict first. What is pinned stays."""
+class QuotaEnforcer:
+    """For the disk thread. A model loses what the tiers would evict first. What is pinned stays."""
 
-    def __init__(self, tiers: LocalTiers, ledger: Ledger, quotas: Quotas, pins: Pins, ghosts: Ghosts) -> None:
-        self._tiers, self._ledger, self._quotas, self._pins, self._ghosts = tiers, ledger, quotas, pins, ghosts
+    def __init__(
+        self, tiers: LocalTiers, usage_by_model: UsageByModel, quotas: Quotas, pins: Pins, ghosts: Ghosts
+    ) -> None:
+        self._tiers, self._usage_by_model, self._quotas, self._pins, self._ghosts = (
+            tiers,
+            usage_by_model,
+            quotas,
+            pins,
+            ghosts,
+        )
         self._stuck_at: dict[str, tuple[int, int]] = {}
         """By model: its size and the pins' releases, when nothing of it could be evicted."""
 
     def enforce(self) -> bool:
         """One slice. Whether it evicted anything."""
         for model_id, quota in self._quotas.by_id.items():
-            used_bytes = self._ledger.bytes_of(model_id)
+            used_bytes = self._usage_by_model.bytes_of(model_id)
             if used_bytes <= quota.bytes or self._stuck_at.get(model_id) == (used_bytes, self._pins.releases):
                 continue
-            evicted = self._evict(set(self._ledger.roots(model_id)), used_bytes - int(quota.bytes * _SHARE_LEFT))
+            evicted = self._evict(
+                set(self._usage_by_model.roots(model_id)), used_bytes - int(quota.bytes * _SHARE_LEFT)
+            )
             self._ghosts.add(evicted)
             if evicted:
                 return True
@@ -38,9 +48,11 @@ class Capping:
 
     def _evict(self, roots: set[bytes], num_bytes: int) -> list[Record]:
         ram, ssd = self._tiers.ram, self._tiers.ssd
-        alone = [entry for entry in ram.entries() if entry.record.root in roots and entry.state != State.WRITTEN]
-        spare = [entry for entry in alone if entry.state == State.SPARE and entry.record.kind > Kind.BLOCK]
-        if evicted := self._drop([entry for entry in alone if entry.worth == Worth.SPENT] or spare, num_bytes):
+        alone = [
+            entry for entry in ram.entries() if entry.record.root in roots and entry.durability != Durability.WRITTEN
+        ]
+        spare = [entry for entry in alone if entry.durability == Durability.SPARE and entry.record.kind > Kind.BLOCK]
+        if evicted := self._drop([entry for entry in alone if entry.priority == Priority.STALE] or spare, num_bytes):
             return evicted
         hanging = Counter[bytes]()  # A block takes with it the state that only RAM has.
         for entry in alone:
@@ -51,7 +63,7 @@ class Capping:
 
     def _drop(self, entries: list[Entry], num_bytes: int) -> list[Record]:
         dropped: list[Record] = []
-        for entry in sorted(entries, key=lambda entry: (entry.worth, entry.used_at)):
+        for entry in sorted(entries, key=lambda entry: (entry.priority, entry.used_at)):
             if num_bytes > 0 and entry.record.key not in self._pins:
                 records = self._tiers.ram.drop([entry.record.key])
                 num_bytes -= sum(record.size for record in records)

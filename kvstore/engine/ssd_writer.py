@@ -1,4 +1,4 @@
-"""Writes queued records to the SSD. Only the worker's thread calls the methods that write."""
+"""Writes queued records to the SSD. Only the disk thread calls the methods that write."""
 
 import logging
 import threading
@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kvstore.engine.tidying import Tidying
+from kvstore.engine.pruner import Pruner
 from kvstore.engine.tiers import LocalTiers
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Kind, Record
-from kvstore.format.worth import LastUse
 from kvstore.ram.arena import chunks
-from kvstore.ram.entries import Entry, State
+from kvstore.ram.entries import Durability, Entry
 from kvstore.ssd.files import ToWrite
 from kvstore.ssd.tier import SsdTier
 from kvstore.ssd.volume import Placed, Spill
@@ -25,11 +25,11 @@ _MAX_DELAY_SECONDS = 1.0
 _RETRY_SECONDS = 2.0
 
 
-class WriteBehind:
+class SsdWriter:
     """Each queued entry ends up WRITTEN or REFUSED. A refused one can be evicted, so RAM works on without the SSD."""
 
-    def __init__(self, tiers: LocalTiers, tidying: Tidying) -> None:
-        self._tiers, self._ram, self._tidying = tiers, tiers.ram, tidying
+    def __init__(self, tiers: LocalTiers, pruner: Pruner) -> None:
+        self._tiers, self._ram, self._pruner = tiers, tiers.ram, pruner
         self.problem: str | None = None
         """Why the SSD takes no writes."""
         self._blocked_bytes = 1
@@ -92,9 +92,11 @@ class WriteBehind:
                 self._set_problem(f"writing failed: {error}")
         finally:
             if not stays_queued:
-                self._ram.set_state([entry for entry in batch if entry.state == State.QUEUED], State.REFUSED)
+                self._ram.set_durability(
+                    [entry for entry in batch if entry.durability == Durability.QUEUED], Durability.REFUSED
+                )
             self._ram.release(batch)
-        self._tidying.after_writing([entry.record for entry in stored if entry.state != State.REMOVED])
+        self._pruner.after_writing([entry.record for entry in stored if entry.durability != Durability.REMOVED])
 
     def _write(self, ssd: SsdTier, batch: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that the SSD took."""
@@ -107,19 +109,21 @@ class WriteBehind:
         for entry in batch:
             record = entry.record
             if ssd.has_whole(record.key):  # From an earlier writer, whose bits are the ones to keep.
-                self._ram.set_state([entry], State.WRITTEN)
+                self._ram.set_durability([entry], Durability.WRITTEN)
                 self._ram.demote([record.key])
             elif record.kind == Kind.ROOT or record.parent in fresh or ssd.has(record.parent):
                 fresh[record.key] = entry
         entries = list(fresh.values())
         if entries and not ssd.write(
-            [ToWrite(each.record, chunks(each.slot), LastUse(each.used_at, each.worth)) for each in entries]
+            [ToWrite(each.record, chunks(each.slot), LastUse(each.used_at, each.priority)) for each in entries]
         ):
             entries = []
-        self._ram.set_state(entries, State.WRITTEN)
+        self._ram.set_durability(entries, Durability.WRITTEN)
         if ssd.has_evicted and num_bytes <= ssd.budget_bytes // 4:
             # State that is written late may be older than all that a full SSD still has. It counts as evicted.
-            self._ram.set_state([e for e in batch if e.is_written_back and e.state == State.QUEUED], State.SPARE)
+            self._ram.set_durability(
+                [e for e in batch if e.is_written_back and e.durability == Durability.QUEUED], Durability.SPARE
+            )
         self._set_problem(self.problem and ssd.obstacle(self._blocked_bytes))
         return entries
 
@@ -140,5 +144,5 @@ class WriteBehind:
             return False
         is_stored = ssd.end_spill(spill, placed, use)
         if is_stored:
-            self._tidying.after_writing([spill.record])
+            self._pruner.after_writing([spill.record])
         return is_stored

@@ -23,7 +23,7 @@ _REMEMBER_SECONDS = 600.0
 _MAX_REMEMBERED = 20_000
 
 
-class Local(Protocol):
+class LocalStore(Protocol):
     """This machine's tiers."""
 
     def tree(self, *remote: Tier) -> Tree: ...
@@ -31,7 +31,7 @@ class Local(Protocol):
     def payload(self, record: Record) -> AbstractContextManager[Iterator[Bytes]]: ...
 
 
-class Link:
+class BucketConnection:
     """`_lock` guards the back-off, and the keys that the bucket is known to have."""
 
     def __init__(self, bucket: Bucket) -> None:
@@ -44,7 +44,7 @@ class Link:
         self._lock = threading.Lock()
 
     @property
-    def is_resting(self) -> bool:
+    def is_backing_off(self) -> bool:
         return time.monotonic() < self._retry_at
 
     def failed(self, problem: str) -> None:
@@ -53,7 +53,7 @@ class Link:
                 log.warning("the shared tier is away (%s); carrying on without it", printable(problem))
             self.problem = problem
             self.errors += 1
-            if not self.is_resting:
+            if not self.is_backing_off:
                 self._pause_seconds = min(2 * self._pause_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
                 self._retry_at = time.monotonic() + self._pause_seconds
 

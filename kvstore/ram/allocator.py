@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvstore.format.interfaces import Pinned
+from kvstore.format.priority import PROBATION_SHARE, Priority
 from kvstore.format.records import Record
-from kvstore.format.worth import PROBATION_SHARE, Worth
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.arena import Arena, Slot
-from kvstore.ram.entries import ENTRY_OVERHEAD_BYTES, Entries, Entry, State
+from kvstore.ram.entries import ENTRY_OVERHEAD_BYTES, Durability, Entries, Entry
 from kvstore.ram.lru import EvictionOrder
 from kvstore.wire.limits import CHUNK_BYTES, MIB
 
@@ -27,12 +27,12 @@ class SlotRequest:
     will_be_queued: bool
 
 
-class Room:
+class SlotAllocator:
     def __init__(self, entries: Entries, pinned: Pinned, ghosts: Ghosts, budget_bytes: int) -> None:
         self._entries, self._pinned, self._ghosts = entries, pinned, ghosts
         self.arena = Arena()
         self.budget_bytes = budget_bytes
-        self.held_back_bytes = 0
+        self.external_bytes = 0
         """Of the budget, for memory that is used outside the tier."""
         self.pressure_cap_bytes: int | None = None
         self.evictions = self.drops = 0
@@ -42,7 +42,7 @@ class Room:
         self.order = EvictionOrder(entries.by_key, self._is_evictable)
         self._passed_over: set[bytes] = set()
         """Pinned keys that have left the eviction order."""
-        self._pin_state = (pinned.releases, False)
+        self._pin_version = (pinned.releases, False)
 
     @property
     def allowed_bytes(self) -> int:
@@ -53,7 +53,7 @@ class Room:
         """What is left for payloads. It moves in steps, since memory goes back a segment at a time."""
         step = max(self.allowed_bytes // 16, 1)
         charged = max(self._entries.overhead_bytes - _FREE_OVERHEAD_BYTES, 0)
-        return max(self.allowed_bytes - self.held_back_bytes - -(-charged // step) * step, 0)
+        return max(self.allowed_bytes - self.external_bytes - -(-charged // step) * step, 0)
 
     # ---- Slots ----
 
@@ -96,11 +96,11 @@ class Room:
         first_queued = next(iter(self._entries.queued), None)
         if (
             not (request.will_be_queued and first_queued)
-            or victim.worth == Worth.SPENT
-            or victim.state == State.DEFERRED
+            or victim.priority == Priority.STALE
+            or victim.durability == Durability.DEFERRED
         ):
             return False
-        if victim.worth > first_queued.worth and self._entries.queued_bytes > self.limit_bytes * PROBATION_SHARE:
+        if victim.priority > first_queued.priority and self._entries.queued_bytes > self.limit_bytes * PROBATION_SHARE:
             return True
         return first_queued.used_at < min(victim.used_at, request.since)
 
@@ -117,15 +117,15 @@ class Room:
         if entry.leases:
             return
         self.busy_bytes -= entry.record.size
-        if entry.state == State.REMOVED:
+        if entry.durability == Durability.REMOVED:
             self.arena.free(entry.slot)
         else:
             self.order.offer(entry)
 
     def lease_for_moving(self, entry: Entry) -> Slot | None:
         """Leases an entry whose segment is being given back, and returns a slot to copy it to."""
-        while not entry.leases and entry.state != State.REMOVED:
-            if self.pressure_cap_bytes and entry.state == State.WRITTEN:
+        while not entry.leases and entry.durability != Durability.REMOVED:
+            if self.pressure_cap_bytes and entry.durability == Durability.WRITTEN:
                 self.remove(entry)  # A copy would take memory just when there is none.
                 return None
             target = self.arena.allocate(entry.record.size, self.limit_bytes, replacing=True)
@@ -140,30 +140,30 @@ class Room:
     # ---- Eviction ----
 
     def _is_evictable(self, entry: Entry) -> bool:
-        if entry.leases or entry.state == State.QUEUED:
+        if entry.leases or entry.durability == Durability.QUEUED:
             return False
         if entry.record.key not in self._pinned:
             return True
         self._passed_over.add(entry.record.key)
-        return entry.state == State.WRITTEN and self.pressure_cap_bytes is not None
+        return entry.durability == Durability.WRITTEN and self.pressure_cap_bytes is not None
 
     def victim(self, since: float = math.inf) -> Entry | None:
         """None that would be lost, if it was used since that stamp: it may be the head of the request's own prompt."""
-        pin_state = (self._pinned.releases, self.pressure_cap_bytes is not None)
-        if pin_state != self._pin_state:
-            self._pin_state, passed_over, self._passed_over = pin_state, self._passed_over, set()
+        pin_version = (self._pinned.releases, self.pressure_cap_bytes is not None)
+        if pin_version != self._pin_version:
+            self._pin_version, passed_over, self._passed_over = pin_version, self._passed_over, set()
             for key in passed_over & self._entries.by_key.keys():
                 self.order.offer(self._entries.by_key[key])
         return self.order.first(
-            lambda entry: entry.used_at < since or entry.state in (State.WRITTEN, State.DEFERRED),
+            lambda entry: entry.used_at < since or entry.durability in (Durability.WRITTEN, Durability.DEFERRED),
             share_of_state=self._entries.recent_state_bytes / max(self.limit_bytes, 1),
         )
 
     def evict(self, entry: Entry) -> None:
         """A deferred entry is only queued, and can go once it is written; unless it is not worth that."""
-        if entry.state == State.DEFERRED and entry.worth != Worth.SPENT:
-            self._entries.set_state(entry, State.QUEUED)
-        elif entry.state == State.WRITTEN:
+        if entry.durability == Durability.DEFERRED and entry.priority != Priority.STALE:
+            self._entries.set_durability(entry, Durability.QUEUED)
+        elif entry.durability == Durability.WRITTEN:
             self.remove(entry)
             self.evictions += 1
         else:

@@ -8,14 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from kvstore.engine import steps
-from kvstore.engine.steps import FileTransfer, Loan, Transfer, Waiting
+from kvstore.engine.steps import FileTransfer, Heartbeat, PartRange, Transfer
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.interfaces import PayloadReader
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Record
-from kvstore.format.worth import LastUse
+from kvstore.ram.allocator import SlotRequest
 from kvstore.ram.arena import Slot, chunks
 from kvstore.ram.entries import Entry
-from kvstore.ram.room import SlotRequest
 from kvstore.shared.discovery import Discovery
 from kvstore.ssd.tier import SsdTier
 from kvstore.v1 import kvstore_pb2 as pb
@@ -37,7 +37,7 @@ class Interrupted(Exception):
 
 
 @dataclass
-class _Item:
+class _RecordInSlot:
     """A record in a slot: a leased entry's, or one of the reader's own that is being loaded."""
 
     record: Record
@@ -52,7 +52,7 @@ def _load(reader: PayloadReader, slot: Slot) -> bool:
         return reader.read(list(chunks(slot)))
 
 
-class Reading:
+class RecordSender:
     """Records that are in RAM are lent from there. Others are loaded ahead, into slots that RAM then keeps.
 
     A large hit would touch each byte twice more that way, so a local client reads it from the files itself. A record
@@ -72,8 +72,8 @@ class Reading:
         self._tiers, self._ram, self._loaders, self._remote, self._hurry = tiers, tiers.ram, loaders, remote, hurry
         self._uses, self._since = uses, min((use.stamp for use in uses.values()), default=0)
         self._todo = deque(records)
-        self._ahead: deque[_Item] = deque()
-        self._lent: list[_Item] = []
+        self._upcoming: deque[_RecordInSlot] = deque()
+        self._lent: list[_RecordInSlot] = []
         self._loading_bytes = self._next_part = 0
         self._most_loading_bytes = steps.transfer_bytes(self._ram)
         self.tier = pb.RAM
@@ -81,19 +81,19 @@ class Reading:
         to_load = sum(record.size for record in records if not self._ram.entry(record.key))
         self._lends_files = client_reads_files and remote is None and to_load >= _LARGE_HIT_BYTES
 
-    def steps(self) -> Generator[Transfer | FileTransfer | Waiting, None, None]:
+    def steps(self) -> Generator[Transfer | FileTransfer | Heartbeat, None, None]:
         """Raises Interrupted."""
         try:
-            while self._todo or self._ahead:
+            while self._todo or self._upcoming:
                 self._look_ahead()
-                if self._ahead:
+                if self._upcoming:
                     yield from self._lend_what_is_ready()
                 elif self._todo and self._lends_files:
                     yield from self._lend_files()
                 elif self._todo:
                     yield from self._without_room()
         finally:
-            self._let_go([*self._lent, *self._ahead])
+            self._let_go([*self._lent, *self._upcoming])
 
     def _next_on_the_ssd(self) -> Iterator[Record]:
         num_bytes = 0
@@ -120,7 +120,7 @@ class Reading:
                 while not self._todo.popleft().size:  # Records without a payload lie between them.
                     pass
 
-    def _let_go(self, items: Sequence[_Item]) -> None:
+    def _let_go(self, items: Sequence[_RecordInSlot]) -> None:
         self._ram.release([item.entry for item in items if item.entry])
         for item in items:
             if item.load and not item.entry:
@@ -143,7 +143,7 @@ class Reading:
         while self._todo:
             record = self._todo[0]
             if entry := self._ram.lease(record.key):
-                self._ahead.append(_Item(self._todo.popleft(), entry.slot, entry))
+                self._upcoming.append(_RecordInSlot(self._todo.popleft(), entry.slot, entry))
                 if record.size and not entry.record.describes_same_payload(record):
                     raise Interrupted(record, is_late=False)
                 continue
@@ -153,7 +153,7 @@ class Reading:
                 continue
             if self._lends_files:
                 return
-            if self._ahead and self._loading_bytes + record.size > self._most_loading_bytes:
+            if self._upcoming and self._loading_bytes + record.size > self._most_loading_bytes:
                 return
             slot = self._ram.reserve(self._request_for(record, source))
             if slot is None:
@@ -163,37 +163,37 @@ class Reading:
     def _start_load(self, source: Source, slot: Slot) -> None:
         record = self._todo.popleft()
         load = self._loaders.submit(_load, self._open(source, record), slot)
-        self._ahead.append(_Item(record, slot, load=load, source=source))
+        self._upcoming.append(_RecordInSlot(record, slot, load=load, source=source))
         self._loading_bytes += record.size
 
     def _open(self, source: Source, record: Record) -> PayloadReader:
         self.tier = max(self.tier, pb.SHARED if source is self._remote else pb.SSD)
         return source.open(record)
 
-    def _await(self, load: "Future[bool]", record: Record, source: Source | None) -> Generator[Waiting, None, None]:
+    def _await(self, load: "Future[bool]", record: Record, source: Source | None) -> Generator[Heartbeat, None, None]:
         seconds = steps.PATIENCE_SECONDS + record.size / _SLOWEST_READ_BYTES_PER_SECOND
         if not (yield from steps.await_future(load, seconds)):
             if isinstance(source, Discovery):
                 source.too_slow()
             raise Interrupted(record, is_late=True)
 
-    def _lend_what_is_ready(self) -> Generator[Transfer | Waiting, None, None]:
-        first = self._ahead[0]
+    def _lend_what_is_ready(self) -> Generator[Transfer | Heartbeat, None, None]:
+        first = self._upcoming[0]
         if first.load:
             yield from self._await(first.load, first.record, first.source)
-        while self._ahead and (self._ahead[0].load is None or self._ahead[0].load.done()):
-            self._lent.append(self._ahead.popleft())
+        while self._upcoming and (self._upcoming[0].load is None or self._upcoming[0].load.done()):
+            self._lent.append(self._upcoming.popleft())
             self._keep(self._lent[-1])
-        if self._ahead:
+        if self._upcoming:
             self._look_ahead()  # Keep the disk busy while the client copies.
         slots = [item.slot for item in self._lent if item.record.size]
         if slots:
-            yield Transfer([Loan(part, 0, slot) for part, slot in enumerate(slots, self._next_part)])
+            yield Transfer([PartRange(part, 0, slot) for part, slot in enumerate(slots, self._next_part)])
         self._next_part += len(slots)
         lent, self._lent = self._lent, []
         self._let_go(lent)
 
-    def _keep(self, item: _Item) -> None:
+    def _keep(self, item: _RecordInSlot) -> None:
         """Hands a slot that has been loaded to the RAM tier. If that cannot take it, the client still gets it."""
         if item.load is None:
             return
@@ -208,7 +208,7 @@ class Reading:
             if not item.entry.record.describes_same_payload(record):
                 raise Interrupted(record, is_late=False)
 
-    def _without_room(self) -> Generator[Transfer | Waiting, None, None]:
+    def _without_room(self) -> Generator[Transfer | Heartbeat, None, None]:
         record = self._todo[0]
         source = self._source_of(record)
         if source is self._remote:  # It is worth a wait, since only what passes through RAM is kept on the SSD.
@@ -221,21 +221,21 @@ class Reading:
         if record.size:
             yield from self._stage(record, source)
 
-    def _stage(self, record: Record, source: Source) -> Generator[Transfer | Waiting, None, None]:
-        lane = yield from steps.await_lane(self._ram)
-        if lane is None:
+    def _stage(self, record: Record, source: Source) -> Generator[Transfer | Heartbeat, None, None]:
+        buffer = yield from steps.await_staging_buffer(self._ram)
+        if buffer is None:
             raise Interrupted(record, is_late=True)
         reader = self._open(source, record)
         load: Future[bool] = Future()
         load.set_result(True)
         try:
-            for loan in steps.lane_loans(lane, self._next_part, record.size):
-                load = self._loaders.submit(reader.read, loan.chunks())
+            for part_range in steps.staged_ranges(buffer, self._next_part, record.size):
+                load = self._loaders.submit(reader.read, part_range.chunks())
                 yield from self._await(load, record, source)
                 if not load.result():
                     raise Interrupted(record, is_late=False)
-                yield Transfer([loan])
+                yield Transfer([part_range])
             self._next_part += 1
         finally:
             load.add_done_callback(lambda _: reader.close())
-            load.add_done_callback(lambda _: self._ram.staging.give_back(lane))
+            load.add_done_callback(lambda _: self._ram.staging.give_back(buffer))

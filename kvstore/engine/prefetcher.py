@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvstore.engine.tiers import LocalTiers
+from kvstore.format.priority import LastUse
 from kvstore.format.records import Record, scope_key
-from kvstore.format.worth import LastUse
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
+from kvstore.ram.allocator import SlotRequest
 from kvstore.ram.arena import Slot, chunks
-from kvstore.ram.room import SlotRequest
 from kvstore.v1 import kvstore_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _SHARE_FOR_ONE_HIT = 0.95
 Announce = Callable[[Slot], None]
 
 
-class _Wanted(NamedTuple):
+class _RecordToLoad(NamedTuple):
     record: Record
     use: LastUse
     announce: Announce | None = None
@@ -40,24 +40,26 @@ class _Wanted(NamedTuple):
 
 
 @dataclass
-class _Wish:
-    records: Iterator[_Wanted]
+class Prefetch:
+    records: Iterator[_RecordToLoad]
     not_before: float
     may_evict: bool = False
     has_begun: bool = False
 
 
-class ReadAhead:
+class Prefetcher:
     """It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the wishes."""
 
     def __init__(self, tiers: LocalTiers, is_busy: Callable[[], bool]) -> None:
         self._tiers, self._is_busy = tiers, is_busy
         self._changed = threading.Condition()
-        self._wishes: OrderedDict[bytes, _Wish] = OrderedDict()
+        self._prefetches: OrderedDict[bytes, Prefetch] = OrderedDict()
         self._choosing = threading.Lock()
         self._loading: set[bytes] = set()
         self._is_stopping = False
-        self._threads = [threading.Thread(target=self._run, name="kvstore-ahead", daemon=True) for _ in range(_THREADS)]
+        self._threads = [
+            threading.Thread(target=self._run, name="kvstore-prefetch", daemon=True) for _ in range(_THREADS)
+        ]
 
     def start(self) -> None:
         for thread in self._threads:
@@ -74,23 +76,23 @@ class ReadAhead:
             thread.join(timeout / _THREADS)
         return not any(thread.is_alive() for thread in self._threads)
 
-    def _wish(self, name: bytes, wish: _Wish) -> None:
+    def _enqueue(self, name: bytes, prefetch: Prefetch) -> None:
         with self._changed:
-            self._wishes.setdefault(name, wish)
-            if len(self._wishes) > _MAX_WAITING:
-                self._wishes.popitem(last=False)
+            self._prefetches.setdefault(name, prefetch)
+            if len(self._prefetches) > _MAX_WAITING:
+                self._prefetches.popitem(last=False)
             self._changed.notify_all()
 
     def for_model(self, model: pb.Model, announce: Announce | None) -> None:
         """A worker has opened that model's store. `announce` is for the latest conversation."""
-        self._wish(scope_key(model), _Wish(self._latest_of(model, announce), time.monotonic() + _DELAY_SECONDS))
+        self._enqueue(scope_key(model), Prefetch(self._latest_of(model, announce), time.monotonic() + _DELAY_SECONDS))
 
     def note_get(self, model: pb.Model) -> None:
         """That worker has started, and now says for itself what it needs."""
         with self._changed:
-            wish = self._wishes.get(name := scope_key(model))
-            if wish and not wish.has_begun:
-                del self._wishes[name]
+            prefetch = self._prefetches.get(name := scope_key(model))
+            if prefetch and not prefetch.has_begun:
+                del self._prefetches[name]
 
     def promote(self, records: Sequence[Record], uses: dict[bytes, LastUse], hit_bytes: int) -> None:
         """For a hit that did not pass through RAM. As with any hit, older records make room for it."""
@@ -100,15 +102,17 @@ class ReadAhead:
             room -= record.size
             if room < 0:
                 break
-            pairs.append(_Wanted(record, uses[record.key]))
+            pairs.append(_RecordToLoad(record, uses[record.key]))
         if pairs:
-            self._wish(pairs[-1].record.key, _Wish(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True))
+            self._enqueue(
+                pairs[-1].record.key, Prefetch(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True)
+            )
 
     def forget_all(self) -> None:
         with self._changed:
-            self._wishes.clear()
+            self._prefetches.clear()
 
-    def _latest_of(self, model: pb.Model, announce: Announce | None) -> Iterator[_Wanted]:
+    def _latest_of(self, model: pb.Model, announce: Announce | None) -> Iterator[_RecordToLoad]:
         """What would restore each of its latest conversations. Their last uses stay as they are."""
         ssd, tree = self._tiers.ssd, self._tiers.tree()
         roots = {chain.root.key for chain in chains_of(tree, model) if chain.settings == model.settings}
@@ -121,38 +125,38 @@ class ReadAhead:
             if prompt and (length := prompt.longest(1, prompt.length)):
                 # As after a get, the head has the latest stamp.
                 for index, each in enumerate(prompt.uses(length)[0]):
-                    yield _Wanted(each.record, use._replace(stamp=use.stamp - index), announce)
+                    yield _RecordToLoad(each.record, use._replace(stamp=use.stamp - index), announce)
                 announce = None
 
     def _run(self) -> None:
         while not self._is_stopping:
             with self._changed:
-                name, wish = next(iter(self._wishes.items()), (b"", None))
-                if wish is None or self._is_busy() or time.monotonic() < wish.not_before:
+                name, prefetch = next(iter(self._prefetches.items()), (b"", None))
+                if prefetch is None or self._is_busy() or time.monotonic() < prefetch.not_before:
                     if not self._is_stopping:
-                        self._changed.wait(_PAUSE_SECONDS if wish else None)
+                        self._changed.wait(_PAUSE_SECONDS if prefetch else None)
                     continue
-                wish.has_begun = True
+                prefetch.has_begun = True
             try:
-                goes_on = self._load_next(wish)
+                goes_on = self._load_next(prefetch)
             except Exception:
-                log.exception("reading ahead failed")
+                log.exception("prefetching failed")
                 goes_on = False
             with self._changed:
-                if not goes_on and self._wishes.get(name) is wish:
-                    del self._wishes[name]
+                if not goes_on and self._prefetches.get(name) is prefetch:
+                    del self._prefetches[name]
 
-    def _load_next(self, wish: _Wish) -> bool:
+    def _load_next(self, prefetch: Prefetch) -> bool:
         """Whether to go on with the wish."""
         ram = self._tiers.ram
         with self._choosing:
-            wanted = next(wish.records, None)
+            wanted = next(prefetch.records, None)
             if wanted is None:
                 return False
             record, slot = wanted.record, None
             if record.size and not (ram.entry(record.key) or record.key in self._loading):
                 slot = ram.reserve_free(record.size)
-                if slot is None and wish.may_evict and not ram.usage().is_under_pressure:
+                if slot is None and prefetch.may_evict and not ram.usage().is_under_pressure:
                     slot = ram.reserve(SlotRequest(record.size, wanted.use.stamp, will_be_queued=False))
                 if slot is None:
                     return False
@@ -166,7 +170,7 @@ class ReadAhead:
                 ram.release([entry])
         return True
 
-    def _load(self, wanted: _Wanted, slot: Slot) -> bool:
+    def _load(self, wanted: _RecordToLoad, slot: Slot) -> bool:
         ram, ssd, entry = self._tiers.ram, self._tiers.ssd, None
         try:
             if ssd:

@@ -2,30 +2,30 @@
 
 import time
 
-from kvstore.format.interfaces import Notes
+from kvstore.format.interfaces import Metadata
 from kvstore.format.records import Kind, Record
 from kvstore.shared import names
-from kvstore.shared.names import Name
+from kvstore.shared.names import ObjectName
 
 _MAX_CELLS = 50_000
 
 
-class Evicted:
+class Tombstones:
     """Hides objects by folder, or by cell, kind and hint; only those written before the eviction."""
 
     def __init__(self) -> None:
         self._folders: dict[str, float] = {}
         self._cells: dict[str, dict[str, float]] = {}
 
-    def load(self, notes: Notes) -> None:
-        folders, cells = notes.read_note("evicted") or ({}, {})
+    def load(self, metadata: Metadata) -> None:
+        folders, cells = metadata.read_metadata("evicted") or ({}, {})
         self._folders, self._cells = folders | self._folders, cells | self._cells
 
-    def save(self, notes: Notes | None) -> None:
+    def save(self, metadata: Metadata | None) -> None:
         while len(self._cells) > _MAX_CELLS:
             del self._cells[next(iter(self._cells))]
-        if notes:
-            notes.write_note("evicted", [self._folders, self._cells])
+        if metadata:
+            metadata.write_metadata("evicted", [self._folders, self._cells])
 
     def add_folder(self, folder: str) -> None:
         self._folders[folder] = time.time()
@@ -38,7 +38,7 @@ class Evicted:
     def hides(self, path: str, modified: float) -> bool:
         steps = path.split("/")
         times = [self._folders.get("/".join(steps[:depth]), 0) for depth in (1, 2, 3)]
-        if self._cells and (name := Name.parse(path)):
+        if self._cells and (name := ObjectName.parse(path)):
             # The shorter blocks that an evicted one once replaced are still in the bucket too.
             hints = self._cells.get("/".join([*steps[:-1], f"{name.kind:d}"]), {})
             times += [when for hint, when in hints.items() if hint.startswith(name.hint)]

@@ -8,7 +8,7 @@ from kvstore.format.records import Kind, Record, cell_of
 from kvstore.matching.prompt import Prompt
 
 
-class Hold:
+class PutGuard:
     """All that a put of some tokens may find stored. It is worked out without a look at the tree."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -23,7 +23,7 @@ class Hold:
         return record.key in self._keys or (is_last_block and record.tokens.startswith(self._tail))
 
 
-class Holds:
+class PutGuards:
     """A put takes its hold before it looks at the tree, so it finds each record either gone or safe.
 
     A removal `watches` from before it chooses its records, and spares those of every put that has run since.
@@ -32,23 +32,23 @@ class Holds:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._running: set[Hold] = set()
-        self._watches: dict[object, list[Hold]] = {}
+        self._running: set[PutGuard] = set()
+        self._watches: dict[object, list[PutGuard]] = {}
         self._being_removed: Sequence[Record] = ()
 
-    def take(self, hold: Hold) -> None:
+    def take(self, guard: PutGuard) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not any(map(hold.covers, self._being_removed)))
-            self._running.add(hold)
+            self._changed.wait_for(lambda: not any(map(guard.covers, self._being_removed)))
+            self._running.add(guard)
             for seen in self._watches.values():
-                seen.append(hold)
+                seen.append(guard)
 
-    def release(self, hold: Hold) -> None:
+    def release(self, guard: PutGuard) -> None:
         with self._changed:
-            self._running.discard(hold)
+            self._running.discard(guard)
 
     @contextmanager
-    def watching(self) -> Iterator[list[Hold]]:
+    def watching(self) -> Iterator[list[PutGuard]]:
         watch = object()
         with self._changed:
             self._watches[watch] = seen = list(self._running)
@@ -59,12 +59,14 @@ class Holds:
                 del self._watches[watch]
 
     @contextmanager
-    def removing(self, records: Sequence[Record], seen: Sequence[Hold]) -> Iterator[list[Record]]:
-        """Yields those that may go. For the worker's thread."""
+    def removing(self, records: Sequence[Record], seen: Sequence[PutGuard]) -> Iterator[list[Record]]:
+        """Yields those that may go. For the disk thread."""
         with self._changed:
-            self._being_removed = unheld = [each for each in records if not any(hold.covers(each) for hold in seen)]
+            self._being_removed = unguarded = [
+                each for each in records if not any(guard.covers(each) for guard in seen)
+            ]
         try:
-            yield unheld
+            yield unguarded
         finally:
             with self._changed:
                 self._being_removed = ()

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from kvstore.engine.register import Register
+from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.tiers import LocalTiers
 from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
@@ -21,8 +21,8 @@ _RETRY_SECONDS = 1.0
 _BUDGET_BYTES_PER_GHOST = 8192
 
 
-class Disk:
-    """The tier is off, open, or away. After the start, only the worker's thread calls these methods."""
+class SsdManager:
+    """The tier is off, open, or away. After the start, only the disk thread calls these methods."""
 
     def __init__(
         self,
@@ -32,12 +32,12 @@ class Disk:
         wiring: Wiring,
         pins: Pins,
         quotas: Quotas,
-        register: Register,
+        registry: ModelRegistry,
         shared: SharedTier | None,
     ) -> None:
         self._path, self._daily_write_bytes = path, daily_write_bytes
         self._tiers, self._wiring, self._pins, self._shared = tiers, wiring, pins, shared
-        self._quotas, self._register = quotas, register
+        self._quotas, self._registry = quotas, registry
         self.budget_bytes: int | None = 0
         """0 while the tier is off. None stands for the default, until the tier has been open."""
         self.problem: str | None = None
@@ -104,13 +104,13 @@ class Disk:
         self.problem = None
 
     def _attach(self, ssd: SsdTier | None) -> None:
-        notes = ssd.notes if ssd else None
-        self._pins.attach(notes)
-        self._quotas.attach(notes)
-        self._register.attach(notes)
-        self._wiring.ghosts.load((notes and notes.read_note("ghosts")) or ())
+        metadata = ssd.metadata if ssd else None
+        self._pins.attach(metadata)
+        self._quotas.attach(metadata)
+        self._registry.attach(metadata)
+        self._wiring.ghosts.load((metadata and metadata.read_metadata("ghosts")) or ())
         if self._shared:
-            self._shared.attach(notes)
+            self._shared.attach(metadata)
         self._tiers.ssd = ssd
         self._tiers.rebuilt()
 
@@ -119,7 +119,7 @@ class Disk:
             log.warning("%s; new caches stay in RAM alone until it is back", problem)
         self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
 
-    def look_after(self, now: bool = False) -> bool:
+    def poll(self, now: bool = False) -> bool:
         """Whether the tier has been closed or opened."""
         ssd = self._tiers.ssd
         if ssd and not ssd.is_in_place():
@@ -137,9 +137,9 @@ class Disk:
 
     def _save_ghosts(self, ssd: SsdTier) -> None:
         ghosts = self._wiring.ghosts.dump(ssd.budget_bytes // _BUDGET_BYTES_PER_GHOST)
-        if ghosts != (ssd.notes.read_note("ghosts") or []):
+        if ghosts != (ssd.metadata.read_metadata("ghosts") or []):
             with suppress(OSError):  # They only explain misses.
-                ssd.notes.write_note("ghosts", ghosts)
+                ssd.metadata.write_metadata("ghosts", ghosts)
 
     def forget_ghosts(self) -> None:
         self._wiring.ghosts.clear()
@@ -149,7 +149,7 @@ class Disk:
     def close(self) -> None:
         """At a stop, once nothing reads or writes."""
         if ssd := self._tiers.ssd:
-            self._register.save()
+            self._registry.save()
             self._save_ghosts(ssd)
             ssd.close(is_unused=True)
 

@@ -10,14 +10,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvstore.ram.entries import State
+from kvstore.ram.entries import Durability
 from kvstore.ram.tier import RamTier
 
 IDLE_SECONDS = 300.0
 
 
 @dataclass(eq=False)
-class _Held:
+class _Kept:
     keys: Sequence[bytes]
     """A checkpoint's window rows, which others may share; and last its own."""
     used_at: float
@@ -25,7 +25,7 @@ class _Held:
     """It is to be written. Otherwise it is only recent: a prompt may part there, and RAM keeps it if it can."""
 
 
-class WriteBack:
+class DeferredState:
     """The checkpoints of running conversations, least recently used first.
 
     `_lock` guards the tables, and is held over calls to the RAM tier. `on_written` is told of each checkpoint
@@ -35,23 +35,23 @@ class WriteBack:
     def __init__(self, ram: RamTier, on_written: Callable[[bytes], None]) -> None:
         self._ram, self._on_written = ram, on_written
         self._lock = threading.Lock()
-        self._held: OrderedDict[bytes, _Held] = OrderedDict()
-        self._holds: Counter[bytes] = Counter()
+        self._kept: OrderedDict[bytes, _Kept] = OrderedDict()
+        self._references: Counter[bytes] = Counter()
         self._needs: Counter[bytes] = Counter()
 
     def is_needed(self, checkpoint: bytes) -> bool:
-        held = self._held.get(checkpoint)
-        return held is not None and held.is_needed
+        kept = self._kept.get(checkpoint)
+        return kept is not None and kept.is_needed
 
     def __contains__(self, checkpoint: bytes) -> bool:
-        return checkpoint in self._held
+        return checkpoint in self._kept
 
-    def hold(self, keys: Sequence[bytes], is_needed: bool = True) -> None:
+    def keep(self, keys: Sequence[bytes], is_needed: bool = True) -> None:
         """Holds a checkpoint, or holds it anew. Its records may still be on their way."""
         with self._lock:
-            earlier = self._held.pop(keys[-1], None)
-            self._held[keys[-1]] = _Held(keys, time.monotonic(), is_needed)
-            self._holds.update(keys)
+            earlier = self._kept.pop(keys[-1], None)
+            self._kept[keys[-1]] = _Kept(keys, time.monotonic(), is_needed)
+            self._references.update(keys)
             self._ram.set_recent(keys, True)
             if is_needed:
                 self._needs.update(keys)
@@ -61,17 +61,17 @@ class WriteBack:
 
     def release(self, checkpoint: bytes) -> None:
         with self._lock:
-            if held := self._held.pop(checkpoint, None):
-                self._let_go(held)
+            if kept := self._kept.pop(checkpoint, None):
+                self._let_go(kept)
 
-    def _let_go(self, held: _Held) -> None:
-        if held.is_needed:
-            entry = self._ram.entry(held.keys[-1])
-            if not (entry and entry.state in (State.DEFERRED, State.SPARE)):
+    def _let_go(self, kept: _Kept) -> None:
+        if kept.is_needed:
+            entry = self._ram.entry(kept.keys[-1])
+            if not (entry and entry.durability in (Durability.DEFERRED, Durability.SPARE)):
                 # RAM may have had the checkpoint written. It then counts as durable, so its windows must be too.
-                self._ram.write_back(held.keys)
-            self._ram.defer(_count_down(self._needs, held.keys), False)
-        self._ram.set_recent(_count_down(self._holds, held.keys), False)
+                self._ram.write_back(kept.keys)
+            self._ram.defer(_count_down(self._needs, kept.keys), False)
+        self._ram.set_recent(_count_down(self._references, kept.keys), False)
 
     def write(self, keys: Sequence[bytes]) -> None:
         """Queues a checkpoint for the SSD."""
@@ -81,23 +81,23 @@ class WriteBack:
 
     def write_all(self) -> None:
         with self._lock:
-            needed = [held.keys for held in self._held.values() if held.is_needed]
+            needed = [kept.keys for kept in self._kept.values() if kept.is_needed]
         for keys in needed:
             self.write(keys)
 
     def write_idle(self) -> None:
         while True:
             with self._lock:
-                held = next(iter(self._held.values()), None)
-            if held is None or time.monotonic() < held.used_at + IDLE_SECONDS:
+                kept = next(iter(self._kept.values()), None)
+            if kept is None or time.monotonic() < kept.used_at + IDLE_SECONDS:
                 return
-            if held.is_needed:
-                self.write(held.keys)
+            if kept.is_needed:
+                self.write(kept.keys)
             else:
-                self.release(held.keys[-1])
+                self.release(kept.keys[-1])
 
-    def unheld(self, keys: Iterable[bytes]) -> list[bytes]:
-        return [key for key in keys if key not in self._holds]
+    def not_kept(self, keys: Iterable[bytes]) -> list[bytes]:
+        return [key for key in keys if key not in self._references]
 
 
 def _count_down(counts: Counter[bytes], keys: Sequence[bytes]) -> list[bytes]:

@@ -20,7 +20,7 @@ class StoredModel:
     totals: Totals = field(default_factory=Totals)
 
 
-class Ledger:
+class UsageByModel:
     """It reads only the chains that have changed, so `stats` costs the same however many salts there are.
 
     `_lock` guards its tables, and is held while it asks the tiers.
