@@ -43,6 +43,7 @@ def _serve(options: Options, is_watched: bool) -> int:
     from kvstore.engine.store import Config, Store
     from kvstore.ram.memory import share_one_heap
     from kvstored.listeners import Listeners
+    from kvstored.service import stats_reader
 
     share_one_heap()
     lost: list[str | None] = []
@@ -53,11 +54,11 @@ def _serve(options: Options, is_watched: bool) -> int:
         if options.metrics:
             from kvstored.metrics import serve_metrics
 
-            serve_metrics(store, options.metrics)
+            serve_metrics(stats_reader(store), options.metrics)
         stack.callback(listeners.stop)
         listeners.sign(restart_with=sys.argv[1:] if is_watched else None)
         listeners.start(store)
-        ssd = store.parts.tiers.ssd
+        ssd = store.tiers.ssd
         log.info(
             "listening on %s with %s of RAM and %s",
             ", ".join(map(str, options.listen)),

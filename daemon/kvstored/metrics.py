@@ -1,13 +1,12 @@
 """The stats as Prometheus metrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvstore.admin.stats import stats as read_stats
-from kvstore.engine.store import Store
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.addresses import TcpAddress
 from kvstore.wire.errors import InvalidInput
 
@@ -44,11 +43,11 @@ def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[s
 class _StatsCollector(Collector):
     """Models appear by id alone: the port has no token, and names come from clients."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, read_stats: Callable[[], pb.StatsResponse]) -> None:
+        self._read_stats = read_stats
 
     def collect(self) -> Iterator[Metric]:
-        stats = read_stats(self._store.parts)
+        stats = self._read_stats()
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"kvstore_{name}", text, getattr(stats, name))
         for name, text in _GAUGES.items():
@@ -79,9 +78,9 @@ class _StatsCollector(Collector):
             yield _labelled(today, {model.id: getattr(model.today, name) for model in stats.models})
 
 
-def serve_metrics(store: Store, address: TcpAddress) -> None:
+def serve_metrics(read_stats: Callable[[], pb.StatsResponse], address: TcpAddress) -> None:
     registry = CollectorRegistry()
-    registry.register(_StatsCollector(store))
+    registry.register(_StatsCollector(read_stats))
     try:
         start_http_server(address.port, address.host, registry)
     except OSError as error:

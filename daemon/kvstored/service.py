@@ -1,109 +1,165 @@
-"""The gRPC service: each verb of the store, with its errors as status codes."""
+"""The gRPC service: connects each method to the components that answer it."""
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from functools import partial
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from kvstore.admin import checking, listing, pinning, quotas, stats
-from kvstore.admin.eviction import evict
+from kvstore.admin import checking, eviction, listing, loading, pinning, saving, stats
+from kvstore.admin.catalog import Catalog
+from kvstore.admin.names import ModelNames
+from kvstore.admin.quotas import QuotaSetter
 from kvstore.engine.store import Store
+from kvstore.format.layout import check_model
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import Exhausted, InvalidInput, KVStoreError, Unavailable
-from kvstore.wire.pieces import serialize
 from kvstored import logs
+from kvstored.handlers import streaming, unary
 from kvstored.sessions import Sessions
 from kvstored.status import Status
 from kvstored.streams import Streams
 
 SERVICE_NAME = "kvstore.v1.KVStore"
 
-_CODES: dict[type, grpc.StatusCode] = {
-    InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
-    Exhausted: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Unavailable: grpc.StatusCode.FAILED_PRECONDITION,
-}
 
-
-@contextmanager
-def _reporting(context: Any) -> Iterator[None]:
-    try:
-        yield
-    except (KVStoreError, OSError) as error:
-        context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
-
-
-def _parse(message_type: Any, wire: bytes) -> Any:
-    """Done here, since gRPC would report the sender's mistake as an internal error."""
-    try:
-        return message_type.FromString(wire)
-    except DecodeError:
-        raise InvalidInput(f"the request is not a well-formed {message_type.__name__}") from None
-
-
-def _unary(message_type: Any, answer: Callable[[Any], Any]) -> Any:
-    def handle(wire: bytes, context: Any) -> Any:
-        with _reporting(context):
-            return answer(_parse(message_type, wire)).SerializeToString()
-
-    return grpc.unary_unary_rpc_method_handler(handle)
-
-
-def _streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -> Any:
-    def handle(wires: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        requests = map(functools.partial(_parse, message_type), wires)
-        with _reporting(context), closing(answer(requests, context)) as responses:
-            yield from map(serialize, responses)
-
-    return grpc.stream_stream_rpc_method_handler(handle)
+def stats_reader(store: Store) -> "partial[pb.StatsResponse]":
+    return partial(
+        stats.stats,
+        tiers=store.tiers,
+        shared=store.shared,
+        activity=store.activity,
+        counters=store.ssd_counters,
+        pins=store.pins,
+        ssd_manager=store.ssd_manager,
+        ssd_writer=store.ssd_writer,
+        registry=store.registry,
+        usage_by_model=store.usage_by_model,
+        clock=store.clock,
+    )
 
 
 def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpcHandler:
-    streams = Streams(store, sessions, status.note_worker)
+    names = ModelNames(store.usage_by_model, store.registry)
+    catalog = Catalog(store.tiers, store.shared, store.usage_by_model, names)
+    save = partial(saving.save, catalog=catalog, tiers=store.tiers)
+    load = partial(
+        loading.load,
+        clock=store.clock,
+        tiers=store.tiers,
+        disk_thread=store.disk_thread,
+        ssd_writer=store.ssd_writer,
+        upload=store.upload,
+    )
+    streams = Streams(
+        getter=store.getter,
+        putter=store.putter,
+        claims=store.claims,
+        save=save,
+        load=load,
+        ram=store.ram,
+        activity=store.activity,
+        sessions=sessions,
+        note_worker=status.note_worker,
+    )
+    new_eviction = partial(
+        eviction.Eviction,
+        catalog=catalog,
+        tiers=store.tiers,
+        shared=store.shared,
+        ssd_manager=store.ssd_manager,
+        disk_thread=store.disk_thread,
+        prefetcher=store.prefetcher,
+        flusher=store.flusher,
+        usage_by_model=store.usage_by_model,
+        guards=store.guards,
+        pins=store.pins,
+        misses=store.misses,
+        clock=store.clock,
+    )
+    evict = partial(
+        eviction.evict,
+        new_eviction=new_eviction,
+        catalog=catalog,
+        misses=store.misses,
+        has_shared_tier=store.shared is not None,
+    )
+    list_prompts = partial(
+        listing.prompts,
+        tiers=store.tiers,
+        names=names,
+        usage_by_model=store.usage_by_model,
+        registry=store.registry,
+        clock=store.clock,
+        pins=store.pins,
+    )
+    pin = partial(
+        pinning.pin,
+        catalog=catalog,
+        tiers=store.tiers,
+        pins=store.pins,
+        budgets=store.budgets,
+        ssd_manager=store.ssd_manager,
+        clock=store.clock,
+    )
+    quota_setter = QuotaSetter(
+        quotas=store.quotas,
+        quota_enforcer=store.quota_enforcer,
+        model_names=names,
+        usage_by_model=store.usage_by_model,
+        registry=store.registry,
+        tiers=store.tiers,
+        ssd_manager=store.ssd_manager,
+        disk_thread=store.disk_thread,
+    )
+    read_stats = stats_reader(store)
 
     def read_ahead(request: pb.ReadAheadRequest) -> pb.ReadAheadResponse:
         status.note_worker(request.worker, request.model)
         session = sessions.get(request.session)
-        return store.read_ahead(request.model, session.announce if session else None)
+        check_model(request.model)
+        store.registry.note_model(request.model)
+        store.prefetcher.for_model(request.model, session.announce if session else None)
+        return pb.ReadAheadResponse()
 
     def report(request: pb.ReportRequest) -> pb.ReportResponse:
         status.note_worker(request.worker, request.model)
-        return store.report(request)
+        check_model(request.model)
+        store.registry.take_report(request)
+        store.activity.note_live_hits(request.tokens_live)
+        return pb.ReportResponse()
+
+    def shrink(request: pb.ShrinkRequest) -> pb.ShrinkResponse:
+        return pb.ShrinkResponse(freed_bytes=store.budgets.shrink(request.bytes))
 
     def read_log(request: pb.LogsRequest) -> pb.LogsResponse:
         lines, count = logs.RECENT.since(request.first)
         return pb.LogsResponse(lines=lines, next=count)
 
     def resize(request: pb.ResizeRequest) -> pb.ResizeResponse:
-        return store.resize(
+        return store.budgets.resize(
             request.budget_bytes if request.HasField("budget_bytes") else None,
             request.disk_budget_bytes if request.HasField("disk_budget_bytes") else None,
         )
 
     methods = {
-        "Get": _streaming(pb.GetRequest, streams.get),
-        "Put": _streaming(pb.PutRequest, streams.put),
-        "Lookup": _unary(pb.Query, store.lookup),
-        "Claim": _streaming(pb.ClaimRequest, streams.claim),
-        "ReadAhead": _unary(pb.ReadAheadRequest, read_ahead),
-        "Report": _unary(pb.ReportRequest, report),
-        "Shrink": _unary(pb.ShrinkRequest, lambda request: pb.ShrinkResponse(freed_bytes=store.shrink(request.bytes))),
-        "Evict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=False)),
-        "PreviewEvict": _unary(pb.EvictRequest, lambda request: evict(store, request, is_preview=True)),
-        "Flush": _unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flush())),
-        "Stats": _unary(pb.StatsRequest, lambda request: stats.stats(store.parts, request.with_history)),
-        "Status": _unary(pb.StatusRequest, lambda _: status.describe()),
-        "Logs": _unary(pb.LogsRequest, read_log),
-        "Misses": _unary(pb.MissesRequest, lambda _: stats.misses(store.parts)),
-        "List": _unary(pb.ListRequest, lambda request: listing.prompts(store.parts, request)),
-        "Pin": _unary(pb.PinRequest, lambda request: pinning.pin(store, request)),
-        "Quota": _unary(pb.QuotaRequest, lambda request: quotas.quota(store.parts, request)),
-        "Resize": _unary(pb.ResizeRequest, resize),
-        "Save": _streaming(pb.Target, streams.save),
-        "Load": _streaming(pb.FilePiece, streams.load),
-        "Check": _streaming(pb.CheckRequest, lambda requests, context: checking.check(store.parts)),
+        "Get": streaming(pb.GetRequest, streams.get),
+        "Put": streaming(pb.PutRequest, streams.put),
+        "Lookup": unary(pb.Query, store.getter.lookup),
+        "Claim": streaming(pb.ClaimRequest, streams.claim),
+        "ReadAhead": unary(pb.ReadAheadRequest, read_ahead),
+        "Report": unary(pb.ReportRequest, report),
+        "Shrink": unary(pb.ShrinkRequest, shrink),
+        "Evict": unary(pb.EvictRequest, lambda request: evict(request, is_preview=False)),
+        "PreviewEvict": unary(pb.EvictRequest, lambda request: evict(request, is_preview=True)),
+        "Flush": unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flusher.flush())),
+        "Stats": unary(pb.StatsRequest, lambda request: read_stats(request.with_history)),
+        "Status": unary(pb.StatusRequest, lambda _: status.describe()),
+        "Logs": unary(pb.LogsRequest, read_log),
+        "Misses": unary(pb.MissesRequest, lambda _: stats.list_misses(store.misses, store.registry)),
+        "List": unary(pb.ListRequest, list_prompts),
+        "Pin": unary(pb.PinRequest, pin),
+        "Quota": unary(pb.QuotaRequest, quota_setter.quota),
+        "Resize": unary(pb.ResizeRequest, resize),
+        "Save": streaming(pb.Target, streams.save),
+        "Load": streaming(pb.FilePiece, streams.load),
+        "Check": streaming(pb.CheckRequest, lambda requests, context: checking.check(store.tiers, store.disk_thread)),
     }
     return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

@@ -8,11 +8,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import xxhash
 
-from kvstore.admin import loading, saving
+from kvstore.engine.activity import Activity
+from kvstore.engine.claims import Claims
+from kvstore.engine.getting import Getter
+from kvstore.engine.putting import Putter
 from kvstore.engine.steps import Done, FileTransfer, Heartbeat, PartRange, Transfer
-from kvstore.engine.store import Store
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
+from kvstore.ram.tier import RamTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Exhausted, InvalidInput, Unavailable
 from kvstore.wire.limits import CHUNK_BYTES, MAX_PIECE_BYTES, MAX_STREAMS, MIB
@@ -131,8 +134,21 @@ class _Filler:
 class Streams:
     """The handlers of the calls that stream."""
 
-    def __init__(self, store: Store, sessions: Sessions, note_worker: Callable[[pb.Worker, pb.Model], None]) -> None:
-        self._store, self._sessions, self._note_worker = store, sessions, note_worker
+    def __init__(
+        self,
+        *,
+        getter: Getter,
+        putter: Putter,
+        claims: Claims,
+        save: Callable[[pb.Target], Generator[pb.FilePiece, None, None]],
+        load: Callable[[Iterator[bytes]], Iterator[pb.LoadResponse]],
+        ram: RamTier,
+        activity: Activity,
+        sessions: Sessions,
+        note_worker: Callable[[pb.Worker, pb.Model], None],
+    ) -> None:
+        self._getter, self._putter, self._claims, self._save, self._load = getter, putter, claims, save, load
+        self._ram, self._activity, self._sessions, self._note_worker = ram, activity, sessions, note_worker
         self._watchdog = Watchdog()
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
@@ -150,11 +166,11 @@ class Streams:
         start = call.expect("start").start
         session = self._sessions.get(start.session)
         self._note_worker(start.worker, start.query.model)
-        self._store.parts.activity.note_misses_while_away(start.misses_while_away)
+        self._activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
             has_turn = False
             for step in stack.enter_context(
-                closing(self._store.get(start.query, start.reads_files and session is not None))
+                closing(self._getter.get(start.query, start.reads_files and session is not None))
             ):
                 if isinstance(step, Plan):
                     if step.length and not session and not has_turn:
@@ -178,7 +194,7 @@ class Streams:
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
-        steps = self._store.put(start, bool(session), session.abandon if session else self._store.ram.free)
+        steps = self._putter.put(start, bool(session), session.abandon if session else self._ram.free)
         with ExitStack() as stack:
             for step in stack.enter_context(closing(steps)):
                 if isinstance(step, pb.Wanted):
@@ -203,7 +219,7 @@ class Streams:
             target = next(requests, pb.Target())
         with ExitStack() as stack:
             yield from self._await_turn(stack)
-            for piece in stack.enter_context(closing(saving.save(self._store.parts, target))):
+            for piece in stack.enter_context(closing(self._save(target))):
                 with self._watchdog.limit(_FILE_SECONDS, context.cancel):
                     yield piece
 
@@ -218,14 +234,14 @@ class Streams:
 
         with ExitStack() as stack:
             yield from self._await_turn(stack)
-            yield from loading.load(self._store.parts, pieces())
+            yield from self._load(pieces())
 
     def claim(self, requests: Iterator[pb.ClaimRequest], context: Any) -> Generator[pb.ClaimResponse, None, None]:
         with self._watchdog.limit(LEASE_SECONDS, context.cancel):
             request = next(requests, None)
         if request is None:
             return
-        with self._store.claim(request) as claim:
+        with self._claims.open(request) as claim:
             while request is not None:
                 with self._watchdog.limit(_CLAIM_SECONDS, context.cancel):
                     yield claim.answer(request)

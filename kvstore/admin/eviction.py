@@ -1,16 +1,24 @@
 """Evictions that someone asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from kvstore.admin.catalog import Selection, chains_at, models_of_tenant
-from kvstore.engine.disk_thread import Job
-from kvstore.engine.store import Store
+from kvstore.admin.catalog import Catalog, chains_at
+from kvstore.engine.disk_thread import DiskThread, Job
+from kvstore.engine.flushing import Flusher
+from kvstore.engine.misses import Misses
+from kvstore.engine.prefetcher import Prefetcher
+from kvstore.engine.ssd_manager import SsdManager
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.usage_by_model import UsageByModel
+from kvstore.format.clock import Clock
 from kvstore.format.records import Kind, Record
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import Prompt
 from kvstore.ram import memory
 from kvstore.ram.entries import Durability
+from kvstore.retention.pins import Pins
 from kvstore.retention.pruning import own_records
+from kvstore.retention.put_guards import PutGuards
 from kvstore.shared import names
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.rebuild import batches
@@ -25,9 +33,26 @@ _RECORDS_PER_SLICE = 250
 class Eviction:
     """One request. It removes in slices, tails first, so what is left at any moment is a sound store."""
 
-    def __init__(self, store: Store, request: pb.EvictRequest) -> None:
-        self._store, self._parts, self._tiers, self._request = store, store.parts, store.parts.tiers, request
-        shared = store.parts.shared
+    def __init__(
+        self,
+        request: pb.EvictRequest,
+        *,
+        catalog: Catalog,
+        tiers: LocalTiers,
+        shared: SharedTier | None,
+        ssd_manager: SsdManager,
+        disk_thread: DiskThread,
+        prefetcher: Prefetcher,
+        flusher: Flusher,
+        usage_by_model: UsageByModel,
+        guards: PutGuards,
+        pins: Pins,
+        misses: Misses,
+        clock: Clock,
+    ) -> None:
+        self._request, self._tiers, self._shared, self._ssd_manager = request, tiers, shared, ssd_manager
+        self._disk_thread, self._prefetcher, self._flusher = disk_thread, prefetcher, flusher
+        self._usage_by_model, self._guards, self._pins, self._misses = usage_by_model, guards, pins, misses
         self._response = pb.EvictResponse(has_shared_tier=shared is not None)
         if request.everything == request.HasField("target"):
             raise InvalidInput("say what to evict: a target, or everything")
@@ -36,13 +61,13 @@ class Eviction:
         if request.shared and (request.ram_only or request.idle_seconds):
             raise InvalidInput("the shared tier is not evicted by age or from RAM only; use `kvstore-cli trim`")
         if not request.ram_only:
-            store.parts.ssd_manager.check_present()
-        self._selection = None if request.everything else Selection(store.parts, request.target)
+            ssd_manager.check_present()
+        self._selection = None if request.everything else catalog.select(request.target)
         self._tokens = self._selection.tokens if self._selection else b""
         if self._tokens and request.idle_seconds:
             raise InvalidInput("an age applies to models, not to one prompt")
-        self._roots = set(self._selection.roots if self._selection else store.parts.usage_by_model.roots())
-        self._before = store.parts.clock.now() - request.idle_seconds * 10**9
+        self._roots = set(self._selection.roots if self._selection else usage_by_model.roots())
+        self._before = clock.now() - request.idle_seconds * 10**9
 
     def preview(self) -> pb.EvictResponse:
         tiers, request = self._tiers, self._request
@@ -59,28 +84,28 @@ class Eviction:
         needed: set[bytes] = set()
         for record in self._selected():
             key = record.key
-            if key in needed or key in self._parts.pins or self._tiers.last_use(key) > self._before:
+            if key in needed or key in self._pins or self._tiers.last_use(key) > self._before:
                 needed.add(record.parent)
             else:
                 yield record
 
     def run(self) -> pb.EvictResponse:
-        request, shared, disk_thread = self._request, self._parts.shared, self._parts.disk_thread
+        request, shared, disk_thread = self._request, self._shared, self._disk_thread
         if shared and request.shared:
             # The bucket first: if it is away, nothing has changed and the call can simply be repeated.
             with shared.paused():
                 self._response.shared_objects = self._delete_from_bucket(shared)
                 disk_thread.submit_job(self._remove()).result()
         elif request.ram_only:
-            self._parts.prefetcher.forget_all()
-            self._store.flush_to_ssd()
+            self._prefetcher.forget_all()
+            self._flusher.flush_to_ssd()
             disk_thread.call(self._demote)
         else:
             disk_thread.submit_job(self._remove()).result()
         self._tiers.ram.fit(idle_seconds=0)
         found_nothing_old = request.idle_seconds and not self._response.records
         if not (request.ram_only or found_nothing_old):
-            self._parts.misses.forget_text(self._selection.model_id if self._selection else None)
+            self._misses.forget_text(self._selection.model_id if self._selection else None)
         if not self._tokens:
             memory.trim_heap()
         return self._response
@@ -110,51 +135,51 @@ class Eviction:
         self._count(ram.drop([key for key in keys if ram.entry(key)]))
 
     def _remove(self) -> Job[None]:
-        parts, tiers = self._parts, self._tiers
+        tiers = self._tiers
         if self._selection is None and not self._request.idle_seconds:
             self._wipe()
         else:
             yield from self._remove_in_slices()
-        if parts.shared and not (self._tokens or self._request.idle_seconds):
-            parts.shared.hide_folder(self._folder())
+        if self._shared and not (self._tokens or self._request.idle_seconds):
+            self._shared.hide_folder(self._folder())
         # A damaged volume takes no deletes, and a crash would bring its records back. The disk thread repairs it now.
         yield
         if ssd := tiers.ssd:
             yield from ssd.give_back(_WASTE_AFTER_A_PROMPT if self._tokens else 0)
-        parts.pins.save()
+        self._pins.save()
         if not (self._tokens or self._request.idle_seconds):
-            parts.ssd_manager.forget_ghosts()
-        if parts.shared:
-            parts.shared.save_evictions()
+            self._ssd_manager.forget_ghosts()
+        if self._shared:
+            self._shared.save_evictions()
 
     def _wipe(self) -> None:
-        parts, ssd, ram = self._parts, self._tiers.ssd, self._tiers.ram
-        self._response.bytes = sum(model.totals.bytes for model in parts.usage_by_model.models())
+        ssd, ram = self._tiers.ssd, self._tiers.ram
+        self._response.bytes = sum(model.totals.bytes for model in self._usage_by_model.models())
         lacking = sum(1 for entry in ram.entries() if not (ssd and ssd.has(entry.record.key)))
         self._response.records = lacking + (ssd.usage().records if ssd else 0)
         if ssd:
             ssd.wipe()
         ram.left_the_ssd([], Durability.SPARE)  # A put that is under way must look for its parents again.
         ram.drop([entry.record.key for entry in ram.entries()])
-        parts.pins.keep_only(lambda key: False)
-        parts.usage_by_model.recount()
+        self._pins.keep_only(lambda key: False)
+        self._usage_by_model.recount()
 
     def _remove_in_slices(self) -> Job[None]:
-        parts, is_partial = self._parts, bool(self._tokens or self._request.idle_seconds)
+        is_partial = bool(self._tokens or self._request.idle_seconds)
         # Looked up first, since a chain's root may go with its last record.
-        chains = chains_at(self._tiers.tree(), self._roots if parts.shared and is_partial else ())
+        chains = chains_at(self._tiers.tree(), self._roots if self._shared and is_partial else ())
         folders = {chain.root.key: names.chain_folder(chain) for chain in chains}
         for batch in self._remove_idle() if self._request.idle_seconds else self._remove_selected():
-            parts.pins.forget(record.key for record in batch)
+            self._pins.forget(record.key for record in batch)
             self._count(batch)
             for record in batch:
-                if parts.shared and record.root in folders:
-                    parts.shared.hide_record(folders[record.root], record)
+                if self._shared and record.root in folders:
+                    self._shared.hide_record(folders[record.root], record)
             yield
 
     def _remove_selected(self) -> Iterator[list[Record]]:
         """A prompt that is put meanwhile keeps the rows that it shares with the one that goes."""
-        guards = self._parts.guards
+        guards = self._guards
         with guards.watching() as puts:
             for batch in batches(self._selected(), _RECORDS_PER_SLICE):
                 with guards.removing(batch, puts if self._tokens else ()) as unguarded:
@@ -178,7 +203,7 @@ class Eviction:
             yield batch
         for record in sorted(self._idle_in_ram(), key=lambda record: (-record.end, record.kind == Kind.BLOCK)):
             is_on_ssd = tiers.ssd is not None and tiers.ssd.has(record.key)
-            is_kept = is_on_ssd or record.key in self._parts.pins or is_in_use(record)
+            is_kept = is_on_ssd or record.key in self._pins or is_in_use(record)
             if not (is_kept or tiers.tree().has_children(record.key)):
                 yield [record]
 
@@ -206,20 +231,28 @@ class Eviction:
         return shared.delete_records(folder, remote.tree, records)
 
 
-def evict(store: Store, request: pb.EvictRequest, is_preview: bool) -> pb.EvictResponse:
+def evict(
+    request: pb.EvictRequest,
+    is_preview: bool,
+    *,
+    new_eviction: Callable[[pb.EvictRequest], Eviction],
+    catalog: Catalog,
+    misses: Misses,
+    has_shared_tier: bool,
+) -> pb.EvictResponse:
     """A tenant is evicted model by model."""
-    response, requests = pb.EvictResponse(has_shared_tier=store.parts.shared is not None), [request]
+    response, requests = pb.EvictResponse(has_shared_tier=has_shared_tier), [request]
     if request.HasField("tenant"):
         if request.everything or request.HasField("target"):
             raise InvalidInput("a tenant is given in place of a target")
-        models, unmatched = models_of_tenant(store.parts, request)
+        models, unmatched = catalog.models_of_tenant(request)
         response.unmatched.extend(unmatched)
         options = {"idle_seconds": request.idle_seconds, "ram_only": request.ram_only, "shared": request.shared}
         requests = [pb.EvictRequest(target=pb.Target(model=model), **options) for model in models]  # type: ignore[arg-type]
         if not (is_preview or request.ram_only or request.idle_seconds or request.tenant.name):
-            store.parts.misses.forget_text(None)  # Also of models that have nothing stored any more.
+            misses.forget_text(None)  # Also of models that have nothing stored any more.
     for each in requests:
-        eviction = Eviction(store, each)
+        eviction = new_eviction(each)
         done = eviction.preview() if is_preview else eviction.run()
         response.records += done.records
         response.bytes += done.bytes

@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvstore.admin.catalog import chains_at
-from kvstore.admin.names import model_named
-from kvstore.engine.parts import Parts
+from kvstore.admin.names import ModelNames
+from kvstore.engine.model_registry import ModelRegistry
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.usage_by_model import UsageByModel
+from kvstore.format.clock import Clock
 from kvstore.format.records import ID_BYTES, Chain, Kind, Record, common_tokens
 from kvstore.matching.tree import MemoizedTier, Tree
+from kvstore.retention.pins import Pins
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
 
@@ -61,19 +65,28 @@ def _add_forks(tree: Tree, listed: list[_ListedPrompt]) -> None:
         lines[row.id] = line
 
 
-def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
-    model, tree, response = model_named(parts, request.name), parts.tiers.tree(), pb.ListResponse()
+def prompts(
+    request: pb.ListRequest,
+    *,
+    tiers: LocalTiers,
+    names: ModelNames,
+    usage_by_model: UsageByModel,
+    registry: ModelRegistry,
+    clock: Clock,
+    pins: Pins,
+) -> pb.ListResponse:
+    model, tree, response = names.model_named(request.name), tiers.tree(), pb.ListResponse()
 
     def rows() -> Iterator[_ListedPrompt]:
-        for chain in chains_at(tree, parts.usage_by_model.roots(model)):
+        for chain in chains_at(tree, usage_by_model.roots(model)):
             for tip in _tips(tree, chain):
                 response.total += 1
                 row = pb.ListResponse.Prompt(
                     id=tip.key[:ID_BYTES].hex(),
                     tokens=tip.end,
                     bytes=tip.end * chain.geometry.token_bytes[0],
-                    last_used=parts.clock.unix_seconds(parts.tiers.last_use(tip.key)),
-                    pinned=tip.key in parts.pins,
+                    last_used=clock.unix_seconds(tiers.last_use(tip.key)),
+                    pinned=tip.key in pins,
                     settings=chain.settings,
                 )
                 yield _ListedPrompt(row, tip)
@@ -86,6 +99,6 @@ def prompts(parts: Parts, request: pb.ListRequest) -> pb.ListResponse:
     if request.with_forks:
         _add_forks(tree, listed)
     if request.with_endings or request.with_forks:
-        response.tokenizers.extend(parts.registry.known(model).tokenizers)
+        response.tokenizers.extend(registry.known(model).tokenizers)
     response.prompts.extend(each.row for each in listed)
     return response

@@ -1,14 +1,17 @@
 """Takes in a file that `saving` wrote. A record becomes visible only once all of it has passed its checksums."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 
 import numpy as np
 
-from kvstore.engine.parts import Parts
+from kvstore.engine.disk_thread import DiskThread
 from kvstore.engine.receiver import Incomplete, RecordReceiver
+from kvstore.engine.ssd_writer import SsdWriter
 from kvstore.engine.steps import Transfer
+from kvstore.engine.tiers import LocalTiers
 from kvstore.format import archive, payload
+from kvstore.format.clock import Clock
 from kvstore.format.priority import LastUse, Priority
 from kvstore.format.records import Chain, Kind, Record
 from kvstore.v1 import kvstore_pb2 as pb
@@ -19,15 +22,23 @@ _MOST_NAMES = 100
 
 
 class _Loading:
-    def __init__(self, parts: Parts, reader: payload.Reader) -> None:
-        self._parts, self._reader = parts, reader
-        self._stamp = parts.clock.now()
+    def __init__(
+        self,
+        reader: payload.Reader,
+        stamp: int,
+        tiers: LocalTiers,
+        disk_thread: DiskThread,
+        ssd_writer: SsdWriter,
+        upload: Callable[[bytes], None],
+    ) -> None:
+        self._reader, self._stamp, self._upload = reader, stamp, upload
+        self._tiers, self._disk_thread, self._ssd_writer = tiers, disk_thread, ssd_writer
         self._chain: Chain | None = None
         self.result = pb.LoadResponse(done=True)
 
     def _is_known(self, record: Record) -> bool:
         """Raises Damage for a record that does not fit where it claims to hang."""
-        tree = self._parts.tiers.tree()
+        tree = self._tiers.tree()
         if record.kind == Kind.ROOT:
             self._chain = Chain.parse(record)
             if self._chain.name not in self.result.models and len(self.result.models) < _MOST_NAMES:
@@ -45,7 +56,6 @@ class _Loading:
 
     def add(self, record: Record) -> Generator[None, None, None]:
         """Yields while it waits for room."""
-        parts = self._parts
         if self._is_known(record):
             scratch = np.empty(CHUNK_BYTES, np.uint8)
             payload.decode(record.key, self._reader, (scratch[:size] for size in payload.chunk_sizes(record.size)))
@@ -53,7 +63,7 @@ class _Loading:
             return
         self._stamp -= 1  # As in a put, the head has the latest stamp, so that it outlives what depends on it.
         uses = {record.key: LastUse(self._stamp, Priority.ONCE)}
-        receiver = RecordReceiver(parts.tiers, parts.disk_thread, parts.ssd_writer, [record], uses, defers_state=False)
+        receiver = RecordReceiver(self._tiers, self._disk_thread, self._ssd_writer, [record], uses, defers_state=False)
         try:
             with closing(receiver.steps(one_by_one=True)) as steps:
                 for step in steps:
@@ -65,19 +75,27 @@ class _Loading:
                     else:
                         yield
         finally:
-            receiver.close(parts.tiers.ram.free)
+            receiver.close(self._tiers.ram.free)
         self.result.new_bytes += record.size
         if record.kind == Kind.CHECKPOINT:
-            parts.upload(record.key)
+            self._upload(record.key)
 
 
-def load(parts: Parts, pieces: Iterable[bytes]) -> Iterator[pb.LoadResponse]:
+def load(
+    pieces: Iterable[bytes],
+    *,
+    clock: Clock,
+    tiers: LocalTiers,
+    disk_thread: DiskThread,
+    ssd_writer: SsdWriter,
+    upload: Callable[[bytes], None],
+) -> Iterator[pb.LoadResponse]:
     reader, magic = payload.Reader(np.frombuffer(piece, np.uint8) for piece in pieces), b""
     with suppress(Damage):
         magic = reader.read(len(archive.MAGIC))
     if magic != archive.MAGIC:
         raise InvalidInput("this is not a file from `kvstore-cli save`; for a prompt-cache file, use `import`")
-    loading = _Loading(parts, reader)
+    loading = _Loading(reader, clock.now(), tiers, disk_thread, ssd_writer, upload)
     try:
         for record in archive.read_records(reader):
             for _ in loading.add(record):

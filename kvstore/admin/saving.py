@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Generator, Iterator
 
-from kvstore.admin.catalog import Selection
-from kvstore.engine.parts import Parts
+from kvstore.admin.catalog import Catalog, Selection
+from kvstore.engine.tiers import LocalTiers
 from kvstore.format import archive, payload
 from kvstore.format.records import Chain, Kind, Record, dependency_order
 from kvstore.matching.prompt import Prompt
@@ -41,9 +41,9 @@ def _records(tree: Tree, selection: Selection) -> Iterator[tuple[Chain, Record]]
         yield from ((chain, record) for record in records)
 
 
-def _stored_form(parts: Parts, record: Record) -> Iterator[bytes]:
+def _stored_form(tiers: LocalTiers, record: Record) -> Iterator[bytes]:
     """Nothing, if the record has gone since it was found."""
-    with parts.tiers.payload(record) as chunks:
+    with tiers.payload(record) as chunks:
         try:
             first = list(itertools.islice(chunks, 1))
         except Damage:
@@ -55,15 +55,15 @@ def _stored_form(parts: Parts, record: Record) -> Iterator[bytes]:
             raise Unavailable(f"{error}; save again") from None
 
 
-def save(parts: Parts, target: pb.Target) -> Generator[pb.FilePiece, None, None]:
-    selection, tree = Selection(parts, target), parts.tiers.tree()
+def save(target: pb.Target, *, catalog: Catalog, tiers: LocalTiers) -> Generator[pb.FilePiece, None, None]:
+    selection, tree = catalog.select(target), tiers.tree()
     total_bytes, done_bytes = sum(record.size for _, record in _records(tree, selection)), 0
     left_out: set[bytes] = set()
     buffer = bytearray(archive.MAGIC)
     for chain, record in _records(tree, selection):
         is_written = False
         if record.parent not in left_out and (record.kind == Kind.ROOT or chain.is_sound(record)):
-            for fragment in _stored_form(parts, record):
+            for fragment in _stored_form(tiers, record):
                 is_written = True
                 buffer += fragment
                 if len(buffer) >= CHUNK_BYTES:

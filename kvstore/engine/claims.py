@@ -144,7 +144,8 @@ class Claim:
 class Claims:
     """`_lock` guards the list. `choosing` is held while a claim looks for a holder, which may search the tiers."""
 
-    def __init__(self) -> None:
+    def __init__(self, tree: Callable[[], Tree]) -> None:
+        self._tree = tree
         self._lock, self.choosing = threading.Lock(), threading.Lock()
         self._claims: list[Claim] = []
 
@@ -154,8 +155,8 @@ class Claims:
             return [other for other in self._claims if other.owner == claim.owner and other is not claim]
 
     @contextmanager
-    def open(self, request: pb.ClaimRequest, tree: Callable[[], Tree]) -> Iterator[Claim]:
-        claim = Claim(self, request, tree)
+    def open(self, request: pb.ClaimRequest) -> Iterator[Claim]:
+        claim = Claim(self, request, self._tree)
         with self._lock:
             if len(self._claims) >= MAX_CLAIMS:
                 raise Exhausted(f"{MAX_CLAIMS} claims are open already")

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvstore.engine.active_requests import ActiveRequests
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.priority import LastUse
 from kvstore.format.records import Record, scope_key
@@ -50,8 +51,8 @@ class Prefetch:
 class Prefetcher:
     """It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the wishes."""
 
-    def __init__(self, tiers: LocalTiers, is_busy: Callable[[], bool]) -> None:
-        self._tiers, self._is_busy = tiers, is_busy
+    def __init__(self, tiers: LocalTiers, requests: ActiveRequests) -> None:
+        self._tiers, self._requests = tiers, requests
         self._changed = threading.Condition()
         self._prefetches: OrderedDict[bytes, Prefetch] = OrderedDict()
         self._choosing = threading.Lock()
@@ -132,7 +133,7 @@ class Prefetcher:
         while not self._is_stopping:
             with self._changed:
                 name, prefetch = next(iter(self._prefetches.items()), (b"", None))
-                if prefetch is None or self._is_busy() or time.monotonic() < prefetch.not_before:
+                if prefetch is None or self._requests.count or time.monotonic() < prefetch.not_before:
                     if not self._is_stopping:
                         self._changed.wait(_PAUSE_SECONDS if prefetch else None)
                     continue

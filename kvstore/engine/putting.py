@@ -3,44 +3,30 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
-from kvstore.engine.parts import Parts
+from kvstore.engine.active_requests import ActiveRequests
+from kvstore.engine.activity import Activity
+from kvstore.engine.deferred_state import DeferredState
+from kvstore.engine.disk_thread import DiskThread
+from kvstore.engine.model_registry import ModelRegistry
+from kvstore.engine.pruner import Pruner
 from kvstore.engine.receiver import Incomplete, RecordReceiver
+from kvstore.engine.recency import Recency
+from kvstore.engine.role_changes import RoleChanges
+from kvstore.engine.ssd_writer import SsdWriter
 from kvstore.engine.steps import Heartbeat, Transfer
+from kvstore.engine.tiers import LocalTiers
 from kvstore.format.layout import check_model, check_tokens
 from kvstore.format.priority import Priority
 from kvstore.format.records import Chain, Kind
+from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.prompt import Prompt, Use
 from kvstore.ram.arena import Slot
 from kvstore.retention import rules
-from kvstore.retention.put_guards import PutGuard
+from kvstore.retention.put_guards import PutGuard, PutGuards
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
 
 PutStep = pb.Wanted | Transfer | Heartbeat | pb.PutResult
-
-
-@contextmanager
-def _guarding(parts: Parts, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
-    guard = PutGuard(prompt)
-    parts.guards.take(guard)
-    with ExitStack() as on_error:
-        on_error.callback(parts.guards.release, guard)
-        yield
-        if not start.rows_only:
-            parts.role_changes.end_put(guard, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
-            on_error.pop_all()
-
-
-def _what_is_stored(parts: Parts, prompt: Prompt, rows_only: bool) -> int:
-    """After a put that may have been cut short. The bucket gets what there is."""
-    stored = Prompt(parts.tiers.tree(), prompt.chain, prompt.tokens)
-    if rows_only:
-        return stored.matched
-    length = stored.longest(1, stored.length)
-    if 0 < length < stored.length:
-        records = (use.record for use in stored.uses(length)[0] if use.record.kind != Kind.WINDOW)
-        parts.upload([*records][-1].key)
-    return length
 
 
 def _used_bytes(use: Use) -> int:
@@ -48,75 +34,128 @@ def _used_bytes(use: Use) -> int:
     return use.record.size * (use.end - use.start) // rows if rows else 0
 
 
-@contextmanager
-def _written_back(parts: Parts, uses: Sequence[Use], key: bytes) -> Iterator[None]:
-    """Holds an automatic checkpoint's windows and state: before the put, for those that are stored, and after it."""
-    keys = [*(use.record.key for use in uses if use.record.kind == Kind.WINDOW), key]
-    parts.deferred_state.keep(keys)
-    try:
-        yield
-    finally:
-        if parts.tiers.tree().find(key):
-            parts.deferred_state.keep(keys)
-        else:
-            parts.deferred_state.release(key)
+class Putter:
+    def __init__(
+        self,
+        *,
+        tiers: LocalTiers,
+        ghosts: Ghosts,
+        recency: Recency,
+        guards: PutGuards,
+        role_changes: RoleChanges,
+        deferred_state: DeferredState,
+        pruner: Pruner,
+        disk_thread: DiskThread,
+        ssd_writer: SsdWriter,
+        requests: ActiveRequests,
+        registry: ModelRegistry,
+        activity: Activity,
+        upload: Callable[[bytes], None],
+    ) -> None:
+        self._tiers = tiers
+        self._ghosts = ghosts
+        self._recency = recency
+        self._guards = guards
+        self._role_changes = role_changes
+        self._deferred_state = deferred_state
+        self._pruner = pruner
+        self._disk_thread = disk_thread
+        self._ssd_writer = ssd_writer
+        self._requests = requests
+        self._registry = registry
+        self._activity = activity
+        self._upload = upload
 
+    @contextmanager
+    def _guarding(self, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
+        guard = PutGuard(prompt)
+        self._guards.take(guard)
+        with ExitStack() as on_error:
+            on_error.callback(self._guards.release, guard)
+            yield
+            if not start.rows_only:
+                self._role_changes.end_put(guard, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
+                on_error.pop_all()
 
-def put(parts: Parts, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]) -> Generator[PutStep, None, None]:
-    """Yields what is wanted, transfers to fill, and the result. Slots that a broken put leaves go to `free`."""
-    check_model(start.model)
-    length = check_tokens(start.tokens)
-    if not length:
-        raise InvalidInput("there are no tokens to put")
-    parts.registry.note_model(start.model)
-    chain, tiers, role = Chain.new(start.model, start.layout), parts.tiers, start.checkpoint.role
-    prompt = Prompt(tiers.tree(), chain, start.tokens)
-    key = prompt.checkpoint_key(length)
-    defers_state = not start.rows_only and rules.is_automatic(role) and chain.geometry.has_state
-    problem, removals = None, tiers.ram.removals
-    with parts.serving(), _guarding(parts, prompt, start), ExitStack() as stack:
-        items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
-        uses = [item.use for item in items]
-        known = [item.use for item in items if item.is_stored]
-        new = [item.use.record for item in items if not item.is_stored]
-        # What is computed again after an eviction has shown that it is reused.
-        is_back = any(record.kind == Kind.BLOCK and record.key in parts.ghosts for record in new)
-        priority = Priority.REUSED if is_back else Priority.ONCE
-        last_uses = parts.recency.touch(uses, priority)
-        if defers_state:
-            stack.enter_context(_written_back(parts, uses, key))
-            if role == pb.Checkpoint.REPLY:  # Nothing else shows that a reply was regenerated word for word.
-                tiers.ram.renew(key, last_uses[key].stamp)
-        if known:
-            parts.recency.note_use(known, priority)
-        # The SSD may have evicted or refused the rows that RAM has, and an automatic save may have deferred the state.
-        rows = [use.record.key for use in known if use.record.kind <= Kind.BLOCK] if tiers.ssd else []
-        state = [] if defers_state else [use.record.key for use in known if use.record.kind > Kind.BLOCK]
-        tiers.ram.requeue([*rows, *state])
-        yield pb.Wanted(
-            parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
-        )
-        if not leased:  # A stream may have waited long for its turn, and must not count as old.
-            last_uses = parts.recency.touch(uses, priority)
-        receiver = RecordReceiver(tiers, parts.disk_thread, parts.ssd_writer, new, last_uses, defers_state)
+    def _what_is_stored(self, prompt: Prompt, rows_only: bool) -> int:
+        """After a put that may have been cut short. The bucket gets what there is."""
+        stored = Prompt(self._tiers.tree(), prompt.chain, prompt.tokens)
+        if rows_only:
+            return stored.matched
+        length = stored.longest(1, stored.length)
+        if 0 < length < stored.length:
+            records = (use.record for use in stored.uses(length)[0] if use.record.kind != Kind.WINDOW)
+            self._upload([*records][-1].key)
+        return length
+
+    @contextmanager
+    def _deferring(self, uses: Sequence[Use], key: bytes) -> Iterator[None]:
+        """Defers an automatic checkpoint's windows and state: those that are stored before the put, and all after."""
+        keys = [*(use.record.key for use in uses if use.record.kind == Kind.WINDOW), key]
+        self._deferred_state.keep(keys)
         try:
-            with closing(receiver.steps(one_by_one=not leased)) as steps:
-                yield from steps
-        except Incomplete as error:
-            problem, free = str(error), tiers.ram.free
+            yield
         finally:
-            receiver.close(free)
-    parts.recency.note_use(uses, priority)
-    parts.activity.note_put(receiver.received_bytes, sum(map(_used_bytes, known)))
-    if problem or tiers.ram.removals != removals:
-        length = _what_is_stored(parts, prompt, start.rows_only)
-        if length < prompt.length and prompt.length >= start.layout.min_length:
-            problem = problem or "part of it was evicted while it was being stored"
-        elif not problem:
-            length = prompt.length
-    if not (problem or start.rows_only):
-        parts.pruner.note_checkpoint(key)
-        parts.disk_thread.wake()
-        if not defers_state:
-            parts.upload(key)
-    yield pb.PutResult(length=length, sent_bytes=receiver.received_bytes, problem=problem)
+            if self._tiers.tree().find(key):
+                self._deferred_state.keep(keys)
+            else:
+                self._deferred_state.release(key)
+
+    def put(self, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]) -> Generator[PutStep, None, None]:
+        """Yields what is wanted, transfers to fill, and the result. Slots that a broken put leaves go to `free`."""
+        check_model(start.model)
+        length = check_tokens(start.tokens)
+        if not length:
+            raise InvalidInput("there are no tokens to put")
+        self._registry.note_model(start.model)
+        chain, tiers, role = Chain.new(start.model, start.layout), self._tiers, start.checkpoint.role
+        prompt = Prompt(tiers.tree(), chain, start.tokens)
+        key = prompt.checkpoint_key(length)
+        defers_state = not start.rows_only and rules.is_automatic(role) and chain.geometry.has_state
+        problem, removals = None, tiers.ram.removals
+        with self._requests.serving(), self._guarding(prompt, start), ExitStack() as stack:
+            items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
+            uses = [item.use for item in items]
+            known = [item.use for item in items if item.is_stored]
+            new = [item.use.record for item in items if not item.is_stored]
+            # What is computed again after an eviction has shown that it is reused.
+            is_back = any(record.kind == Kind.BLOCK and record.key in self._ghosts for record in new)
+            priority = Priority.REUSED if is_back else Priority.ONCE
+            last_uses = self._recency.touch(uses, priority)
+            if defers_state:
+                stack.enter_context(self._deferring(uses, key))
+                if role == pb.Checkpoint.REPLY:  # Nothing else shows that a reply was regenerated word for word.
+                    tiers.ram.renew(key, last_uses[key].stamp)
+            if known:
+                self._recency.note_use(known, priority)
+            # The SSD may lack rows that RAM has, and an automatic save may have deferred the state.
+            rows = [use.record.key for use in known if use.record.kind <= Kind.BLOCK] if tiers.ssd else []
+            state = [] if defers_state else [use.record.key for use in known if use.record.kind > Kind.BLOCK]
+            tiers.ram.requeue([*rows, *state])
+            yield pb.Wanted(
+                parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
+            )
+            if not leased:  # A stream may have waited long for its turn, and must not count as old.
+                last_uses = self._recency.touch(uses, priority)
+            receiver = RecordReceiver(tiers, self._disk_thread, self._ssd_writer, new, last_uses, defers_state)
+            try:
+                with closing(receiver.steps(one_by_one=not leased)) as steps:
+                    yield from steps
+            except Incomplete as error:
+                problem, free = str(error), tiers.ram.free
+            finally:
+                receiver.close(free)
+        self._recency.note_use(uses, priority)
+        self._activity.note_put(receiver.received_bytes, sum(map(_used_bytes, known)))
+        if problem or tiers.ram.removals != removals:
+            length = self._what_is_stored(prompt, start.rows_only)
+            if length < prompt.length and prompt.length >= start.layout.min_length:
+                problem = problem or "part of it was evicted while it was being stored"
+            elif not problem:
+                length = prompt.length
+        if not (problem or start.rows_only):
+            self._pruner.note_checkpoint(key)
+            self._disk_thread.wake()
+            if not defers_state:
+                self._upload(key)
+        yield pb.PutResult(length=length, sent_bytes=receiver.received_bytes, problem=problem)

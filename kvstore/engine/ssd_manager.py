@@ -2,16 +2,17 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.tiers import LocalTiers
+from kvstore.matching.ghosts import Ghosts
 from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.directory import Directory, DriveAbsent
-from kvstore.ssd.files import Wiring
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
@@ -27,16 +28,16 @@ class SsdManager:
     def __init__(
         self,
         path: Path,
-        daily_write_bytes: int | None,
+        open_tier: Callable[[Directory, int | None], SsdTier],
         tiers: LocalTiers,
-        wiring: Wiring,
+        ghosts: Ghosts,
         pins: Pins,
         quotas: Quotas,
         registry: ModelRegistry,
         shared: SharedTier | None,
     ) -> None:
-        self._path, self._daily_write_bytes = path, daily_write_bytes
-        self._tiers, self._wiring, self._pins, self._shared = tiers, wiring, pins, shared
+        self._path, self._open_tier = path, open_tier
+        self._tiers, self._ghosts, self._pins, self._shared = tiers, ghosts, pins, shared
         self._quotas, self._registry = quotas, registry
         self.budget_bytes: int | None = 0
         """0 while the tier is off. None stands for the default, until the tier has been open."""
@@ -84,7 +85,7 @@ class SsdManager:
     def _open(self) -> None:
         directory = Directory(self._path, self._device)
         try:
-            ssd = SsdTier(directory, self._wiring, self._pins, self.budget_bytes, self._daily_write_bytes)
+            ssd = self._open_tier(directory, self.budget_bytes)
         except BaseException:
             directory.close()
             raise
@@ -108,7 +109,7 @@ class SsdManager:
         self._pins.attach(metadata)
         self._quotas.attach(metadata)
         self._registry.attach(metadata)
-        self._wiring.ghosts.load((metadata and metadata.read_metadata("ghosts")) or ())
+        self._ghosts.load((metadata and metadata.read_metadata("ghosts")) or ())
         if self._shared:
             self._shared.attach(metadata)
         self._tiers.ssd = ssd
@@ -136,13 +137,13 @@ class SsdManager:
         return self._tiers.ssd is not None
 
     def _save_ghosts(self, ssd: SsdTier) -> None:
-        ghosts = self._wiring.ghosts.dump(ssd.budget_bytes // _BUDGET_BYTES_PER_GHOST)
+        ghosts = self._ghosts.dump(ssd.budget_bytes // _BUDGET_BYTES_PER_GHOST)
         if ghosts != (ssd.metadata.read_metadata("ghosts") or []):
             with suppress(OSError):  # They only explain misses.
                 ssd.metadata.write_metadata("ghosts", ghosts)
 
     def forget_ghosts(self) -> None:
-        self._wiring.ghosts.clear()
+        self._ghosts.clear()
         if ssd := self._tiers.ssd:
             self._save_ghosts(ssd)
 

@@ -1,11 +1,10 @@
 """Writes queued records to the SSD. Only the disk thread calls the methods that write."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
+from kvstore.engine.active_requests import ActiveRequests
 from kvstore.engine.pruner import Pruner
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.priority import LastUse
@@ -28,27 +27,14 @@ _RETRY_SECONDS = 2.0
 class SsdWriter:
     """Each queued entry ends up WRITTEN or REFUSED. A refused one can be evicted, so RAM works on without the SSD."""
 
-    def __init__(self, tiers: LocalTiers, pruner: Pruner) -> None:
-        self._tiers, self._ram, self._pruner = tiers, tiers.ram, pruner
+    def __init__(self, tiers: LocalTiers, pruner: Pruner, requests: ActiveRequests) -> None:
+        self._tiers, self._ram, self._pruner, self._requests = tiers, tiers.ram, pruner, requests
         self.problem: str | None = None
         """Why the SSD takes no writes."""
         self._blocked_bytes = 1
         """The last write that met an obstacle. The problem lasts until one of that size could be made."""
         self._retry_at = 0.0
         self._empty_at = time.monotonic()
-        self.transfers = 0
-        self._counting = threading.Lock()
-
-    @contextmanager
-    def giving_way(self) -> Iterator[None]:
-        """Delays the writes that are not urgent while a request is running, so that it has the cores."""
-        with self._counting:
-            self.transfers += 1
-        try:
-            yield
-        finally:
-            with self._counting:
-                self.transfers -= 1
 
     def is_due(self, is_awaited: bool) -> bool:
         usage, now = self._ram.usage(), time.monotonic()
@@ -56,7 +42,7 @@ class SsdWriter:
             self._empty_at = now
             return False
         is_short_of_room = usage.waiting_requests > 0 or usage.queued_bytes > usage.limit_bytes // 2
-        return is_awaited or is_short_of_room or not self.transfers or now > self._empty_at + _MAX_DELAY_SECONDS
+        return is_awaited or is_short_of_room or not self._requests.count or now > self._empty_at + _MAX_DELAY_SECONDS
 
     def retry(self, now: bool = False) -> None:
         """Queues again what was refused: `now`, or if a problem has lasted a while and may be over."""

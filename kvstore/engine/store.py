@@ -1,36 +1,52 @@
-"""The store as the daemon sees it: the workers' verbs, and its life from start to stop."""
+"""Builds the store's components, and runs them from start to stop."""
 
+import functools
 import logging
+import os
 import threading
-import time
-from collections.abc import Callable, Generator
-from concurrent import futures
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvstore.engine import getting, putting
-from kvstore.engine.claims import Claim
-from kvstore.engine.disk_thread import Job
-from kvstore.engine.parts import Parts
-from kvstore.format.layout import check_model
+from kvstore.engine.active_requests import ActiveRequests
+from kvstore.engine.activity import Activity
+from kvstore.engine.budgets import Budgets, affordable, check_disk_budget
+from kvstore.engine.claims import Claims
+from kvstore.engine.deferred_state import DeferredState
+from kvstore.engine.disk_thread import DiskThread
+from kvstore.engine.flushing import STALL_SECONDS, Flusher
+from kvstore.engine.get_accounting import GetAccounting
+from kvstore.engine.getting import Getter
+from kvstore.engine.misses import Misses
+from kvstore.engine.model_registry import ModelRegistry
+from kvstore.engine.prefetcher import Prefetcher
+from kvstore.engine.pruner import Pruner
+from kvstore.engine.putting import Putter
+from kvstore.engine.quota_enforcer import QuotaEnforcer
+from kvstore.engine.recency import Recency
+from kvstore.engine.role_changes import RoleChanges
+from kvstore.engine.ssd_manager import SsdManager
+from kvstore.engine.ssd_writer import SsdWriter
+from kvstore.engine.tiers import LocalTiers
+from kvstore.engine.usage_by_model import UsageByModel
+from kvstore.format.clock import Clock
+from kvstore.format.totals import ChangedChains
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ram import memory
-from kvstore.ram.arena import Slot
 from kvstore.ram.pressure import PressureGovernor
-from kvstore.ssd.volume import LEAST_COMMIT_BYTES
-from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import InvalidInput
-from kvstore.wire.limits import GIB, MIB, MIN_BUDGET_BYTES, MIN_DISK_BUDGET_BYTES
-from kvstore.wire.text import format_size
+from kvstore.ram.tier import RamTier
+from kvstore.retention.pins import Pins
+from kvstore.retention.put_guards import PutGuards
+from kvstore.retention.quotas import Quotas
+from kvstore.shared.tier import SharedTier
+from kvstore.ssd.files import SsdCounters
+from kvstore.ssd.tier import SsdTier
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_STALL_SECONDS = 30.0
 _LAST_STALL_SECONDS = 240.0  # The service allows five minutes for a stop.
-_SHRINK_WAIT_SECONDS = 3.0
-_SHRINK_POLL_SECONDS = 0.02
-_MAX_COMMIT_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -42,204 +58,133 @@ class Config:
     shared_url: str | None = None
 
 
-def _affordable(budget_bytes: int | None) -> int:
-    total = memory.total_bytes()
-    if budget_bytes is None:
-        return total // 4
-    if budget_bytes < MIN_BUDGET_BYTES:
-        raise InvalidInput(f"a budget of {format_size(budget_bytes)} is too small; did you leave out the unit?")
-    spare = max(total * 3 // 4, total - 16 * GIB) // MIB * MIB
-    if budget_bytes > spare:
-        log.warning(
-            "the budget of %s is more than this machine can spare; lowered to %s",
-            format_size(budget_bytes),
-            format_size(spare),
-        )
-    return min(budget_bytes, spare)
-
-
-def _check_disk_budget(num_bytes: int | None) -> None:
-    if num_bytes and num_bytes < MIN_DISK_BUDGET_BYTES:
-        raise InvalidInput(f"a disk budget of {format_size(num_bytes)} is too small; give 4M or more, or 0")
-
-
 class Store:
-    """Safe for threads. It runs two of its own: the worker, and a ticker that never waits for the disk's writes."""
+    """Builds every component with the collaborators that it needs, starts their threads, and stops them.
+
+    No component is given the store. Only the daemon's start-up reads its attributes, to connect them to the service.
+    """
 
     def __init__(self, config: Config, under_pressure: Callable[[], bool] = memory.under_pressure) -> None:
-        _check_disk_budget(config.disk_budget_bytes)
-        budget_bytes = _affordable(config.budget_bytes)
-        self.parts = parts = Parts(config.directory, budget_bytes, config.daily_write_bytes, config.shared_url)
-        self.ram = parts.tiers.ram
-        self._set_budget(budget_bytes)
-        parts.ssd_manager.start(config.disk_budget_bytes)
-        self._under_pressure, self._governor = under_pressure, PressureGovernor(self.ram)
-        self._stopping = threading.Event()
+        check_disk_budget(config.disk_budget_bytes)
+        budget_bytes = affordable(config.budget_bytes)
+        self._build_tiers(config, budget_bytes)
+        self._build_background_work()
+        self._build_verbs()
+        self.budgets.set_ram_budget(budget_bytes)
+        self.ssd_manager.start(config.disk_budget_bytes)
+        self._under_pressure, self._stopping = under_pressure, threading.Event()
         self._ticker = threading.Thread(target=self._keep_ticking, name="kvstore-tick", daemon=True)
         self._ticker.start()
-        parts.disk_thread.start()
-        parts.prefetcher.start()
-        parts.disk_thread.submit_job(self._fit_disk(None))
+        self.disk_thread.start()
+        self.prefetcher.start()
+        self.disk_thread.submit_job(self.budgets.fit_ssd(None))
 
-    def get(self, query: pb.Query, client_reads_files: bool) -> Generator[getting.GetStep, None, None]:
-        return getting.get(self.parts, query, client_reads_files)
+    def _build_tiers(self, config: Config, budget_bytes: int) -> None:
+        changed_chains = ChangedChains()
+        self.clock, self.pins, self.ghosts, self.quotas = Clock(), Pins(), Ghosts(), Quotas()
+        self.ssd_counters, self.registry = SsdCounters(), ModelRegistry()
+        self.ram = RamTier(budget_bytes, self.pins, changed_chains, self.ghosts)
+        self.tiers = LocalTiers(self.ram)
+        self.shared = SharedTier(config.shared_url, self.tiers) if config.shared_url else None
+        self.upload: Callable[[bytes], None] = self.shared.offer if self.shared else lambda key: None
+        self.recency = Recency(self.tiers, self.clock, changed_chains)
+        self.usage_by_model = UsageByModel(self.tiers, self.recency, changed_chains)
+        open_tier = functools.partial(
+            SsdTier,
+            daily_write_bytes=config.daily_write_bytes,
+            clock=self.clock,
+            counters=self.ssd_counters,
+            changed_chains=changed_chains,
+            listener=self.tiers,
+            pinned=self.pins,
+            ghosts=self.ghosts,
+            save_uses=functools.partial(self.recency.save, now=True),
+        )
+        self.ssd_manager = SsdManager(
+            config.directory, open_tier, self.tiers, self.ghosts, self.pins, self.quotas, self.registry, self.shared
+        )
 
-    def lookup(self, query: pb.Query) -> pb.LookupResponse:
-        return getting.lookup(self.parts, query)
+    def _build_background_work(self) -> None:
+        self.guards = PutGuards()
+        self.requests = ActiveRequests(self.ram, lambda: self.disk_thread.wake())
+        self.role_changes = RoleChanges(self.tiers, self.ssd_manager, self.guards)
+        self.deferred_state = DeferredState(self.ram, self.upload)
+        self.pruner = Pruner(self.tiers, self.pins, self.guards, self.deferred_state, self.recency)
+        self.ssd_writer = SsdWriter(self.tiers, self.pruner, self.requests)
+        self.prefetcher = Prefetcher(self.tiers, self.requests)
+        self.quota_enforcer = QuotaEnforcer(self.tiers, self.usage_by_model, self.quotas, self.pins, self.ghosts)
+        maintenance = [self.role_changes.write, self.pruner.prune, self.quota_enforcer.enforce]
+        self.disk_thread: DiskThread = DiskThread(
+            self.tiers, self.ssd_manager, self.ssd_writer, self.recency, maintenance
+        )
+        self._governor = PressureGovernor(self.ram)
 
-    def read_ahead(self, model: pb.Model, announce: Callable[[Slot], None] | None) -> pb.ReadAheadResponse:
-        check_model(model)
-        self.parts.registry.note_model(model)
-        self.parts.prefetcher.for_model(model, announce)
-        return pb.ReadAheadResponse()
-
-    def report(self, report: pb.ReportRequest) -> pb.ReportResponse:
-        check_model(report.model)
-        self.parts.registry.take_report(report)
-        self.parts.activity.note_live_hits(report.tokens_live)
-        return pb.ReportResponse()
-
-    def claim(self, request: pb.ClaimRequest) -> AbstractContextManager[Claim]:
-        return self.parts.claims.open(request, self.parts.tiers.tree)
-
-    def put(
-        self, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]
-    ) -> Generator[putting.PutStep, None, None]:
-        return putting.put(self.parts, start, leased, free)
-
-    # ---- Durability ----
-
-    def flush(self) -> str | None:
-        """Why not all that was put so far is durable; None if it is."""
-        parts = self.parts
-        problem = self.flush_to_ssd(_STALL_SECONDS)
-        if parts.shared is None:
-            return problem
-        return parts.shared.flush() or (None if parts.ssd_manager.is_off else problem)
-
-    def flush_to_ssd(self, stall_seconds: float = _STALL_SECONDS) -> str | None:
-        """The answer comes from the state of the records, so it is the same however often it is asked."""
-        parts, disk_thread = self.parts, self.parts.disk_thread
-
-        def retry() -> None:
-            disk_thread.poll_ssd(now=True)
-            parts.ssd_writer.retry(now=True)
-
-        def write_back() -> None:
-            try:
-                for _ in range(parts.pruner.backlog):  # So that nothing is written that has been superseded.
-                    disk_thread.run_maintenance()
-            finally:
-                parts.deferred_state.write_all()
-
-        def finish() -> None:
-            while disk_thread.run_maintenance() and parts.quotas.by_id:
-                pass
-            parts.recency.save(now=True)
-            parts.registry.save()
-
-        for stage in (retry, write_back, finish):
-            sequence = self.ram.last_sequence()
-            if not self._await(disk_thread.submit_task(stage, after_writes=stage is not retry), stall_seconds):
-                return f"the disk has made no progress in {stall_seconds:.0f} seconds"
-        if parts.ssd_manager.is_off:
-            return "there is no SSD tier"
-        if parts.ssd_manager.problem:
-            return parts.ssd_manager.problem
-        if pending := self.ram.count_pending(sequence):
-            return parts.ssd_writer.problem or f"{pending} records are in RAM alone, since the SSD has no room for them"
-        if parts.role_changes.pending:
-            return "the SSD has not taken the note that makes a checkpoint permanent"
-        return None
-
-    def _await(self, task: "futures.Future[None]", stall_seconds: float) -> bool:
-        """For as long as the disk thread gets on."""
-        rounds = None
-        while rounds != self.parts.disk_thread.rounds:
-            rounds = self.parts.disk_thread.rounds
-            if futures.wait([task], stall_seconds).done:
-                return True
-        return False
+    def _build_verbs(self) -> None:
+        self.activity, self.misses, self.claims = Activity(), Misses(), Claims(self.tiers.tree)
+        # More threads than cores, since each waits for the disk part of the time.
+        self._loaders = ThreadPoolExecutor(min(6 + (os.cpu_count() or 1), 14), "kvstore-load")
+        self.budgets = Budgets(self.tiers, self.ssd_manager, self.disk_thread, self.pins, self._governor)
+        self.getter = Getter(
+            tiers=self.tiers,
+            shared=self.shared,
+            ghosts=self.ghosts,
+            recency=self.recency,
+            prefetcher=self.prefetcher,
+            requests=self.requests,
+            loaders=self._loaders,
+            accounting=GetAccounting(self.tiers, self.registry, self.activity, self.misses),
+            hurry=self.disk_thread.wake,
+        )
+        self.putter = Putter(
+            tiers=self.tiers,
+            ghosts=self.ghosts,
+            recency=self.recency,
+            guards=self.guards,
+            role_changes=self.role_changes,
+            deferred_state=self.deferred_state,
+            pruner=self.pruner,
+            disk_thread=self.disk_thread,
+            ssd_writer=self.ssd_writer,
+            requests=self.requests,
+            registry=self.registry,
+            activity=self.activity,
+            upload=self.upload,
+        )
+        self.flusher = Flusher(
+            ram=self.ram,
+            shared=self.shared,
+            disk_thread=self.disk_thread,
+            ssd_manager=self.ssd_manager,
+            ssd_writer=self.ssd_writer,
+            pruner=self.pruner,
+            deferred_state=self.deferred_state,
+            role_changes=self.role_changes,
+            quotas=self.quotas,
+            recency=self.recency,
+            registry=self.registry,
+        )
 
     def close(self) -> str | None:
         """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
-        parts = self.parts
-        parts.disk_thread.end_jobs()
-        parts.prefetcher.stop()
-        problem = self.flush_to_ssd(_LAST_STALL_SECONDS)
-        parts.deferred_state.write_all()  # The flush may not have got so far.
-        lost = (
-            problem
-            if not parts.ssd_manager.is_off and (self.ram.has_unwritten() or parts.role_changes.pending)
-            else None
-        )
-        if parts.shared:
-            not_uploaded = parts.shared.flush()
-            parts.shared.close()
-            if parts.ssd_manager.is_off:
+        self.disk_thread.end_jobs()
+        self.prefetcher.stop()
+        problem = self.flusher.flush_to_ssd(_LAST_STALL_SECONDS)
+        self.deferred_state.write_all()  # The flush may not have got so far.
+        has_lost_some = not self.ssd_manager.is_off and (self.ram.has_unwritten() or self.role_changes.pending)
+        lost = problem if has_lost_some else None
+        if self.shared:
+            not_uploaded = self.shared.flush()
+            self.shared.close()
+            if self.ssd_manager.is_off:
                 lost = not_uploaded
             elif not_uploaded:
                 log.warning("%s; the uploads go on after the next start", not_uploaded)
         self._stopping.set()
         self._ticker.join()
-        parts.loaders.shutdown(cancel_futures=True)
-        if parts.disk_thread.stop(_STALL_SECONDS) and parts.prefetcher.join(_STALL_SECONDS):
-            parts.ssd_manager.close()
+        self._loaders.shutdown(cancel_futures=True)
+        if self.disk_thread.stop(STALL_SECONDS) and self.prefetcher.join(STALL_SECONDS):
+            self.ssd_manager.close()
         return lost
-
-    # ---- Budgets ----
-
-    @property
-    def pin_limit_bytes(self) -> int:
-        budget_bytes = self.ram.usage().budget_bytes
-        return min(budget_bytes, self.parts.ssd_manager.budget_bytes or budget_bytes) // 2
-
-    def _set_budget(self, budget_bytes: int) -> None:
-        """A large budget pays for larger commits, of which the SSD then needs fewer."""
-        commit_bytes = min(max(budget_bytes // 64 // MIB * MIB, LEAST_COMMIT_BYTES), _MAX_COMMIT_BYTES)
-        self.ram.set_budget(budget_bytes, external_bytes=commit_bytes - LEAST_COMMIT_BYTES)
-        self.parts.ssd_manager.set_commit_bytes(commit_bytes)
-
-    def _fit_disk(self, budget_bytes: int | None) -> Job[None]:
-        parts = self.parts
-        if budget_bytes == 0:
-            parts.ssd_manager.turn_off()
-        elif budget_bytes:
-            parts.ssd_manager.turn_on(budget_bytes)
-        parts.pins.expire(self.pin_limit_bytes)
-        if ssd := parts.tiers.ssd:
-            yield from ssd.fit(budget_bytes or ssd.budget_bytes)
-
-    def resize(self, budget_bytes: int | None, disk_budget_bytes: int | None) -> pb.ResizeResponse:
-        _check_disk_budget(disk_budget_bytes)
-        if disk_budget_bytes == 0:
-            self.parts.ssd_manager.check_present()
-        if budget_bytes is not None:
-            self._set_budget(_affordable(budget_bytes))
-        self.parts.disk_thread.submit_job(self._fit_disk(disk_budget_bytes)).result()
-        self.ram.fit()
-        return pb.ResizeResponse(
-            budget_bytes=self.ram.usage().budget_bytes, disk_budget_bytes=self.parts.ssd_manager.budget_bytes
-        )
-
-    def shrink(self, num_bytes: int) -> int:
-        """Gives that much of the RAM tier back to the system for a while, and returns the bytes that have gone.
-
-        It waits a few seconds for records that are leased or not yet written. The ticker frees those that take longer.
-        """
-        if not num_bytes:
-            return 0
-        used_bytes, deadline = self.ram.usage().used_bytes, time.monotonic() + _SHRINK_WAIT_SECONDS
-        self._governor.shrink(num_bytes)
-        while True:
-            mapped_bytes = self.ram.fit(idle_seconds=0)
-            if mapped_bytes <= self.ram.usage().limit_bytes or time.monotonic() > deadline:
-                # A free range in a segment that is still mapped keeps its pages, so it does not count.
-                return max(used_bytes - mapped_bytes, 0)
-            self.parts.disk_thread.submit_task(
-                lambda: None, after_writes=True
-            )  # Writes that are awaited are not delayed.
-            time.sleep(_SHRINK_POLL_SECONDS)
 
     def _keep_ticking(self) -> None:
         while not self._stopping.wait(_TICK_SECONDS):
@@ -249,12 +194,11 @@ class Store:
                 log.exception("housekeeping failed, and goes on")
 
     def _tick(self) -> None:
-        parts = self.parts
         self._governor.tick(self._under_pressure())
         self.ram.fit()
-        if parts.pins.expire(self.pin_limit_bytes):
-            parts.disk_thread.submit_task(parts.pins.save)
-        if parts.registry.take_turn_to_save():
-            parts.disk_thread.submit_task(parts.registry.save)
-        parts.deferred_state.write_idle()
-        parts.usage_by_model.refresh()
+        if self.pins.expire(self.budgets.pin_limit_bytes):
+            self.disk_thread.submit_task(self.pins.save)
+        if self.registry.take_turn_to_save():
+            self.disk_thread.submit_task(self.registry.save)
+        self.deferred_state.write_idle()
+        self.usage_by_model.refresh()

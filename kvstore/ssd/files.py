@@ -19,7 +19,6 @@ from kvstore.format.payload import Bytes
 from kvstore.format.priority import NEVER_USED, LastUse
 from kvstore.format.records import Record
 from kvstore.format.totals import ChangedChains, Totals
-from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.index import Edit, Index
@@ -32,7 +31,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Counters:
+class SsdCounters:
     """Since the daemon started. They outlast a tier that is closed and opened again."""
 
     bytes_written: int = 0
@@ -53,17 +52,6 @@ class Listener(Protocol):
         """Anything may have changed."""
 
 
-@dataclass(frozen=True)
-class Wiring:
-    clock: Clock
-    counters: Counters
-    changed_chains: ChangedChains
-    ghosts: Ghosts
-    listener: Listener
-    save_uses: Callable[[], None]
-    """Brings the index up to date with the latest uses, on which an eviction depends."""
-
-
 class ToWrite(NamedTuple):
     record: Record
     chunks: Iterable[Bytes]
@@ -77,8 +65,16 @@ class Files:
     keys, `needs_rebuild`, each volume's `suspect`, and the count of damage.
     """
 
-    def __init__(self, directory: Directory, wiring: Wiring) -> None:
-        self.directory, self.wiring = directory, wiring
+    def __init__(
+        self,
+        directory: Directory,
+        clock: Clock,
+        counters: SsdCounters,
+        changed_chains: ChangedChains,
+        listener: Listener,
+    ) -> None:
+        self.directory, self.clock, self.counters, self.listener = directory, clock, counters, listener
+        self._changed_chains = changed_chains
         self.open_volumes = OpenVolumes(directory.has_full_sync)
         is_clean = directory.take_clean_stop()
         self.volumes = {
@@ -109,12 +105,12 @@ class Files:
         """Readers may still have the last one, which closes when they are done."""
         index = Index(self.directory.database("index", number), create, self.directory.has_full_sync)
         chains, live = index.chains(), index.volumes()
-        self.wiring.clock.resume_after(max((totals.used_at for totals in chains.values()), default=0))
+        self.clock.resume_after(max((totals.used_at for totals in chains.values()), default=0))
         with self._noting:
             self.index, self.index_number, self.live = index, number, live
             self._damaged = {key for key in self._damaged if (placed := index.placed(key)) and placed.volume}
         self._last_volume = max([self._last_volume, *live])
-        self.wiring.changed_chains.add(chains)
+        self._changed_chains.add(chains)
 
     def close(self, is_in_place: bool, is_unused: bool) -> None:
         """Unless it `is_unused`, each file closes only when its last reader is done."""
@@ -137,7 +133,7 @@ class Files:
     def report(self, problem: str) -> None:
         if self.directory.is_in_place():  # A folder that has gone is reported as that.
             with self._noting:
-                self.wiring.counters.damaged += 1
+                self.counters.damaged += 1
             log.warning("%s; repairing the store", problem)
 
     def index_is_damaged(self, problem: object) -> None:
@@ -221,7 +217,7 @@ class Files:
         except OSError:
             self.needs_rebuild = True
             raise
-        self.wiring.changed_chains.add(edit.changed_chains)
+        self._changed_chains.add(edit.changed_chains)
 
     @contextmanager
     def writing_to(self, volume: Volume) -> Iterator[None]:
@@ -254,7 +250,7 @@ class Files:
     def commit(self, placed: Sequence[Placed], uses: dict[bytes, LastUse]) -> None:
         """Names in the index what has just been written to volumes."""
         written = sum(item.stored_bytes for item in placed)
-        self.wiring.counters.bytes_written += written
+        self.counters.bytes_written += written
         self._day, self._bytes_today = date.today().toordinal(), self.bytes_today + written
         self.directory.sync()
         for batch in batches(placed):
@@ -268,7 +264,7 @@ class Files:
     def commit_new(self, placed: Sequence[Placed], uses: dict[bytes, LastUse]) -> None:
         self.commit(placed, uses)
         saved = sum(max(item.record.size - item.stored_bytes, 0) for item in placed)
-        self.wiring.counters.bytes_saved_by_compression += saved
+        self.counters.bytes_saved_by_compression += saved
 
     def write(self, volume: Volume, items: Sequence[ToWrite]) -> None:
         with self.writing_to(volume):
@@ -294,7 +290,7 @@ class Files:
         """Deletes from the volumes what the index has just forgotten."""
         keys = [placed.record.key for placed in removed]
         self._forget_damage(keys)
-        self.wiring.listener.removed(keys)
+        self.listener.removed(keys)
         self.sound_index.db.sync()
         by_volume = defaultdict(list)
         for placed in removed:

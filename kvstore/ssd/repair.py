@@ -104,7 +104,7 @@ def evacuate(files: Files, volume: Volume) -> Iterator[None]:
                 volume.moved_bytes += sum(placed.stored_bytes for placed in moved)
             if damaged:
                 files.commit([as_lost(placed) for placed in damaged], {})
-                files.wiring.listener.lost([placed.record.key for placed in damaged])
+                files.listener.lost([placed.record.key for placed in damaged])
             if volume.number not in files.live:
                 break
             yield
@@ -121,7 +121,7 @@ def rebuild_index(files: Files) -> Iterator[None]:
     files.needs_rebuild = True
     files.check_index_size()
     number, volumes = files.index_number + 1, list(files.volumes.values())
-    rebuild = Rebuild(files.directory.database("index", number), volumes, files.index, files.wiring.clock.now())
+    rebuild = Rebuild(files.directory.database("index", number), volumes, files.index, files.clock.now())
     yield from rebuild.run()
     files.directory.sync()
     files.open_index(number)
@@ -132,7 +132,7 @@ def rebuild_index(files: Files) -> Iterator[None]:
     for volume in volumes:
         if volume.number not in files.live:
             files.drop_volume(volume)
-    files.wiring.listener.rebuilt()
+    files.listener.rebuilt()
 
 
 def repair(files: Files) -> Generator[None, None, None]:

@@ -7,6 +7,7 @@ from kvstore.format.interfaces import Pinned
 from kvstore.format.priority import Probation
 from kvstore.format.records import Record
 from kvstore.format.totals import Totals
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import database, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files
@@ -39,8 +40,16 @@ def default_budget(directory: Directory) -> int:
 class Space:
     """Only the disk thread may call the methods that change the files. Those that yield are jobs in slices."""
 
-    def __init__(self, files: Files, pinned: Pinned, budget_bytes: int, daily_write_bytes: int | None) -> None:
-        self._files, self._pinned = files, pinned
+    def __init__(
+        self,
+        files: Files,
+        pinned: Pinned,
+        ghosts: Ghosts,
+        save_uses: Callable[[], None],
+        budget_bytes: int,
+        daily_write_bytes: int | None,
+    ) -> None:
+        self._files, self._pinned, self._ghosts, self._save_uses = files, pinned, ghosts, save_uses
         self._file_system_bytes = files.directory.free_bytes()[1]
         self.budget_bytes, self._daily_write_bytes = budget_bytes, daily_write_bytes
         self.promised_bytes = 0
@@ -148,7 +157,7 @@ class Space:
         if self._pin_releases != self._pinned.releases:
             self._pin_releases = self._pinned.releases
             files.sound_index.forget_pinned()
-        files.wiring.save_uses()
+        self._save_uses()
         self.make_way_for_deletes()
         with files.edit() as edit:
             for placed in edit.victims(self._pinned, self._probation, may_go, before):
@@ -184,8 +193,8 @@ class Space:
             elif excess <= 0 and emptiest and self._is_worth_moving(emptiest, _WASTE_WORTH_A_MOVE):
                 yield from self._move(emptiest)
             elif evicted := self.evict(max(excess, 0) + self.batch_bytes // 2, before, lambda r: r.key not in own):
-                files.wiring.ghosts.add(evicted)
-                files.wiring.counters.evictions += len(evicted)
+                self._ghosts.add(evicted)
+                files.counters.evictions += len(evicted)
             else:
                 return False
             yield

@@ -5,13 +5,15 @@ from collections.abc import Callable, Container, Generator, Iterable, Iterator, 
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from kvstore.format.clock import Clock
 from kvstore.format.interfaces import Metadata, PayloadReader, Pinned
 from kvstore.format.priority import NEVER_USED, LastUse
 from kvstore.format.records import Kind, Record
-from kvstore.format.totals import Totals
+from kvstore.format.totals import ChangedChains, Totals
+from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
-from kvstore.ssd.files import Files, ToWrite, VolumeReader, Wiring
+from kvstore.ssd.files import Files, Listener, SsdCounters, ToWrite, VolumeReader
 from kvstore.ssd.space import Space, default_budget
 from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
@@ -37,11 +39,23 @@ class SsdTier:
     """
 
     def __init__(
-        self, directory: Directory, wiring: Wiring, pinned: Pinned, budget_bytes: int | None, daily_bytes: int | None
+        self,
+        directory: Directory,
+        budget_bytes: int | None,
+        daily_write_bytes: int | None,
+        *,
+        clock: Clock,
+        counters: SsdCounters,
+        changed_chains: ChangedChains,
+        listener: Listener,
+        pinned: Pinned,
+        ghosts: Ghosts,
+        save_uses: Callable[[], None],
     ) -> None:
-        self._files = Files(directory, wiring)
+        """Opens the tier. `save_uses` brings the index up to date with the latest uses, before an eviction."""
+        self._files = Files(directory, clock, counters, changed_chains, listener)
         budget_bytes = default_budget(directory) if budget_bytes is None else budget_bytes
-        self._space = Space(self._files, pinned, budget_bytes, daily_bytes)
+        self._space = Space(self._files, pinned, ghosts, save_uses, budget_bytes, daily_write_bytes)
         self.metadata: Metadata = directory
 
     def remember_budget(self, budget_bytes: int) -> None:
@@ -101,7 +115,7 @@ class SsdTier:
 
     @property
     def has_evicted(self) -> bool:
-        return self._files.wiring.counters.evictions > 0
+        return self._files.counters.evictions > 0
 
     def usage(self) -> SsdUsage:
         files = self._files

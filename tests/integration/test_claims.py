@@ -225,7 +225,7 @@ def test_a_holder_that_cannot_save_lets_go_of_its_claim(in_process, monkeypatch)
 
     def progress(done, total):
         time.sleep(0.1)
-        open_claims.append(len(site.core.parts.claims._claims))
+        open_claims.append(len(site.core.claims._claims))
 
     list(store.stream_generate(tiny.tokenizer(), DOCUMENT, 1, prefill_step_size=512, prompt_progress_callback=progress))
     assert open_claims[:3] == [1, 0, 0]

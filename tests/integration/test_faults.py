@@ -227,7 +227,7 @@ def test_a_client_that_stops_midway_harms_nobody(in_process, monkeypatch, verb, 
     with python(STOPS_MIDWAY, site.address, verb) as worker:
         try:
             assert worker.stdout.readline() == "leased\n"
-            until(lambda: not site.core.parts.ssd_writer.transfers)  # Its lease has run out.
+            until(lambda: not site.core.requests.count)  # Its lease has run out.
             others = [prompt(512, seed) for seed in range(1, 9)]
             for other in others:
                 assert store.put(other, heavy(other)) and store.get(other)

@@ -182,7 +182,7 @@ def test_a_preview_by_age_spares_what_is_pinned_or_in_use(in_process):
         store.put(tokens, plain(tokens))
     store.pin(prompts[0])
     client.flush()
-    site.core.parts.clock.resume_after(site.core.parts.clock.now() + 7200 * 10**9)
+    site.core.clock.resume_after(site.core.clock.now() + 7200 * 10**9)
     store.get(prompts[1], allow_full=True)
     request = pb.EvictRequest(everything=True, idle_seconds=3600)
     assert client.link.preview_evict(request) == client.link.evict(request)

@@ -132,10 +132,10 @@ def test_it_gives_way_to_memory_pressure_and_to_requests(in_process, monkeypatch
         pressure.set()
         until(lambda: site.stats()["ram"]["problem"])
         site.store()
-        until(lambda: not site.core.parts.prefetcher._prefetches)
+        until(lambda: not site.core.prefetcher._prefetches)
         assert ram_mib(site) == 0
     else:
-        with site.core.parts.serving():
+        with site.core.requests.serving():
             site.store()
             time.sleep(0.5)
             assert ram_mib(site) == 0

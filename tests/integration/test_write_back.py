@@ -90,8 +90,8 @@ def answer(store, history, token, keeps_reply):
 
 
 def settle(site):
-    until(lambda: not (site.core.ram.usage().queued_records or site.core.parts.pruner.backlog))
-    site.core.parts.disk_thread.call(lambda: None)
+    until(lambda: not (site.core.ram.usage().queued_records or site.core.pruner.backlog))
+    site.core.disk_thread.call(lambda: None)
 
 
 @pytest.mark.parametrize("old_line", ["goes on", "goes on without its old state", "idles"])
@@ -113,7 +113,7 @@ def test_a_regenerated_turn_outlasts_the_line_that_it_left(
     assert before >= len(regenerated) - 1
     if old_line == "idles":
         monkeypatch.setattr("kvstore.engine.deferred_state.IDLE_SECONDS", 0)
-        until(lambda: not site.core.parts.deferred_state._kept)
+        until(lambda: not site.core.deferred_state._kept)
     else:
         for seed in range(5, 8):
             history = answer(store, [*history, *prompt(150, seed)], 65, keeps_reply)

@@ -10,7 +10,7 @@ from kvstore.format.clock import Clock
 from kvstore.format.priority import LastUse
 from kvstore.format.totals import ChangedChains
 from kvstore.ssd.directory import Directory
-from kvstore.ssd.files import Counters, ToWrite, Wiring
+from kvstore.ssd.files import SsdCounters, ToWrite
 from kvstore.ssd.tier import SsdTier
 from records import ROOT, Pinned, blocks, run
 
@@ -24,10 +24,15 @@ class Ssd(SsdTier):
         self.pinned = Pinned()
         super().__init__(
             Directory(path),
-            Wiring(Clock(), Counters(), ChangedChains(), Mock(), Mock(), Mock()),
-            self.pinned,
             BUDGET,
             daily_bytes,
+            clock=Clock(),
+            counters=SsdCounters(),
+            changed_chains=ChangedChains(),
+            listener=Mock(),
+            pinned=self.pinned,
+            ghosts=Mock(),
+            save_uses=Mock(),
         )
         self.rebuild_now()
         self.write([ToWrite(ROOT, [], LastUse(1))])

@@ -1,0 +1,59 @@
+"""What a get leaves in the figures and in the list of misses."""
+
+import time
+
+from kvstore.engine.activity import Activity
+from kvstore.engine.misses import Divergence, Misses, is_miss
+from kvstore.engine.model_registry import KnownModel, ModelRegistry
+from kvstore.engine.tiers import LocalTiers
+from kvstore.format.records import model_id
+from kvstore.matching.planner import Plan, Search, chains_of
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import TOKEN_BYTES
+
+
+class GetAccounting:
+    def __init__(self, tiers: LocalTiers, registry: ModelRegistry, activity: Activity, misses: Misses) -> None:
+        self._tiers = tiers
+        self._registry = registry
+        self._activity = activity
+        self._misses = misses
+
+    def _namesake(self, model: pb.Model) -> KnownModel | None:
+        """Another model of its name that has something stored. Other salts are none of this worker's business."""
+        for other in self._registry.namesakes(model):
+            if next(chains_of(self._tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
+                return other
+        return None
+
+    def blame_namesake(self, model: pb.Model, reason: pb.Reason) -> None:
+        other = self._namesake(model) if reason.kind == pb.Reason.NOTHING_STORED else None
+        if other and model.engine and other.engine and model.engine != other.engine:
+            reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
+        elif other:
+            reason.text += "; what is stored by its name came from other weights or code"
+
+    def count(self, query: pb.Query, search: Search, plan: Plan, tier: int, seconds: float) -> None:
+        model, asked = query.model, len(query.tokens) // TOKEN_BYTES
+        self._registry.note_model(model)
+        if query.is_export:
+            return
+        self._activity.note_get(plan.length, tier, seconds)
+        if not query.is_reported:
+            self._registry.count(model, asked, plan.length, seconds)
+        if not is_miss(plan, query.live_length):
+            return
+        miss = pb.StatsResponse.Miss(
+            time=time.time(),
+            model=model.name or model.id,
+            asked=asked,
+            restored=min(max(plan.length, query.live_length), asked),
+            kind=pb.Reason.Kind.Name(plan.reason.kind).lower(),
+            text=plan.reason.text,
+        )
+        self._activity.note_miss(miss)
+        # A first prompt has lost nothing: there was nothing to reuse.
+        is_first = plan.reason.kind == pb.Reason.NOTHING_STORED and self._namesake(model) is None
+        self._misses.add(
+            model_id(model), miss, Divergence.of(search.furthest), 0 if is_first else asked - miss.restored
+        )
