@@ -27,7 +27,7 @@ def _reporting(context: Any) -> Iterator[None]:
 
 
 def _parse(message_type: Any, wire: bytes) -> Any:
-    """Done here, since gRPC would report the sender's mistake as an internal error."""
+    """Parses a request, or raises InvalidInput. gRPC would report the sender's mistake as an internal error."""
     try:
         return message_type.FromString(wire)
     except DecodeError:
@@ -35,6 +35,8 @@ def _parse(message_type: Any, wire: bytes) -> Any:
 
 
 def unary(message_type: Any, answer: Callable[[Any], Any]) -> Any:
+    """Returns a handler that parses one request, calls `answer`, and turns its errors into status codes."""
+
     def handle(wire: bytes, context: Any) -> Any:
         with _reporting(context):
             return answer(_parse(message_type, wire)).SerializeToString()
@@ -43,6 +45,8 @@ def unary(message_type: Any, answer: Callable[[Any], Any]) -> Any:
 
 
 def streaming(message_type: Any, answer: Callable[[Iterator[Any], Any], Any]) -> Any:
+    """Returns a handler like `unary`'s for a stream. `answer` is a generator, and is closed when the call ends."""
+
     def handle(wires: Iterator[bytes], context: Any) -> Iterator[bytes]:
         requests = map(functools.partial(_parse, message_type), wires)
         with _reporting(context), closing(answer(requests, context)) as responses:

@@ -68,7 +68,10 @@ def _tls_credentials(certificate: Path | None, key: Path | None) -> grpc.ServerC
 
 
 def _lock_socket(address: UnixAddress, stack: ExitStack) -> None:
-    """gRPC would take a live socket over without a word."""
+    """Takes the lock file beside a socket, and refuses one that is in use.
+
+    gRPC would take a live socket over without a word.
+    """
     path = address.path
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,7 +94,10 @@ def _lock_socket(address: UnixAddress, stack: ExitStack) -> None:
 
 
 class Listeners:
-    """Claims every address before the store is opened, so that a refusal has touched nothing."""
+    """Binds the daemon's sockets and runs its gRPC servers.
+
+    It takes every address before the store is opened, so that a refusal has touched nothing.
+    """
 
     def __init__(self, options: Options, stack: ExitStack) -> None:
         self._unix = [address for address in options.listen if isinstance(address, UnixAddress)]
@@ -137,6 +143,7 @@ class Listeners:
                 raise InvalidInput(f"cannot listen on {address}: {error}") from error
 
     def start(self, store: Store) -> None:
+        """Starts to answer calls, health checks and reflection on every address."""
         sessions = Sessions(store.ram)
         if self._unix:
             server = self._new_server()
@@ -153,5 +160,6 @@ class Listeners:
             server.start()
 
     def stop(self) -> None:
+        """Refuses new calls, and cancels those that are still running after a few seconds."""
         for stopped in [server.stop(_GRACE_SECONDS) for server in self._servers]:
             stopped.wait(2 * _GRACE_SECONDS)

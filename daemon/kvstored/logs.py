@@ -22,7 +22,7 @@ class _OneLine(logging.Formatter):
 
 
 class _Recent(logging.Handler):
-    """So that `kvstore-cli logs` works wherever standard error goes."""
+    """Keeps the latest lines in memory, so that `kvstore-cli logs` works wherever standard error goes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,14 +34,17 @@ class _Recent(logging.Handler):
         self._count += 1
 
     def since(self, first: int) -> tuple[list[str], int]:
-        """The lines from that one on, and the number of the next."""
+        """Returns the lines from that one on, and the number of the next."""
         assert self.lock
         with self.lock:
             return list(self._lines)[max(first - (self._count - len(self._lines)), 0) :], self._count
 
 
 class _BoundedFile(RotatingFileHandler):
-    """If standard error is the same file, to catch a crash's last words, it follows each rotation."""
+    """Logs to a file that is rotated at 1 MiB.
+
+    If standard error is the same file, to catch a crash's last words, it follows each rotation.
+    """
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +62,7 @@ RECENT = _Recent()
 
 
 def set_up(level: str, path: Path | None) -> None:
+    """Sends the log to a file or else to standard error, and to `RECENT`."""
     try:
         handlers = [_BoundedFile(path) if path else logging.StreamHandler(), RECENT]
     except OSError as error:

@@ -38,7 +38,7 @@ def _prepare_process(options: Options) -> None:
 
 
 def _serve(options: Options, is_watched: bool) -> int:
-    """Returns the exit status."""
+    """Runs the daemon until a signal stops it, and returns the exit status."""
     # Imported here so that --help and a mistyped option answer at once.
     from kvstore.engine.store import Config, Store
     from kvstore.ram.memory import share_one_heap

@@ -41,7 +41,10 @@ def _labelled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[s
 
 
 class _StatsCollector(Collector):
-    """Models appear by id alone: the port has no token, and names come from clients."""
+    """Turns the stats into metrics at each scrape.
+
+    Models appear by id alone: the port has no token, and names come from clients.
+    """
 
     def __init__(self, read_stats: Callable[[], pb.StatsResponse]) -> None:
         self._read_stats = read_stats
@@ -79,6 +82,7 @@ class _StatsCollector(Collector):
 
 
 def serve_metrics(read_stats: Callable[[], pb.StatsResponse], address: TcpAddress) -> None:
+    """Starts Prometheus's HTTP server on a thread. Raises InvalidInput if the address cannot be had."""
     registry = CollectorRegistry()
     registry.register(_StatsCollector(read_stats))
     try:

@@ -21,6 +21,7 @@ SERVICE_NAME = "kvstore.v1.KVStore"
 
 
 def stats_reader(store: Store) -> "partial[pb.StatsResponse]":
+    """Returns a function that gathers the stats, for the service and for the metrics."""
     return partial(
         stats.stats,
         tiers=store.tiers,
@@ -37,6 +38,7 @@ def stats_reader(store: Store) -> "partial[pb.StatsResponse]":
 
 
 def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpcHandler:
+    """Returns the handler of all the service's methods, with each verb bound to the components that it needs."""
     names = ModelNames(store.usage_by_model, store.registry)
     catalog = Catalog(store.tiers, store.shared, store.usage_by_model, names)
     save = partial(saving.save, catalog=catalog, tiers=store.tiers)

@@ -25,7 +25,7 @@ _ACCEPT_PAUSE_SECONDS = 0.05
 
 
 class Session:
-    """One client's socket. `_lock` orders what is sent on it, and guards the abandoned slots."""
+    """Sends one local client its segments and files. `_lock` orders what is sent, and guards the abandoned slots."""
 
     def __init__(self, connection: socket.socket, ram: RamTier) -> None:
         self.id = secrets.token_bytes(16)
@@ -53,13 +53,17 @@ class Session:
                     self._connection.sendall(pack_notice(Notice.TOUCH, segment.number, pages))
 
     def share_file(self, descriptor: int) -> int:
-        """Returns the number that the client knows it by. Raises OSError if the session is over."""
+        """Sends a descriptor, and returns the number that the client knows it by.
+
+        Raises OSError if the session is over.
+        """
         with self._lock:
             self._files += 1
             socket.send_fds(self._connection, [pack_notice(Notice.FILE, self._files, 0)], [descriptor])
             return self._files
 
     def withdraw(self, number: int) -> None:
+        """Tells the client to unmap a segment, if it was sent that one."""
         with self._lock, suppress(OSError):
             if number in self._shared:
                 self._shared.remove(number)
@@ -74,6 +78,7 @@ class Session:
         self._ram.free(slot)
 
     def end(self) -> None:
+        """Closes the socket, and frees the slots that the client had abandoned."""
         with self._lock:
             abandoned, self._abandoned = self._abandoned or [], None
             self._connection.close()
@@ -82,7 +87,7 @@ class Session:
 
 
 class Sessions:
-    """One thread accepts sessions, and notices their end."""
+    """Accepts sessions and notices their end, on one thread."""
 
     def __init__(self, ram: RamTier) -> None:
         self._ram = ram
@@ -91,10 +96,11 @@ class Sessions:
         ram.on_retire(self._withdraw)
 
     def get(self, session_id: bytes) -> Session | None:
+        """Returns the session of that id, or None if it is unknown or has ended."""
         return self._sessions.get(session_id)
 
     def listen(self, path: Path) -> None:
-        """The caller holds the lock on the address."""
+        """Binds a side socket, replacing a stale one. The caller holds the lock on the address."""
         with suppress(FileNotFoundError):
             os.unlink(path)
         listener = socket.socket(socket.AF_UNIX)
@@ -104,6 +110,7 @@ class Sessions:
         self._selector.register(listener, selectors.EVENT_READ, listener)
 
     def start(self) -> None:
+        """Starts the thread, once `listen` has bound every socket."""
         threading.Thread(target=self._run, name="kvstored-sessions", daemon=True).start()
 
     def _withdraw(self, number: int) -> None:

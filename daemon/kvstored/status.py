@@ -17,12 +17,15 @@ _REMOTE_WORKER_SECONDS = 600
 
 
 def _as_text(value: object) -> str:
-    """A path may hold bytes that are not text."""
+    """Returns a value as valid text, since a path may hold bytes that are not."""
     return os.fsencode(str(value)).decode(errors="replace")
 
 
 class Status:
-    """`_lock` guards the workers, of which the latest is last."""
+    """Keeps the facts about the process, and the workers that it has heard from.
+
+    `_lock` guards the workers, of which the latest is last.
+    """
 
     def __init__(self, options: Options) -> None:
         self._process = pb.StatusResponse(
@@ -36,6 +39,7 @@ class Status:
         self._workers: dict[tuple[str, int], pb.StatusResponse.Seen] = {}
 
     def note_worker(self, worker: pb.Worker, model: pb.Model) -> None:
+        """Records that a worker has called for a model just now. One without a pid is ignored."""
         if not worker.pid:
             return
         worker = pb.Worker(pid=worker.pid, host=worker.host[:_MAX_CHARS], program=worker.program[:_MAX_CHARS])
@@ -47,7 +51,10 @@ class Status:
                 del self._workers[next(iter(self._workers))]
 
     def describe(self) -> pb.StatusResponse:
-        """A worker on this machine counts while it runs, and any other for some minutes after its last call."""
+        """Returns the process and its workers, latest first.
+
+        A worker on this machine counts while it runs, and any other for some minutes after its last call.
+        """
         response = pb.StatusResponse(host=socket.gethostname())  # A Mac's changes with its network.
         response.MergeFrom(self._process)
         with self._lock:

@@ -41,7 +41,7 @@ class _Call(Generic[Request]):
         self._context, self._watchdog = context, watchdog
 
     def deadline(self, num_bytes: int = 0) -> Any:
-        """Ends the call, and with it its leases, if the client dawdles."""
+        """Returns a context that ends the call, and with it its leases, if the client dawdles."""
         return self._watchdog.limit(LEASE_SECONDS + num_bytes / _SLOWEST_COPY_BYTES_PER_SECOND, self._context.cancel)
 
     def expect(self, step: str, num_bytes: int = 0) -> Request:
@@ -107,7 +107,7 @@ def _piece_data(piece: pb.Piece, part: int, offset: int) -> Bytes:
 
 
 class _Filler:
-    """Copies a put's pieces into its loans. A piece may reach from one loan into the next, but not past its part."""
+    """Copies a put's pieces into its ranges. A piece may reach from one range into the next, but not past its part."""
 
     def __init__(self, call: _Call[pb.PutRequest], parts: Sequence[pb.Part]) -> None:
         self._call, self._parts = call, parts
@@ -123,7 +123,10 @@ class _Filler:
             raise InvalidInput(f"part {part_range.part} has {offset} bytes, and {offset + len(self._rest)} were sent")
 
     def _copy_some(self, target: Bytes, part: int, offset: int) -> int:
-        """It lets go of a piece at once, since the next arrives in several copies."""
+        """Copies from the current piece, and returns the number of bytes.
+
+        It lets go of a piece at once, since the next arrives in several copies.
+        """
         data = _piece_data(self._call.expect("piece").piece, part, offset) if self._rest is None else self._rest
         count = min(len(target), len(data))
         target[:count] = data[:count]
@@ -132,7 +135,7 @@ class _Filler:
 
 
 class Streams:
-    """The handlers of the calls that stream."""
+    """Handles the calls that stream, and ends those whose clients are too slow."""
 
     def __init__(
         self,
@@ -153,7 +156,10 @@ class Streams:
         self._streams = threading.BoundedSemaphore(MAX_STREAMS)
 
     def _await_turn(self, stack: ExitStack) -> Iterator[bytes]:
-        """Each stream holds a few pieces in the heap, so they take turns. Yields empty messages meanwhile."""
+        """Waits until this call may stream, and yields empty messages meanwhile.
+
+        Each stream has a few pieces in the heap, so they take turns.
+        """
         for _ in range(_STREAM_WAIT_SECONDS):
             if self._streams.acquire(timeout=1):
                 stack.callback(self._streams.release)
@@ -162,6 +168,7 @@ class Streams:
         raise Exhausted(f"{MAX_STREAMS} transfers are streaming already")
 
     def get(self, requests: Iterator[pb.GetRequest], context: Any) -> Generator[pb.GetResponse | bytes, None, None]:
+        """Sends a plan and its rows: as leases or files to a client with a session, and as pieces to any other."""
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
@@ -191,6 +198,7 @@ class Streams:
                     yield from _as_pieces(call, step)
 
     def put(self, requests: Iterator[pb.PutRequest], context: Any) -> Generator[pb.PutResponse | bytes, None, None]:
+        """Asks for the parts that the store lacks, receives them by lease or in pieces, and sends the result."""
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
         session = self._sessions.get(start.session)
@@ -215,6 +223,7 @@ class Streams:
                     yield pb.PutResponse()
 
     def save(self, requests: Iterator[pb.Target], context: Any) -> Generator[pb.FilePiece | bytes, None, None]:
+        """Sends the target as the pieces of an archive."""
         with self._watchdog.limit(LEASE_SECONDS, context.cancel):
             target = next(requests, pb.Target())
         with ExitStack() as stack:
@@ -224,6 +233,8 @@ class Streams:
                     yield piece
 
     def load(self, requests: Iterator[pb.FilePiece], context: Any) -> Generator[pb.LoadResponse | bytes, None, None]:
+        """Stores the archive that arrives in pieces, and sends what was taken from it."""
+
         def pieces() -> Iterator[bytes]:
             while True:
                 with self._watchdog.limit(_FILE_SECONDS, context.cancel):
@@ -237,6 +248,7 @@ class Streams:
             yield from self._load(pieces())
 
     def claim(self, requests: Iterator[pb.ClaimRequest], context: Any) -> Generator[pb.ClaimResponse, None, None]:
+        """Answers each report on a claim, which ends with the call."""
         with self._watchdog.limit(LEASE_SECONDS, context.cancel):
             request = next(requests, None)
         if request is None:

@@ -18,7 +18,7 @@ from kvstore.wire.errors import Damage, InvalidInput
 
 
 def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
-    """One at a time, since a layout can be large."""
+    """Yields the chains of those roots that can still be read: one at a time, since a layout can be large."""
     for key in roots:
         with suppress(Damage):
             if root := tree.find(key):
@@ -26,7 +26,7 @@ def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
 
 
 class Selection:
-    """What a target stands for: chains, and the tokens of one prompt in them or else all of them."""
+    """Resolves a target to its chains, and to the tokens of one prompt in them if it names one."""
 
     roots: list[bytes]
     scope: bytes | None
@@ -51,6 +51,7 @@ class Selection:
         self.pin_name = hashlib.sha256((self.scope or self.model_id.encode()) + self.tokens).digest()
 
     def chains(self) -> Iterator[Chain]:
+        """Yields the target's chains that are still stored."""
         return chains_at(self._tiers.tree(), self.roots)
 
     def _narrow(self, prompt_id: str) -> None:
@@ -66,6 +67,8 @@ class Selection:
 
 
 class Catalog:
+    """Finds what the target or the tenant of a request stands for."""
+
     def __init__(
         self, tiers: LocalTiers, shared: SharedTier | None, usage_by_model: UsageByModel, names: ModelNames
     ) -> None:
@@ -75,10 +78,11 @@ class Catalog:
         self._names = names
 
     def select(self, target: pb.Target) -> Selection:
+        """Resolves a target. Raises InvalidInput if it is malformed, or names no stored model or prompt."""
         return Selection(target, self._tiers, self._usage_by_model, self._names)
 
     def models_of_tenant(self, request: pb.EvictRequest) -> tuple[list[pb.Model], list[str]]:
-        """Each model that the tenant may have used, under its salt; and the names of those whose full id is unknown."""
+        """Returns each model that the tenant may have used, under its salt, and the names of those with no known id."""
         tenant = request.tenant
         if not tenant.salt:
             raise InvalidInput("the salt is empty")

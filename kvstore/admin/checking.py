@@ -30,7 +30,10 @@ from kvstore.wire.limits import MIN_BUDGET_BYTES
 
 
 def check(tiers: LocalTiers, disk_thread: DiskThread) -> Iterator[pb.CheckProgress]:
-    """Each step is a job, so the disk thread repairs what it found before the next."""
+    """Verifies the index, each volume and RAM, and yields its progress.
+
+    Each step is a job, so the disk thread repairs what it found before the next.
+    """
 
     def run(job: Job[Any]) -> Any:
         return disk_thread.submit_job(job).result()
@@ -54,7 +57,10 @@ def check(tiers: LocalTiers, disk_thread: DiskThread) -> Iterator[pb.CheckProgre
 
 
 def check_directory(path: Path) -> Iterator[pb.CheckProgress]:
-    """For a store whose daemon is stopped. No budget applies, so nothing is evicted and no pin is released."""
+    """Checks and repairs a store whose daemon is stopped, and yields its progress.
+
+    No budget applies, so nothing is evicted and no pin is released.
+    """
     if not contains_store(path):
         raise InvalidInput(f"{path} holds no store")
     clock, changed_chains, pins, ghosts, counters = Clock(), ChangedChains(), Pins(), Ghosts(), SsdCounters()

@@ -31,7 +31,10 @@ _RECORDS_PER_SLICE = 250
 
 
 class Eviction:
-    """One request. It removes in slices, tails first, so what is left at any moment is a sound store."""
+    """Carries out one request to evict.
+
+    It removes in slices, tails first, so what is left at any moment is a sound store.
+    """
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class Eviction:
         self._before = clock.now() - request.idle_seconds * 10**9
 
     def preview(self) -> pb.EvictResponse:
+        """Counts what `run` would remove from this machine, and removes nothing."""
         tiers, request = self._tiers, self._request
         if request.ram_only:
             records = self._selected() if self._tokens else iter(self._idle_in_ram())
@@ -90,6 +94,7 @@ class Eviction:
                 yield record
 
     def run(self) -> pb.EvictResponse:
+        """Removes what was selected, gives its space back, and returns how much that was."""
         request, shared, disk_thread = self._request, self._shared, self._disk_thread
         if shared and request.shared:
             # The bucket first: if it is away, nothing has changed and the call can simply be repeated.
@@ -115,7 +120,7 @@ class Eviction:
         self._response.bytes += sum(record.size for record in records)
 
     def _selected(self) -> Iterator[Record]:
-        """Children first."""
+        """Yields the records that the request covers, children first."""
         tree = self._tiers.tree()
         if self._tokens:
             for chain in chains_at(tree, self._roots):
@@ -178,7 +183,10 @@ class Eviction:
             yield
 
     def _remove_selected(self) -> Iterator[list[Record]]:
-        """A prompt that is put meanwhile keeps the rows that it shares with the one that goes."""
+        """Removes the selected records, and yields each batch.
+
+        A prompt that is put meanwhile keeps the rows that it shares with the one that goes.
+        """
         guards = self._guards
         with guards.watching() as puts:
             for batch in batches(self._selected(), _RECORDS_PER_SLICE):
@@ -192,7 +200,7 @@ class Eviction:
             yield batch
 
     def _idle(self) -> Iterator[list[Record]]:
-        """Records unused since the time, tails first."""
+        """Yields batches of the records that have not been used since the request's time, tails first."""
         tiers = self._tiers
 
         def is_in_use(record: Record) -> bool:
@@ -218,7 +226,7 @@ class Eviction:
         return names.scope_folder(selection.model_id, selection.scope)
 
     def _delete_from_bucket(self, shared: SharedTier) -> int:
-        """Returns the number of objects. Raises Unavailable."""
+        """Deletes the selection from the bucket, and returns the number of objects. Raises Unavailable."""
         selection, folder = self._selection, self._folder()
         if selection is None or not selection.tokens:
             return shared.delete_folder(folder)
@@ -240,7 +248,7 @@ def evict(
     misses: Misses,
     has_shared_tier: bool,
 ) -> pb.EvictResponse:
-    """A tenant is evicted model by model."""
+    """Evicts what a request names, or only counts it. A tenant is evicted model by model."""
     response, requests = pb.EvictResponse(has_shared_tier=has_shared_tier), [request]
     if request.HasField("tenant"):
         if request.everything or request.HasField("target"):

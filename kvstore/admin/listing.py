@@ -27,7 +27,7 @@ class _ListedPrompt(NamedTuple):
 
 
 def _tips(tree: Tree, chain: Chain) -> Iterator[Record]:
-    """The last block of each prompt that no other continues."""
+    """Yields the last block of each prompt that no other continues."""
     parents: set[bytes] = set()
     for record in tree.descendants(chain.root):
         if record.kind == Kind.BLOCK:
@@ -43,7 +43,7 @@ def _ending(tree: Tree, tip: Record) -> bytes:
 
 
 def _shared_tokens(ours: list[Record], theirs: list[Record]) -> int:
-    """Each is a prompt's root and its blocks."""
+    """Returns how many leading tokens two prompts share, each given as its root and its blocks."""
     for block, other in zip(ours, theirs, strict=False):
         if block.key != other.key:
             return block.start + common_tokens(block.tokens, other.tokens)
@@ -75,6 +75,7 @@ def prompts(
     clock: Clock,
     pins: Pins,
 ) -> pb.ListResponse:
+    """Lists one model's stored prompts, the latest used first."""
     model, tree, response = names.model_named(request.name), tiers.tree(), pb.ListResponse()
 
     def rows() -> Iterator[_ListedPrompt]:

@@ -37,7 +37,7 @@ class _Loading:
         self.result = pb.LoadResponse(done=True)
 
     def _is_known(self, record: Record) -> bool:
-        """Raises Damage for a record that does not fit where it claims to hang."""
+        """Returns True if the store has the record. Raises Damage for one that does not fit its parent."""
         tree = self._tiers.tree()
         if record.kind == Kind.ROOT:
             self._chain = Chain.parse(record)
@@ -55,7 +55,7 @@ class _Loading:
         return stored is not None and self._chain.is_sound(stored)
 
     def add(self, record: Record) -> Generator[None, None, None]:
-        """Yields while it waits for room."""
+        """Stores a record, or skips it if it is known. Yields while it waits for room."""
         if self._is_known(record):
             scratch = np.empty(CHUNK_BYTES, np.uint8)
             payload.decode(record.key, self._reader, (scratch[:size] for size in payload.chunk_sizes(record.size)))
@@ -90,6 +90,7 @@ def load(
     ssd_writer: SsdWriter,
     upload: Callable[[bytes], None],
 ) -> Iterator[pb.LoadResponse]:
+    """Stores the records of an archive, and yields empty responses while it waits and the result at the end."""
     reader, magic = payload.Reader(np.frombuffer(piece, np.uint8) for piece in pieces), b""
     with suppress(Damage):
         magic = reader.read(len(archive.MAGIC))

@@ -16,12 +16,17 @@ def _base_name(name: str) -> str:
 
 
 class ModelNames:
+    """Finds stored models by the names and ids that people type."""
+
     def __init__(self, usage_by_model: UsageByModel, registry: ModelRegistry) -> None:
         self._usage_by_model = usage_by_model
         self._registry = registry
 
     def ids_named(self, name: str) -> list[str]:
-        """By the first of these that fits any: an id, a name, a name's last part in any case, the start of an id."""
+        """Returns the ids of the models that a name may mean.
+
+        The first of these that fits any decides: an id, a name, a name's last part in any case, the start of an id.
+        """
         if self._usage_by_model.roots(name):
             return [name]
         names = self._usage_by_model.names()
@@ -39,7 +44,7 @@ class ModelNames:
         )
 
     def model_named(self, name: str) -> str:
-        """The id of the one model that is meant."""
+        """Returns the id of the one model that is meant. Raises InvalidInput if there are none or several."""
         ids = self.ids_named(name)
         if not ids:
             raise InvalidInput(f"no stored model is called {name[:200]!r}; `kvstore-cli ls` lists them")

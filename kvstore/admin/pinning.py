@@ -25,6 +25,7 @@ def pin(
     ssd_manager: SsdManager,
     clock: Clock,
 ) -> pb.PinResponse:
+    """Pins a target for some seconds and queues what only RAM has of it, or with 0 seconds releases it."""
     ram, tree = tiers.ram, tiers.tree()
     selection = catalog.select(request.target)
 

@@ -15,6 +15,8 @@ from kvstore.wire.text import format_size
 
 
 class QuotaSetter:
+    """Sets a model's quota, and evicts down to it before it answers."""
+
     def __init__(
         self,
         *,
@@ -52,6 +54,7 @@ class QuotaSetter:
             yield from ssd.give_back(0)
 
     def quota(self, request: pb.QuotaRequest) -> pb.QuotaResponse:
+        """Sets or lifts the quota of the model that the request names, if any, and returns all quotas."""
         if 0 < request.bytes < MIB:
             raise InvalidInput(f"a quota of {format_size(request.bytes)} is too small; did you leave out the unit?")
         if request.name:

@@ -15,7 +15,7 @@ from kvstore.wire.limits import CHUNK_BYTES
 
 
 def _all_of(tree: Tree, root: Record) -> Iterator[Record]:
-    """Each after its parent, and a checkpoint after the rows that it needs."""
+    """Yields a chain's records: each after its parent, and a checkpoint after the rows that it needs."""
     anchors = [root.key]
     yield root
     while anchors:
@@ -28,7 +28,7 @@ def _all_of(tree: Tree, root: Record) -> Iterator[Record]:
 
 
 def _along(prompt: Prompt) -> list[Record]:
-    """Its rows, and every checkpoint on the way with its windows."""
+    """Returns a prompt's rows, and every checkpoint on the way with its windows."""
     records = {item.use.record.key: item.use.record for item in prompt.rows_to_store() if item.is_stored}
     for checkpoint in prompt.checkpoints(0, prompt.length):
         records |= {key: record for key in prompt.state_keys(checkpoint) if (record := prompt.tree.find(key))}
@@ -42,7 +42,7 @@ def _records(tree: Tree, selection: Selection) -> Iterator[tuple[Chain, Record]]
 
 
 def _stored_form(tiers: LocalTiers, record: Record) -> Iterator[bytes]:
-    """Nothing, if the record has gone since it was found."""
+    """Yields a record's entry and frames, or nothing if it has gone since it was found."""
     with tiers.payload(record) as chunks:
         try:
             first = list(itertools.islice(chunks, 1))
@@ -56,6 +56,7 @@ def _stored_form(tiers: LocalTiers, record: Record) -> Iterator[bytes]:
 
 
 def save(target: pb.Target, *, catalog: Catalog, tiers: LocalTiers) -> Generator[pb.FilePiece, None, None]:
+    """Yields a target as the pieces of an archive. What is damaged or evicted meanwhile is left out, and counted."""
     selection, tree = catalog.select(target), tiers.tree()
     total_bytes, done_bytes = sum(record.size for _, record in _records(tree, selection)), 0
     left_out: set[bytes] = set()

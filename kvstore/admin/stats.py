@@ -31,6 +31,7 @@ def stats(
     usage_by_model: UsageByModel,
     clock: Clock,
 ) -> pb.StatsResponse:
+    """Gathers the figures of every tier and model. `with_history` adds the savings minute by minute."""
     stats, ram = activity.report(shared is not None), tiers.ram.usage()
     stats.ram.used_bytes, stats.ram.budget_bytes = ram.used_bytes, ram.budget_bytes
     stats.ram.records, stats.ram.evictions = ram.records, ram.evictions
@@ -67,6 +68,7 @@ def stats(
 
 
 def list_misses(misses: Misses, registry: ModelRegistry) -> pb.MissesResponse:
+    """Returns the latest groups of misses, each with its model's name and tokenizers."""
     response = pb.MissesResponse(groups=misses.groups())
     for group in response.groups:
         known = registry.known(group.model_id)

@@ -1,1 +1,1 @@
-"""The store at work: gets, puts, writing behind, and jobs."""
+"""The store at work: gets, puts, writes to the SSD, and background work."""

@@ -23,6 +23,7 @@ _MAX_COMMIT_BYTES = 128 * MIB
 
 
 def affordable(budget_bytes: int | None) -> int:
+    """Returns the RAM budget to use: the default for None, and never more than the machine can spare."""
     total = memory.total_bytes()
     if budget_bytes is None:
         return total // 4
@@ -39,11 +40,14 @@ def affordable(budget_bytes: int | None) -> int:
 
 
 def check_disk_budget(num_bytes: int | None) -> None:
+    """Raises InvalidInput for a disk budget that is too small to work. 0 and None pass."""
     if num_bytes and num_bytes < MIN_DISK_BUDGET_BYTES:
         raise InvalidInput(f"a disk budget of {format_size(num_bytes)} is too small; give 4M or more, or 0")
 
 
 class Budgets:
+    """Applies the budgets to the tiers, and changes them while the daemon runs."""
+
     def __init__(
         self,
         tiers: LocalTiers,
@@ -61,16 +65,21 @@ class Budgets:
 
     @property
     def pin_limit_bytes(self) -> int:
+        """Returns how much may be pinned: half the smaller budget."""
         budget_bytes = self._ram.usage().budget_bytes
         return min(budget_bytes, self._ssd_manager.budget_bytes or budget_bytes) // 2
 
     def set_ram_budget(self, budget_bytes: int) -> None:
-        """A large budget pays for larger commits, of which the SSD then needs fewer."""
+        """Splits the budget between the RAM tier and the SSD's commits.
+
+        A large budget pays for larger commits, of which the SSD then needs fewer.
+        """
         commit_bytes = min(max(budget_bytes // 64 // MIB * MIB, LEAST_COMMIT_BYTES), _MAX_COMMIT_BYTES)
         self._ram.set_budget(budget_bytes, external_bytes=commit_bytes - LEAST_COMMIT_BYTES)
         self._ssd_manager.set_commit_bytes(commit_bytes)
 
     def fit_ssd(self, budget_bytes: int | None) -> Job[None]:
+        """Evicts until the SSD tier fits a new budget, or its own for None. 0 turns the tier off."""
         if budget_bytes == 0:
             self._ssd_manager.turn_off()
         elif budget_bytes:
@@ -80,6 +89,7 @@ class Budgets:
             yield from ssd.fit(budget_bytes or ssd.budget_bytes)
 
     def resize(self, budget_bytes: int | None, disk_budget_bytes: int | None) -> pb.ResizeResponse:
+        """Changes the budgets that are given, evicts to fit them, and returns both."""
         check_disk_budget(disk_budget_bytes)
         if disk_budget_bytes == 0:
             self._ssd_manager.check_present()

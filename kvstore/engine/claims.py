@@ -38,7 +38,9 @@ class _Wait:
 
 
 class Claim:
-    """One worker's prompt. It may wait for holders, one after another, and then holds the claim itself.
+    """Decides whether one worker computes its prompt or waits.
+
+    It may wait for holders, one after another, and then becomes one itself.
 
     Only holders are waited for, and a holder never waits again, so there can be no cycle.
     """
@@ -60,6 +62,7 @@ class Claim:
         self._too_slow: set[Claim] = set()
 
     def answer(self, request: pb.ClaimRequest) -> pb.ClaimResponse:
+        """Takes a worker's progress, and tells it to wait or gives it the lengths that others wait for."""
         if not 0 <= request.tokens_per_second < math.inf:
             raise InvalidInput("tokens_per_second must be a number, and 0 or more")
         if request.computed > self.computed:
@@ -77,7 +80,7 @@ class Claim:
         return pb.ClaimResponse(stops=sorted(stops))
 
     def _will_save(self, shared: int) -> int:
-        """How much of that many tokens a waiter can still get from this holder."""
+        """Returns how much of that many tokens a waiter can still get from this holder."""
         has_ended_prefill = self.computed >= len(self.ids)
         if self.has_stalled or (has_ended_prefill and time.monotonic() > self.advanced_at + _LAST_SAVES_SECONDS):
             return 0
@@ -87,7 +90,7 @@ class Claim:
         return length if length > self.saved else 0
 
     def _shared_with(self, other: "Claim") -> int:
-        """No more than a hit could serve: it never ends inside an image."""
+        """Returns how many leading tokens two prompts share, short of any image that a hit would end inside."""
         length = common_tokens(self._query.tokens, other._query.tokens)
         return before_image(other.ids, before_image(self.ids, length))
 
@@ -142,7 +145,10 @@ class Claim:
 
 
 class Claims:
-    """`_lock` guards the list. `choosing` is held while a claim looks for a holder, which may search the tiers."""
+    """Keeps the claims that are open.
+
+    `_lock` guards the list. `choosing` is held while a claim looks for a holder, which may search the tiers.
+    """
 
     def __init__(self, tree: Callable[[], Tree]) -> None:
         self._tree = tree
@@ -150,12 +156,13 @@ class Claims:
         self._claims: list[Claim] = []
 
     def alike(self, claim: Claim) -> list[Claim]:
-        """The others of the same model, salt and settings."""
+        """Returns the other claims of the same model, salt and settings."""
         with self._lock:
             return [other for other in self._claims if other.owner == claim.owner and other is not claim]
 
     @contextmanager
     def open(self, request: pb.ClaimRequest) -> Iterator[Claim]:
+        """Yields a new claim, which ends with the `with`. Raises Exhausted if too many are open."""
         claim = Claim(self, request, self._tree)
         with self._lock:
             if len(self._claims) >= MAX_CLAIMS:

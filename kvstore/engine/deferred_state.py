@@ -26,7 +26,7 @@ class _Kept:
 
 
 class DeferredState:
-    """The checkpoints of running conversations, least recently used first.
+    """Keeps the checkpoints of running conversations in RAM, and queues them for the SSD when they are due.
 
     `_lock` guards the tables, and is held over calls to the RAM tier. `on_written` is told of each checkpoint
     that has been queued for the SSD.
@@ -40,6 +40,7 @@ class DeferredState:
         self._needs: Counter[bytes] = Counter()
 
     def is_needed(self, checkpoint: bytes) -> bool:
+        """Returns True if the checkpoint is kept, and must be written before it leaves RAM."""
         kept = self._kept.get(checkpoint)
         return kept is not None and kept.is_needed
 
@@ -47,7 +48,7 @@ class DeferredState:
         return checkpoint in self._kept
 
     def keep(self, keys: Sequence[bytes], is_needed: bool = True) -> None:
-        """Holds a checkpoint, or holds it anew. Its records may still be on their way."""
+        """Keeps a checkpoint's records, and starts its idle time again. They may still be on their way."""
         with self._lock:
             earlier = self._kept.pop(keys[-1], None)
             self._kept[keys[-1]] = _Kept(keys, time.monotonic(), is_needed)
@@ -60,6 +61,7 @@ class DeferredState:
                 self._let_go(earlier)
 
     def release(self, checkpoint: bytes) -> None:
+        """Stops keeping a checkpoint, so that RAM may drop it unwritten."""
         with self._lock:
             if kept := self._kept.pop(checkpoint, None):
                 self._let_go(kept)
@@ -80,12 +82,14 @@ class DeferredState:
         self._on_written(keys[-1])
 
     def write_all(self) -> None:
+        """Queues every checkpoint that is needed, as for a flush."""
         with self._lock:
             needed = [kept.keys for kept in self._kept.values() if kept.is_needed]
         for keys in needed:
             self.write(keys)
 
     def write_idle(self) -> None:
+        """Queues the needed checkpoints of idle conversations, and releases their others."""
         while True:
             with self._lock:
                 kept = next(iter(self._kept.values()), None)
@@ -97,11 +101,12 @@ class DeferredState:
                 self.release(kept.keys[-1])
 
     def not_kept(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Returns those of the keys that belong to no kept checkpoint."""
         return [key for key in keys if key not in self._references]
 
 
 def _count_down(counts: Counter[bytes], keys: Sequence[bytes]) -> list[bytes]:
-    """Returns the keys that reach 0."""
+    """Subtracts one for each key, and returns those that reach 0."""
     counts.subtract(keys)
     done = [key for key in set(keys) if not counts[key]]
     for key in done:

@@ -33,18 +33,21 @@ class _Work:
     slices: Job[Any]
     result: "Future[Any]"
     after_sequence: int = 0
-    """It waits until the records that were queued by this mark have been written or refused."""
+    """It waits until the records that were queued by this sequence number have been written or refused."""
 
 
 def as_job(task: Callable[[], T]) -> Job[T]:
+    """Wraps a function as a job of one slice."""
     yield from ()
     return task()
 
 
 class DiskThread:
-    """Each round runs the errands, writes one batch, and runs one slice of each chore and of a repair or a job.
+    """Runs all that changes the SSD, on one thread.
 
-    An *errand* is short, and a *job* long, so no job holds up a write or a flush. Only a rebuild of the index has
+    Each round runs the tasks, writes one batch, and runs one slice of each maintenance step and of a repair or a job.
+
+    A *task* is short, and a *job* long, so no job holds up a write or a flush. Only a rebuild of the index has
     the thread to itself. `_changed` guards the two queues; no other lock is taken under it.
     """
 
@@ -68,9 +71,11 @@ class DiskThread:
         self._thread = threading.Thread(target=self._run, name="kvstore-disk", daemon=True)
 
     def start(self) -> None:
+        """Starts the rounds. Work that was submitted earlier runs then."""
         self._thread.start()
 
     def wake(self) -> None:
+        """Starts the next round now, in place of at the next tick."""
         with self._changed:
             self._is_woken = True
             self._changed.notify()
@@ -85,25 +90,31 @@ class DiskThread:
         return work.result
 
     def submit_task(self, task: Callable[[], T], after_writes: bool = False) -> "Future[T]":
-        """With `after_writes`, it runs once all that is queued now has been written or refused."""
+        """Queues a short function for the next round, and returns its future.
+
+        With `after_writes`, it runs once all that is queued now has been written or refused.
+        """
         sequence = self._tiers.ram.last_sequence() if after_writes else 0
         return self._enqueue(self._tasks, _Work(as_job(task), Future(), sequence))
 
     def submit_job(self, job: Job[T]) -> "Future[T]":
-        """Jobs run one at a time, on a store that has been repaired if it can be."""
+        """Queues long work, and returns its future.
+
+        Jobs run one at a time, on a store that has been repaired if it can be.
+        """
         return self._enqueue(self._jobs, _Work(job, Future()))
 
     def call(self, function: Callable[[], T]) -> T:
-        """A job of one slice."""
+        """Runs a function as a job of one slice, and returns its result."""
         return self.submit_job(as_job(function)).result()
 
     def end_jobs(self) -> None:
-        """Before the last flush. Jobs that are under way or still to come fail."""
+        """Fails the jobs that are under way or still to come, so that none delays the last flush."""
         self._takes_no_jobs = True
         self.wake()
 
     def stop(self, timeout: float) -> bool:
-        """False if the thread is stuck on the disk."""
+        """Ends the thread, and returns False if it is stuck on the disk."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
@@ -132,7 +143,7 @@ class DiskThread:
             self._fail(queue, "the daemon is stopping")
 
     def _round(self) -> bool:
-        """Whether there may be more to do at once."""
+        """Runs one round, and returns True if there may be more to do at once."""
         if self._takes_no_jobs:
             self._fail(self._jobs, "the daemon is stopping")
         self.poll_ssd()
@@ -158,15 +169,15 @@ class DiskThread:
         return did_tasks or will_write or did_maintenance or has_job
 
     def run_maintenance(self) -> bool:
-        """For the disk thread. One slice of each; whether there may be more."""
+        """Runs one slice of each maintenance step, and returns True if there may be more. For this thread only."""
         ssd = self._tiers.ssd
         if ssd and ssd.needs_rebuild:
             return False
-        done = [chore() for chore in self._maintenance]
+        done = [step() for step in self._maintenance]
         return any(done)
 
     def poll_ssd(self, now: bool = False) -> None:
-        """For the disk thread."""
+        """Closes the SSD tier if its directory has gone, and opens it if that is back. For this thread only."""
         ssd = self._tiers.ssd
         if ssd and not ssd.is_in_place():
             self._drop_repair()
@@ -175,7 +186,7 @@ class DiskThread:
             self.submit_job(ssd.fit(ssd.budget_bytes))
 
     def _start_repair(self) -> bool:
-        """Whether one is under way."""
+        """Starts a repair if one is needed and possible, and returns True if one is under way."""
         ssd = self._tiers.ssd
         if ssd and self._repair is None and time.monotonic() >= self._repair_at:
             ssd.check_index_size()
@@ -203,7 +214,7 @@ class DiskThread:
     def _run_tasks(self) -> bool:
         with self._changed:
             waiting = list(self._tasks)
-        settled = self._tiers.ram.settled_sequence()  # Read once, so that errands keep their order.
+        settled = self._tiers.ram.settled_sequence()  # Read once, so that tasks keep their order.
         ready = [work for work in waiting if work.after_sequence <= settled]
         for work in ready:
             self._slice(self._tasks, work)

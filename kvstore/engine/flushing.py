@@ -18,6 +18,8 @@ STALL_SECONDS = 30.0
 
 
 class Flusher:
+    """Has all that was put written and uploaded, and says truthfully whether it was."""
+
     def __init__(
         self,
         *,
@@ -46,14 +48,18 @@ class Flusher:
         self._registry = registry
 
     def flush(self) -> str | None:
-        """Why not all that was put so far is durable; None if it is."""
+        """Waits until all that was put so far is durable. Returns None if it is, and else why not."""
         problem = self.flush_to_ssd()
         if self._shared is None:
             return problem
         return self._shared.flush() or (None if self._ssd_manager.is_off else problem)
 
     def flush_to_ssd(self, stall_seconds: float = STALL_SECONDS) -> str | None:
-        """The answer comes from the state of the records, so it is the same however often it is asked."""
+        """Writes all that was put so far to the SSD.
+
+        Returns None if it is there, and else why not. The answer comes from each record's durability, so it is the same
+        however often it is asked.
+        """
         disk_thread = self._disk_thread
 
         def retry() -> None:
@@ -88,7 +94,7 @@ class Flusher:
         return None
 
     def _await(self, task: "futures.Future[None]", stall_seconds: float) -> bool:
-        """For as long as the disk thread gets on."""
+        """Returns True once the task is done, or False if the disk thread stalls for that long."""
         rounds = None
         while rounds != self._disk_thread.rounds:
             rounds = self._disk_thread.rounds

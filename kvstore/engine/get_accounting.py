@@ -13,6 +13,8 @@ from kvstore.wire.limits import TOKEN_BYTES
 
 
 class GetAccounting:
+    """Counts gets and their misses, and explains those that a model's namesake accounts for."""
+
     def __init__(self, tiers: LocalTiers, registry: ModelRegistry, activity: Activity, misses: Misses) -> None:
         self._tiers = tiers
         self._registry = registry
@@ -20,13 +22,17 @@ class GetAccounting:
         self._misses = misses
 
     def _namesake(self, model: pb.Model) -> KnownModel | None:
-        """Another model of its name that has something stored. Other salts are none of this worker's business."""
+        """Returns another model of its name that has something stored.
+
+        Other salts are none of this worker's business.
+        """
         for other in self._registry.namesakes(model):
             if next(chains_of(self._tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
                 return other
         return None
 
     def blame_namesake(self, model: pb.Model, reason: pb.Reason) -> None:
+        """Adds to a reason of NOTHING_STORED that another model of the same name has something stored, if so."""
         other = self._namesake(model) if reason.kind == pb.Reason.NOTHING_STORED else None
         if other and model.engine and other.engine and model.engine != other.engine:
             reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
@@ -34,6 +40,7 @@ class GetAccounting:
             reason.text += "; what is stored by its name came from other weights or code"
 
     def count(self, query: pb.Query, search: Search, plan: Plan, tier: int, seconds: float) -> None:
+        """Records a finished get in the savings, the counters and the misses. An export is not counted."""
         model, asked = query.model, len(query.tokens) // TOKEN_BYTES
         self._registry.note_model(model)
         if query.is_export:

@@ -37,6 +37,8 @@ def _give_up_on(stop: Interrupted, validated: ValidatedQuery, is_last_try: bool)
 
 
 class Getter:
+    """Answers gets and lookups from RAM, the SSD and the bucket."""
+
     def __init__(
         self,
         *,
@@ -71,6 +73,7 @@ class Getter:
         return search, None
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
+        """Returns the lengths that a get could restore, and moves no rows."""
         with self._requests.serving():
             response = self._search(ValidatedQuery(query))[0].lookup()
         self._accounting.blame_namesake(query.model, response.reason)

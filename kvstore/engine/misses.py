@@ -16,7 +16,7 @@ _PROBE_BYTES = 24 * TOKEN_BYTES
 
 
 def is_miss(plan: Plan, live_length: int) -> bool:
-    """Whether something other than its being new held a prompt back."""
+    """Returns True if something other than its being new held a prompt back."""
     if plan.reason.kind in (pb.Reason.HIT, pb.Reason.NEW_TOKENS):
         return False
     is_made_good = live_length > plan.length and live_length >= plan.matched
@@ -30,7 +30,7 @@ def _recurs(tokens: bytes, start: int, other: bytes) -> bool:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Where a prompt stops matching. It has tokens only if a stored prompt goes on otherwise."""
+    """Says where a prompt stops matching. It has tokens only if a stored prompt goes on otherwise."""
 
     root: bytes = b""
     matched: int = 0
@@ -42,6 +42,7 @@ class Divergence:
 
     @classmethod
     def of(cls, prompt: Prompt | None) -> "Divergence":
+        """Finds where a prompt stops matching, and copies the tokens around that point."""
         if prompt is None:
             return cls()
         root, matched = prompt.chain.root.key, prompt.matched
@@ -88,13 +89,14 @@ class _Group:
 
 
 class Misses:
-    """In memory alone. `_lock` guards the list, which has the latest last."""
+    """Groups the latest misses by where they parted, in memory alone. `_lock` guards the list, latest last."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._groups: list[_Group] = []
 
     def add(self, model_id: str, miss: pb.StatsResponse.Miss, divergence: Divergence, tokens_lost: int) -> None:
+        """Counts a miss in the group that parted at the same point, or starts a group."""
         count = 1
         with self._lock:
             for index, group in enumerate(self._groups):
@@ -108,13 +110,17 @@ class Misses:
                 self._groups.remove(min(self._groups[: _MAX_GROUPS // 2], key=lambda group: group.tokens_lost))
 
     def forget_text(self, model_id: str | None) -> None:
-        """What has been evicted on purpose is not to be read here either. None stands for every model."""
+        """Drops the groups that quote a model's tokens, or any model's for None.
+
+        What has been evicted on purpose is not to be read here either.
+        """
         with self._lock:
             self._groups = [
                 group for group in self._groups if not (group.divergence.asked and model_id in (None, group.model_id))
             ]
 
     def groups(self) -> list[pb.MissesResponse.Group]:
+        """Returns the groups, with those that lost the most tokens first."""
         with self._lock:
             groups = self._groups[::-1]
         return [group.message() for group in sorted(groups, key=lambda group: -group.tokens_lost)]

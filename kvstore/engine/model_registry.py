@@ -33,6 +33,8 @@ class _Prefill:
 
 @dataclass(frozen=True)
 class KnownModel:
+    """Describes a model by what its workers have reported: names, engine, tokenizer, speed and savings."""
+
     full_id: str = ""
     """`Model.id`. Records hold only its digest, with which no salt can be recognized."""
     names: tuple[str, ...] = ()
@@ -53,21 +55,25 @@ class KnownModel:
 
     @property
     def tokenizers(self) -> list[str]:
-        """A model's name is often its folder or its repository."""
+        """Returns the places where its tokenizer may be. A model's name is often its folder or its repository."""
         return [place for place in dict.fromkeys((self.tokenizer, *self.names)) if place]
 
     @property
     def tokens_per_second(self) -> float:
-        """At the start of a prompt, if that is known: it is the highest, so no saving is overstated."""
+        """Returns its prefill speed, or 0 if that is unknown.
+
+        It prefers the speed at the start of a prompt, which is the highest, so that no saving is overstated.
+        """
         prefill = self.early if self.early.seconds else self.late
         return prefill.tokens / prefill.seconds if prefill.seconds else 0.0
 
     def with_names(self, *names: str) -> "KnownModel":
-        """The first stays for good, and so do the latest few."""
+        """Returns a copy with those names added. The first stays for good, and so do the latest few."""
         every = list(dict.fromkeys([*self.names, *names]))
         return replace(self, names=(*every[:1], *every[1:][1 - _MAX_NAMES :]))
 
     def followed_by(self, later: "KnownModel") -> "KnownModel":
+        """Returns this merged with later reports: figures add up, and the later descriptions win."""
         return KnownModel(
             self.full_id,
             self.names,
@@ -82,13 +88,17 @@ class KnownModel:
 
     @classmethod
     def load(cls, dumped: Any) -> "KnownModel":
+        """Rebuilds one from the tuple that the registry saved."""
         full_id, names, engine, tokenizer, savings, early, late, unpriced, guessed_name = dumped
         figures = Tally.load(savings), _Prefill(*early), _Prefill(*late), Savings(*unpriced)
         return cls(full_id, tuple(names), engine, tokenizer, *figures, guessed_name)
 
 
 class ModelRegistry:
-    """`_lock` guards the tables, and no other is taken under it. Only the disk thread attaches and saves."""
+    """Keeps what is known of each model, and the savings in all.
+
+    `_lock` guards the tables, and no other is taken under it. Only the disk thread attaches and saves.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -104,10 +114,14 @@ class ModelRegistry:
     # ---- Reading ----
 
     def known(self, listed_id: str) -> KnownModel:
+        """Returns what is known of a model, which is empty for one that was never seen."""
         return self._models.get(listed_id) or KnownModel()
 
     def namesakes(self, model: pb.Model) -> list[KnownModel]:
-        """The other models that have one of its names, latest first. A guessed name counts only across engines."""
+        """Returns the other models that have one of its names, latest first.
+
+        A guessed name counts only across engines.
+        """
         names = {model.name, *self.known(model_id(model)).names}
         with self._lock:
             others = [known for known in reversed(self._models.values()) if known.full_id != model.id]
@@ -119,6 +133,7 @@ class ModelRegistry:
         ]
 
     def report(self, stats: pb.StatsResponse, with_history: bool) -> None:
+        """Adds the savings in all and today to the stats, and `with_history` those of each minute."""
         with self._lock:
             tally, minutes = self._savings, sorted(self._minutes.items()) if with_history else []
         stats.MergeFrom(pb.StatsResponse(**asdict(tally.in_all), today=asdict(tally.today())))
@@ -135,6 +150,7 @@ class ModelRegistry:
             del self._models[next(iter(self._models))]
 
     def note_model(self, model: pb.Model) -> None:
+        """Records the id, name, engine and tokenizer that a worker gives for its model."""
         listed_id = model_id(model)
         with self._lock:
             old = self.known(listed_id)
@@ -149,6 +165,7 @@ class ModelRegistry:
                 self._set(listed_id, new)
 
     def count(self, model: pb.Model, asked: int, reused: int, restore_seconds: float) -> None:
+        """Adds tokens asked and reused to the savings, with the time that this saved at the model's speed."""
         listed_id, minute = model_id(model), int(time.time() // 60)
         with self._lock:
             known, seconds = self.known(listed_id), 0.0
@@ -166,6 +183,7 @@ class ModelRegistry:
             del self._minutes[next(iter(self._minutes))]
 
     def take_report(self, report: pb.ReportRequest) -> None:
+        """Adds a worker's own sums and prefill times. Raises InvalidInput for figures out of range."""
         early, late = report.early, report.late
         numbers = (report.tokens_asked, report.tokens_reused, report.tokens_live, early.tokens, late.tokens)
         times = (report.restore_seconds, early.seconds, late.seconds)
@@ -181,7 +199,10 @@ class ModelRegistry:
     # ---- Keeping it ----
 
     def attach(self, metadata: Metadata | None) -> None:
-        """The first store to be opened adds its figures to what has been counted without one."""
+        """Sets where the figures are saved.
+
+        The first store to be opened adds its figures to what has been counted without one.
+        """
         self._metadata = metadata
         if metadata is None:
             return
@@ -203,13 +224,14 @@ class ModelRegistry:
             self._set(listed_id, older.followed_by(newer) if older else newer)
 
     def take_turn_to_save(self) -> bool:
-        """True at most once a minute, and only after a change."""
+        """Returns True at most once a minute, and only after a change."""
         is_due = self._has_changed and time.monotonic() >= self._save_at
         if is_due:
             self._save_at = time.monotonic() + _SAVE_SECONDS
         return is_due
 
     def save(self) -> None:
+        """Writes the figures if they have changed. After a failure the next call tries again."""
         if not (self._metadata and self._has_changed):
             return
         with self._lock:

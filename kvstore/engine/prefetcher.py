@@ -42,6 +42,8 @@ class _RecordToLoad(NamedTuple):
 
 @dataclass
 class Prefetch:
+    """Lists the records that one request would have loaded into RAM, and says when to begin."""
+
     records: Iterator[_RecordToLoad]
     not_before: float
     may_evict: bool = False
@@ -49,7 +51,10 @@ class Prefetch:
 
 
 class Prefetcher:
-    """It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the wishes."""
+    """Loads records from the SSD into RAM while no request is running.
+
+    It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the prefetches.
+    """
 
     def __init__(self, tiers: LocalTiers, requests: ActiveRequests) -> None:
         self._tiers, self._requests = tiers, requests
@@ -63,16 +68,18 @@ class Prefetcher:
         ]
 
     def start(self) -> None:
+        """Starts the threads, which sleep until a prefetch is queued."""
         for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
+        """Tells the threads to end, and does not wait for them."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
 
     def join(self, timeout: float) -> bool:
-        """False if a thread is stuck on the disk."""
+        """Waits for the threads to end, and returns False if one is stuck on the disk."""
         for thread in self._threads:
             thread.join(timeout / _THREADS)
         return not any(thread.is_alive() for thread in self._threads)
@@ -85,18 +92,18 @@ class Prefetcher:
             self._changed.notify_all()
 
     def for_model(self, model: pb.Model, announce: Announce | None) -> None:
-        """A worker has opened that model's store. `announce` is for the latest conversation."""
+        """Queues a prefetch of a model's latest conversations. `announce` is told where the latest one lies."""
         self._enqueue(scope_key(model), Prefetch(self._latest_of(model, announce), time.monotonic() + _DELAY_SECONDS))
 
     def note_get(self, model: pb.Model) -> None:
-        """That worker has started, and now says for itself what it needs."""
+        """Cancels a model's prefetch unless it has begun, since its worker now says for itself what it needs."""
         with self._changed:
             prefetch = self._prefetches.get(name := scope_key(model))
             if prefetch and not prefetch.has_begun:
                 del self._prefetches[name]
 
     def promote(self, records: Sequence[Record], uses: dict[bytes, LastUse], hit_bytes: int) -> None:
-        """For a hit that did not pass through RAM. As with any hit, older records make room for it."""
+        """Queues a prefetch of a hit that did not pass through RAM. As with any hit, older records make room for it."""
         resident_bytes = hit_bytes - sum(record.size for record in records)
         room, pairs = self._tiers.ram.usage().limit_bytes * _SHARE_FOR_ONE_HIT - resident_bytes, []
         for record in records:
@@ -110,11 +117,12 @@ class Prefetcher:
             )
 
     def forget_all(self) -> None:
+        """Cancels every prefetch, whether or not it has begun."""
         with self._changed:
             self._prefetches.clear()
 
     def _latest_of(self, model: pb.Model, announce: Announce | None) -> Iterator[_RecordToLoad]:
-        """What would restore each of its latest conversations. Their last uses stay as they are."""
+        """Yields what would restore each of its latest conversations. Their last uses stay as they are."""
         ssd, tree = self._tiers.ssd, self._tiers.tree()
         roots = {chain.root.key for chain in chains_of(tree, model) if chain.settings == model.settings}
         conversations: set[bytes] = set()
@@ -148,7 +156,7 @@ class Prefetcher:
                     del self._prefetches[name]
 
     def _load_next(self, prefetch: Prefetch) -> bool:
-        """Whether to go on with the wish."""
+        """Loads one record, and returns True if the prefetch should go on."""
         ram = self._tiers.ram
         with self._choosing:
             wanted = next(prefetch.records, None)

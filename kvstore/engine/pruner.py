@@ -35,7 +35,7 @@ def _begins_with(tensors: list[tuple[int, int]], long: Slot, long_rows: int, sho
 
 
 def _superseded(tiers: LocalTiers, block: Record) -> list[Record]:
-    """The shorter blocks whose rows this one repeats bit for bit. Any that differ were first, and stay."""
+    """Returns the shorter blocks whose rows this one repeats bit for bit. Any that differ were first, and stay."""
     tree = tiers.tree()
     shorter = [b for b in tree.along(block.parent, block.tokens, Kind.BLOCK) if b.key != block.key]
     root = tree.find(block.root) if shorter else None
@@ -57,7 +57,10 @@ def _superseded(tiers: LocalTiers, block: Record) -> list[Record]:
 
 
 class Pruner:
-    """For the disk thread, but for `note_checkpoint`."""
+    """Applies the retention rules to each conversation that has grown.
+
+    All but `note_checkpoint` is for the disk thread.
+    """
 
     def __init__(
         self, tiers: LocalTiers, pins: Pins, guards: PutGuards, deferred_state: DeferredState, recency: Recency
@@ -80,6 +83,7 @@ class Pruner:
                 self._tiers.remove(unguarded)
 
     def after_writing(self, stored: Sequence[Record]) -> None:
+        """Removes the short blocks that these records replace, and notes the automatic checkpoints among them."""
         for record in stored:
             if record.kind == Kind.BLOCK:
                 with self._guards.watching() as puts:
@@ -88,15 +92,16 @@ class Pruner:
                 self.note_checkpoint(record.key)  # A crash would no longer fall back on the one before it.
 
     def note_checkpoint(self, key: bytes) -> None:
-        """At the end of a put."""
+        """Has a checkpoint's conversation pruned, once all that is queued now has been written."""
         self._new_checkpoints.append((key, self._tiers.ram.last_sequence()))
 
     @property
     def backlog(self) -> int:
+        """Returns how many checkpoints are waiting for `prune`."""
         return len(self._new_checkpoints) + len(self._ready)
 
     def prune(self) -> bool:
-        """Looks at one conversation whose new rows have been written. Whether there was one."""
+        """Prunes one conversation whose new rows have been written, and returns False if there was none."""
         new, ram = self._new_checkpoints, self._tiers.ram
         while new and not ram.has_queued(new[0][1]):
             self._ready[new.popleft()[0]] = None
@@ -150,7 +155,7 @@ class Pruner:
             elif point in rules.last_user_turn(points) or (
                 not point.is_stale and rules.is_shared(points, index, line.branches)
             ):
-                # The last user turn is held anew, so that it falls idle only with its conversation.
+                # The last user turn is kept anew, so that it falls idle only with its conversation.
                 if point.role == pb.Checkpoint.USER or not deferred_state.is_needed(point.key):
                     deferred_state.keep(line.prompt.state_keys(line.records[point.key]))
             elif point in recent:

@@ -35,6 +35,8 @@ def _used_bytes(use: Use) -> int:
 
 
 class Putter:
+    """Takes in puts: asks for what the tiers lack, publishes it in RAM, and hands it on to be written."""
+
     def __init__(
         self,
         *,
@@ -78,7 +80,7 @@ class Putter:
                 on_error.pop_all()
 
     def _what_is_stored(self, prompt: Prompt, rows_only: bool) -> int:
-        """After a put that may have been cut short. The bucket gets what there is."""
+        """Returns the length that is stored after a put that may have been cut short, and uploads that much."""
         stored = Prompt(self._tiers.tree(), prompt.chain, prompt.tokens)
         if rows_only:
             return stored.matched

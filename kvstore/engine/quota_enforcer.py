@@ -16,7 +16,10 @@ _SHARE_LEFT = 0.95
 
 
 class QuotaEnforcer:
-    """For the disk thread. A model loses what the tiers would evict first. What is pinned stays."""
+    """Evicts from the models that are over their quotas, on the disk thread.
+
+    A model loses what the tiers would evict first. What is pinned stays.
+    """
 
     def __init__(
         self, tiers: LocalTiers, usage_by_model: UsageByModel, quotas: Quotas, pins: Pins, ghosts: Ghosts
@@ -32,7 +35,7 @@ class QuotaEnforcer:
         """By model: its size and the pins' releases, when nothing of it could be evicted."""
 
     def enforce(self) -> bool:
-        """One slice. Whether it evicted anything."""
+        """Evicts one slice, and returns True if it found anything to evict."""
         for model_id, quota in self._quotas.by_id.items():
             used_bytes = self._usage_by_model.bytes_of(model_id)
             if used_bytes <= quota.bytes or self._stuck_at.get(model_id) == (used_bytes, self._pins.releases):

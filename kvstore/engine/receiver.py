@@ -27,13 +27,13 @@ _BEHIND = "the SSD is too far behind"
 
 
 class Incomplete(Exception):
-    """The put ends here, for the reason given. What came before is stored."""
+    """Ends a put early, for the reason given. What came before is stored."""
 
 
 class RecordReceiver:
     """Reserves slots for the records, and publishes them in order as the client fills them.
 
-    A record for which RAM cannot make room is *spilled*: it passes through a lane of the staging area into a
+    A record for which RAM cannot make room is *spilled*: it passes through a staging buffer into a
     volume of its own, and is on the SSD when the put returns.
     """
 
@@ -56,7 +56,10 @@ class RecordReceiver:
         self.received_bytes = 0
 
     def steps(self, one_by_one: bool) -> Generator[Transfer | Heartbeat, None, None]:
-        """Raises Incomplete. The caller calls `close` in any case."""
+        """Yields the transfers for the client to fill, and heartbeats while it waits for room.
+
+        Raises Incomplete. The caller calls `close` in any case.
+        """
         while self._todo:
             slot = yield from self._await_slot(self._todo[0])
             if slot is None:
@@ -140,7 +143,7 @@ class RecordReceiver:
         self.received_bytes += record.size
 
     def _end_spill(self, ssd: SsdTier, begun: "Future[Spill]", placed: Placed | None) -> bool:
-        """Errands run in order, so `begun` is done."""
+        """Commits or discards a spill, and returns True if the SSD has it. Tasks run in order, so `begun` is done."""
         if begun.exception():
             return False
         spill = begun.result()

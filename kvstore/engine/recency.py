@@ -17,7 +17,10 @@ _MAX_PENDING = 20_000
 
 
 class Recency:
-    """`_lock` guards the three tables. Only the disk thread saves them."""
+    """Collects uses, hits and stale keys, and writes them to the index in batches.
+
+    `_lock` guards the three tables. Only the disk thread saves them.
+    """
 
     def __init__(self, tiers: LocalTiers, clock: Clock, changed_chains: ChangedChains) -> None:
         self._tiers, self._clock, self._changed_chains = tiers, clock, changed_chains
@@ -35,7 +38,7 @@ class Recency:
         return last_uses
 
     def note_use(self, uses: Sequence[Use], priority: Priority) -> None:
-        """For the index, which infers the last use of a block from its children's."""
+        """Records a prompt's use for the index, which infers the last use of a block from its children's."""
         rows = [use.record.key for use in uses if use.record.kind <= Kind.BLOCK]
         keys = [*rows[-1:], *(use.record.key for use in uses if use.record.kind > Kind.BLOCK)]
         self._note(keys, LastUse(self._clock.now(), priority))
@@ -47,7 +50,7 @@ class Recency:
                 self._uses |= {key: use.joined(self._uses.get(key, NEVER_USED)) for key in keys}
 
     def note_reuse(self, uses: Sequence[Use], state_keys: Collection[bytes]) -> None:
-        """Raises the worth of a prompt, and of more state along it. Their stamps stay."""
+        """Raises the priority of a prompt, and of more state along it. Their stamps stay."""
         use = LastUse(0, Priority.REUSED)
         self._tiers.ram.touch(dict.fromkeys([*(each.record.key for each in uses), *state_keys], use))
         last_block = [each.record.key for each in uses if each.record.kind == Kind.BLOCK][-1:]
@@ -60,31 +63,37 @@ class Recency:
         self._note(keys, use)
 
     def note_stale(self, keys: Collection[bytes]) -> None:
+        """Gives records the lowest priority: in RAM now, and in the index at the next save."""
         self._tiers.ram.set_stale(keys)
         with self._lock:
             if self._tiers.ssd and len(self._stale) < _MAX_PENDING:
                 self._stale.update(keys)
 
     def is_stale(self, key: bytes) -> bool:
+        """Returns True if the record has the lowest priority, by RAM's entry or else by the SSD's."""
         entry, ssd = self._tiers.ram.entry(key), self._tiers.ssd
         if entry:
             return entry.priority == Priority.STALE
         return key in self._stale or (ssd is not None and ssd.last_use(key).priority == Priority.STALE)
 
     def note_hit(self, root: bytes) -> None:
+        """Counts a hit on a chain."""
         with self._lock:
             if root in self._hits or len(self._hits) < _MAX_PENDING:
                 self._hits[root] += 1
         self._changed_chains.add([root])
 
     def unsaved_hits(self, root: bytes) -> int:
+        """Returns the hits on a chain that the index does not have yet."""
         return self._hits[root]
 
     def forget_hits(self, root: bytes) -> None:
+        """Drops the unsaved hits of a chain that has gone."""
         with self._lock:
             del self._hits[root]
 
     def save(self, now: bool = False) -> None:
+        """Writes what has been collected to the index: every few seconds, or `now`."""
         ssd, ram = self._tiers.ssd, self._tiers.ram
         if not ((self._uses or self._stale) and ssd and (now or time.monotonic() > self._saved_at + _SAVE_SECONDS)):
             return

@@ -11,14 +11,17 @@ from kvstore.wire.errors import Damage
 
 
 class RoleChanges:
-    """A change is owed until the SSD has it, and the put's hold keeps thinning away for as long."""
+    """Gives stored checkpoints the roles of later puts.
+
+    A change is pending until the SSD has it, and the put's guard keeps pruning away for as long.
+    """
 
     def __init__(self, tiers: LocalTiers, ssd_manager: SsdManager, guards: PutGuards) -> None:
         self._tiers, self._ssd_manager, self._guards = tiers, ssd_manager, guards
         self.pending: dict[PutGuard, tuple[bytes, pb.Checkpoint.Role]] = {}
 
     def end_put(self, guard: PutGuard, key: bytes, role: pb.Checkpoint.Role) -> None:
-        """Takes the hold over."""
+        """Takes over a put's guard, and releases it at once unless the checkpoint's role must change."""
         stored = self._tiers.tree().find(key)
         if stored and rules.role_after_put(stored.checkpoint().role, role) != stored.checkpoint().role:
             self.pending[guard] = key, role
@@ -26,7 +29,7 @@ class RoleChanges:
             self._guards.release(guard)
 
     def write(self) -> bool:
-        """A chore of the worker's. What fails stays owed."""
+        """Applies the pending changes, as a maintenance step of the disk thread. What fails stays pending."""
         tiers = self._tiers
         for guard, (key, role) in self.pending.copy().items():
             with suppress(Damage, OSError):

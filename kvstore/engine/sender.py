@@ -30,7 +30,7 @@ Source = SsdTier | Discovery
 
 
 class Interrupted(Exception):
-    """A record of the plan could not be had: not in time, or because it is gone or damaged."""
+    """Says that a record of the plan could not be had: not in time, or because it is gone or damaged."""
 
     def __init__(self, record: Record, is_late: bool) -> None:
         self.record, self.is_late = record, is_late
@@ -38,7 +38,7 @@ class Interrupted(Exception):
 
 @dataclass
 class _RecordInSlot:
-    """A record in a slot: a leased entry's, or one of the reader's own that is being loaded."""
+    """Pairs a record with its slot: a leased entry's, or one of the sender's own that is being loaded."""
 
     record: Record
     slot: Slot
@@ -53,10 +53,12 @@ def _load(reader: PayloadReader, slot: Slot) -> bool:
 
 
 class RecordSender:
-    """Records that are in RAM are lent from there. Others are loaded ahead, into slots that RAM then keeps.
+    """Brings a plan's records to the client, in order.
+
+    Records that are in RAM are lent from there. Others are loaded ahead, into slots that RAM then keeps.
 
     A large hit would touch each byte twice more that way, so a local client reads it from the files itself. A record
-    for which RAM has no room at once goes through a lane of the staging area, and is not kept.
+    for which RAM has no room at once goes through a staging buffer, and is not kept.
     """
 
     def __init__(
@@ -82,7 +84,7 @@ class RecordSender:
         self._lends_files = client_reads_files and remote is None and to_load >= _LARGE_HIT_BYTES
 
     def steps(self) -> Generator[Transfer | FileTransfer | Heartbeat, None, None]:
-        """Raises Interrupted."""
+        """Yields the transfers for the client to read, and heartbeats while it loads. Raises Interrupted."""
         try:
             while self._todo or self._upcoming:
                 self._look_ahead()
@@ -104,7 +106,10 @@ class RecordSender:
             yield record
 
     def _lend_files(self) -> Generator[FileTransfer, None, None]:
-        """After any failure the daemon reads the rest itself, and so finds what is damaged."""
+        """Lets the client read the next records from the volumes.
+
+        After any failure the daemon reads the rest itself, and so finds what is damaged.
+        """
         ssd, self._lends_files = self._tiers.ssd, False
         if ssd is None:
             return

@@ -23,7 +23,10 @@ _BUDGET_BYTES_PER_GHOST = 8192
 
 
 class SsdManager:
-    """The tier is off, open, or away. After the start, only the disk thread calls these methods."""
+    """Opens and closes the SSD tier.
+
+    The tier is off, open, or away. After the start, only the disk thread calls these methods.
+    """
 
     def __init__(
         self,
@@ -53,25 +56,35 @@ class SsdManager:
         return self.budget_bytes == 0
 
     def check_present(self) -> None:
-        """Before anything is removed on purpose. From a drive that is away it would come back."""
+        """Raises Unavailable if the drive is away.
+
+        Call it before removing anything on purpose, which would come back with the drive.
+        """
         ssd = self._tiers.ssd
         if self.problem or (ssd and not ssd.is_in_place()):
             problem = self.problem or f"the store's directory {self._path} has gone"
             raise Unavailable(f"{problem}, so nothing has changed; try again when it is back")
 
     def set_commit_bytes(self, num_bytes: int) -> None:
+        """Sets the size of a volume's commits, for this tier and any that is opened later."""
         self._commit_bytes = num_bytes
         if ssd := self._tiers.ssd:
             ssd.set_commit_bytes(num_bytes)
 
     def start(self, budget_bytes: int | None) -> None:
-        """The store remembers this budget, unlike that of a resize or of a check."""
+        """Opens the tier, unless the budget is 0.
+
+        The store remembers this budget, unlike that of a resize or of a check.
+        """
         self._budget_at_start = budget_bytes
         if budget_bytes != 0:
             self.turn_on(budget_bytes)
 
     def turn_on(self, budget_bytes: int | None) -> None:
-        """Raises InvalidInput for a directory that cannot be ours. An absent drive is waited for."""
+        """Opens the tier if it is not open.
+
+        Raises InvalidInput for a directory that cannot be ours. An absent drive is waited for.
+        """
         earlier, self.budget_bytes = self.budget_bytes, budget_bytes
         try:
             if self._tiers.ssd is None:
@@ -121,7 +134,7 @@ class SsdManager:
         self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
 
     def poll(self, now: bool = False) -> bool:
-        """Whether the tier has been closed or opened."""
+        """Closes a tier whose directory has gone, or opens one that is back, and returns True if it did either."""
         ssd = self._tiers.ssd
         if ssd and not ssd.is_in_place():
             self._set_away(f"the store's directory {self._path} has gone")
@@ -143,12 +156,13 @@ class SsdManager:
                 ssd.metadata.write_metadata("ghosts", ghosts)
 
     def forget_ghosts(self) -> None:
+        """Forgets the keys of evicted records, in memory and on disk."""
         self._ghosts.clear()
         if ssd := self._tiers.ssd:
             self._save_ghosts(ssd)
 
     def close(self) -> None:
-        """At a stop, once nothing reads or writes."""
+        """Saves the registry and the ghosts, and closes the tier. Nothing may be reading or writing."""
         if ssd := self._tiers.ssd:
             self._registry.save()
             self._save_ghosts(ssd)

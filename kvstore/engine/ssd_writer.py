@@ -25,7 +25,10 @@ _RETRY_SECONDS = 2.0
 
 
 class SsdWriter:
-    """Each queued entry ends up WRITTEN or REFUSED. A refused one can be evicted, so RAM works on without the SSD."""
+    """Writes RAM's queued records to the SSD in batches.
+
+    Each queued entry ends up WRITTEN or REFUSED. A refused one can be evicted, so RAM works on without the SSD.
+    """
 
     def __init__(self, tiers: LocalTiers, pruner: Pruner, requests: ActiveRequests) -> None:
         self._tiers, self._ram, self._pruner, self._requests = tiers, tiers.ram, pruner, requests
@@ -37,6 +40,7 @@ class SsdWriter:
         self._empty_at = time.monotonic()
 
     def is_due(self, is_awaited: bool) -> bool:
+        """Returns True if a batch should be written now. Running requests delay it by up to a second."""
         usage, now = self._ram.usage(), time.monotonic()
         if not usage.queued_records:
             self._empty_at = now
@@ -65,9 +69,10 @@ class SsdWriter:
         self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
 
     def write_batch(self) -> None:
+        """Writes the first of the queued records, and hands those that were stored to the pruner."""
         ssd = self._tiers.ssd
         batch = self._ram.lease_queued(ssd.batch_bytes if ssd else GIB, _MAX_BATCH_RECORDS)
-        stored = [] if ssd else batch  # Without an SSD, RAM is where records stay, and they are tidied there.
+        stored = [] if ssd else batch  # Without an SSD, RAM is where records stay, and they are pruned there.
         stays_queued = False
         try:
             if ssd:
@@ -85,7 +90,7 @@ class SsdWriter:
         self._pruner.after_writing([entry.record for entry in stored if entry.durability != Durability.REMOVED])
 
     def _write(self, ssd: SsdTier, batch: Sequence[Entry]) -> list[Entry]:
-        """Returns the entries that the SSD took."""
+        """Writes the entries that the SSD lacks and can take, and returns those."""
         num_bytes = sum(entry.record.size for entry in batch)
         if (obstacle := ssd.obstacle(num_bytes)) or ssd.needs_rebuild:
             self._blocked_bytes = max(num_bytes, 1)
@@ -114,7 +119,10 @@ class SsdWriter:
         return entries
 
     def begin_spill(self, ssd: SsdTier, record: Record, stamp: int) -> Spill:
-        """Raises KVStoreError with the end of a sentence that says why not."""
+        """Makes room on the SSD for a record that RAM cannot take.
+
+        Raises KVStoreError with the end of a sentence that says why not.
+        """
         if ssd is not self._tiers.ssd or ssd.needs_rebuild:
             raise KVStoreError("the SSD tier is not ready")
         if obstacle := ssd.obstacle(record.size):
@@ -125,6 +133,7 @@ class SsdWriter:
         return spill
 
     def end_spill(self, ssd: SsdTier, spill: Spill, placed: Placed | None, use: LastUse) -> bool:
+        """Commits a spill that was finished, and discards any other. Returns True if the SSD has the record."""
         if ssd is not self._tiers.ssd:
             spill.discard()
             return False

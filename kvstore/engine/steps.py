@@ -21,26 +21,27 @@ _MAX_WINDOW_BYTES = 256 * MIB
 
 
 class PartRange(NamedTuple):
-    """Where some bytes of one part lie."""
+    """Says where some bytes of one part lie."""
 
     part: int
     offset: int
     slot: Slot
 
     def chunks(self) -> list[Bytes]:
+        """Returns views of its memory, a chunk each."""
         return list(chunks(self.slot))
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Memory for the client to read or to fill. It is the client's until the next step is asked for."""
+    """Lends the client memory to read or to fill, until the next step is asked for."""
 
     ranges: Sequence[PartRange]
 
 
 @dataclass
 class FileTransfer:
-    """Payloads for the client to read from the SSD itself. They are those of the parts from `first_part` on."""
+    """Lends the client payloads to read from the SSD itself: those of the parts from `first_part` on."""
 
     first_part: int
     located: Sequence[Located]
@@ -49,22 +50,24 @@ class FileTransfer:
 
 
 class Heartbeat:
-    """The daemon is still at work."""
+    """Tells the client that the daemon is still at work."""
 
 
 @dataclass(frozen=True)
 class Done:
+    """Ends a get that has delivered its whole plan."""
+
     tier: "pb.Tier"
     """The slowest that was read."""
 
 
 def transfer_bytes(ram: RamTier) -> int:
-    """How much of the RAM tier one transfer takes at a time."""
+    """Returns how much of the RAM tier one transfer takes at a time."""
     return min(ram.usage().allowed_bytes // 4, _MAX_WINDOW_BYTES)
 
 
 def staged_ranges(buffer: Span, part: int, size: int) -> list[PartRange]:
-    """The turns in which a record of that size passes through a lane."""
+    """Returns the ranges in which a record of that size passes through a staging buffer."""
     return [
         PartRange(part, at, (buffer._replace(size=min(STAGING_BUFFER_BYTES, size - at)),))
         for at in range(0, size, STAGING_BUFFER_BYTES)
@@ -74,7 +77,10 @@ def staged_ranges(buffer: Span, part: int, size: int) -> list[PartRange]:
 def await_slot(
     ram: RamTier, request: SlotRequest, seconds: float, hurry: Callable[[], None]
 ) -> Generator[Heartbeat, None, Slot | None]:
-    """Waits in line for as long as that can help. `hurry` asks the writer not to delay."""
+    """Waits in the queue for as long as that can help, and returns a slot or None.
+
+    `hurry` asks the writer not to delay.
+    """
     if (slot := ram.reserve(request)) is not None:
         return slot
     deadline = beat = time.monotonic()
@@ -91,6 +97,7 @@ def await_slot(
 
 
 def await_staging_buffer(ram: RamTier) -> Generator[Heartbeat, None, Span | None]:
+    """Waits for a staging buffer, and returns it, or None if none comes free in time."""
     for _ in range(int(2 * PATIENCE_SECONDS / BEAT_SECONDS) + 1):
         if buffer := ram.staging.take(BEAT_SECONDS):
             return buffer
@@ -99,7 +106,7 @@ def await_staging_buffer(ram: RamTier) -> Generator[Heartbeat, None, Span | None
 
 
 def await_future(future: "futures.Future[Any]", seconds: float) -> Generator[Heartbeat, None, bool]:
-    """Whether it was done in time."""
+    """Yields heartbeats until the future is done, and returns False if it was not in time."""
     deadline = time.monotonic() + seconds
     while futures.wait([future], BEAT_SECONDS).not_done:
         if time.monotonic() > deadline:

@@ -51,6 +51,8 @@ _LAST_STALL_SECONDS = 240.0  # The service allows five minutes for a stop.
 
 @dataclass(frozen=True)
 class Config:
+    """Says where a store lives and what it may use. A budget of None takes its default."""
+
     directory: Path
     budget_bytes: int | None = None
     disk_budget_bytes: int | None = None
@@ -165,7 +167,7 @@ class Store:
         )
 
     def close(self) -> str | None:
-        """Flushes, and marks the directory as sound for the next start. Says why, if something that was put is lost."""
+        """Flushes, stops every thread and closes the directory. Returns why, if something that was put is lost."""
         self.disk_thread.end_jobs()
         self.prefetcher.stop()
         problem = self.flusher.flush_to_ssd(_LAST_STALL_SECONDS)

@@ -1,4 +1,4 @@
-"""RAM over SSD, and the rule that binds them: no record is held without its parent."""
+"""RAM over SSD, and the rule that binds them: no record is kept without its parent."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,17 @@ from kvstore.wire.limits import CHUNK_BYTES
 
 
 class LocalTiers:
-    """It has no lock of its own. `ssd` is None while there is no SSD tier, and may become so at any time."""
+    """Joins RAM and the SSD, so that no record is kept without its parent.
+
+    It has no lock of its own. `ssd` is None while there is no SSD tier, and may become so at any time.
+    """
 
     def __init__(self, ram: RamTier) -> None:
         self.ram = ram
         self.ssd: SsdTier | None = None
 
     def tree(self, *remote: Tier) -> Tree:
+        """Returns a view of RAM, the SSD and any remote tiers as one tree."""
         ssd = self.ssd
         if ssd is None:
             return Tree(self.ram, *remote)
@@ -33,7 +37,7 @@ class LocalTiers:
         return Tree(self.ram, ssd, *remote)
 
     def last_use(self, key: bytes) -> int:
-        """The later of the two tiers' stamps."""
+        """Returns the later of the two tiers' stamps."""
         entry, ssd = self.ram.entry(key), self.ssd
         return max(entry.used_at if entry else 0, ssd.last_use(key).stamp if ssd else 0)
 
@@ -58,7 +62,10 @@ class LocalTiers:
         return entry
 
     def admit_loaded(self, record: Record, slot: Slot, use: LastUse) -> Entry | None:
-        """Likewise for a payload that came from the SSD. None if that has evicted it since."""
+        """Makes a slot that was filled from the SSD visible, and leases it.
+
+        Returns None if the SSD has evicted the record since.
+        """
         while True:
             removals, ssd = self.ram.ssd_removals, self.ssd
             stored = ssd.find(record.key) if ssd else None
@@ -69,7 +76,10 @@ class LocalTiers:
 
     @contextmanager
     def payload(self, record: Record) -> Iterator[Iterator[Bytes]]:
-        """A record's chunks, each valid until the next. It takes no room in RAM. Raises Damage if they are gone."""
+        """Yields a record's chunks, each valid until the next.
+
+        It takes no room in RAM. Raises Damage if they are gone.
+        """
         entry = self.ram.lease(record.key)
         try:
             yield chunks(entry.slot) if entry and entry.record.describes_same_payload(record) else self._read(record)
@@ -89,7 +99,7 @@ class LocalTiers:
                 yield buffer[:size]
 
     def remove(self, records: Sequence[Record]) -> None:
-        """From both tiers, with all that hangs from them. Only the disk thread may call it."""
+        """Removes records from both tiers, with all that hangs from them. Only the disk thread may call it."""
         keys = [record.key for record in records]
         if self.ssd:
             self.ssd.remove(keys)
@@ -98,16 +108,17 @@ class LocalTiers:
     # ---- What the SSD tier reports ----
 
     def removed(self, keys: Sequence[bytes]) -> None:
+        """Makes RAM's copies of records that the SSD has removed spare, and drops what hung from the others."""
         self.ram.left_the_ssd(keys, Durability.SPARE)
 
     def lost(self, keys: Sequence[bytes]) -> None:
-        """A copy in RAM repairs it."""
+        """Queues RAM's copies of payloads that the SSD has lost, which repairs them."""
         resident = [key for key in keys if self.ram.entry(key)]
         self.ram.left_the_ssd(resident, Durability.REFUSED)
         self.ram.requeue(resident)
 
     def rebuilt(self) -> None:
-        """Brings RAM into line with what the SSD has now, which may be nothing. What only RAM has is owed."""
+        """Brings RAM into line with what the SSD has now, which may be nothing. What only RAM has becomes pending."""
         ssd = self.ssd
         self.ram.left_the_ssd([], Durability.REFUSED)  # A record that is being admitted must ask again.
         lacking = [e.record for e in self.ram.entries() if not (ssd and ssd.has_whole(e.record.key))]
@@ -120,7 +131,10 @@ class LocalTiers:
             self.ram.requeue()
 
     def audit(self) -> list[str]:
-        """For the disk thread, so that the SSD stands still."""
+        """Returns the inconsistencies in RAM and between the tiers.
+
+        Call it on the disk thread, so that the SSD stands still.
+        """
         problems = set(self.ram.audit())
         for entry in self.ram.entries():
             record, was_written = entry.record, entry.durability == Durability.WRITTEN

@@ -14,6 +14,8 @@ from kvstore.wire.errors import Damage
 
 @dataclass
 class StoredModel:
+    """Sums up what one model has stored, under every salt."""
+
     id: str
     name: str
     """That of its chain that was used last."""
@@ -21,7 +23,9 @@ class StoredModel:
 
 
 class UsageByModel:
-    """It reads only the chains that have changed, so `stats` costs the same however many salts there are.
+    """Keeps the totals of what each model has stored.
+
+    It reads only the chains that have changed, so `stats` costs the same however many salts there are.
 
     `_lock` guards its tables, and is held while it asks the tiers.
     """
@@ -35,35 +39,37 @@ class UsageByModel:
         self._chains: dict[bytes, tuple[ModelName, Totals]] = {}
 
     def models(self) -> list[StoredModel]:
-        """The latest used first."""
+        """Returns a copy of each model's totals, the latest used first."""
         self.refresh()
         with self._lock:
             models = [replace(model, totals=replace(model.totals)) for model in self._models.values()]
         return sorted(models, key=lambda model: -model.totals.used_at)
 
     def bytes_of(self, model_id: str) -> int:
+        """Returns the size of a model's payloads before compression, counting each record once."""
         self.refresh()
         model = self._models.get(model_id)
         return model.totals.bytes if model else 0
 
     def names(self) -> set[ModelName]:
-        """Each chain has the name that its first put gave."""
+        """Returns the id and name of every chain. Each has the name that its first put gave."""
         self.refresh()
         with self._lock:
             return {name for name, _ in self._chains.values()}
 
     def roots(self, model_id: str | None = None) -> list[bytes]:
-        """Of one model, or of all."""
+        """Returns the root keys of one model's chains, or of all."""
         self.refresh()
         with self._lock:
             return list(self._chains if model_id is None else self._roots.get(model_id, ()))
 
     def recount(self) -> None:
-        """After a change that the tiers do not report chain by chain."""
+        """Has every chain counted again, after a change that the tiers do not report chain by chain."""
         with self._lock:
             self._changed.add(self._chains)
 
     def refresh(self) -> None:
+        """Counts again the chains that have changed since the last call."""
         with self._lock:
             ssd = self._tiers.ssd
             roots = self._changed.take()

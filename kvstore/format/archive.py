@@ -20,6 +20,7 @@ def _entry(*values: object) -> bytes:
 
 
 def entry_of(record: Record) -> bytes:
+    """Returns the sealed header that stands before a record's frames."""
     return _entry(record.key, record.fields())
 
 
@@ -27,7 +28,10 @@ END = _entry()
 
 
 def read_records(reader: Reader) -> Iterator[Record]:
-    """After the magic. The caller reads each record's frames before it asks for the next. Raises Damage."""
+    """Yields the records that follow the magic.
+
+    The caller reads each one's frames before it asks for the next. Raises Damage.
+    """
     while True:
         (size,) = _LENGTH.unpack(reader.read(_LENGTH.size))
         if size > _MAX_ENTRY_BYTES:

@@ -5,7 +5,7 @@ import time
 
 
 class Clock:
-    """A counter of nanoseconds that never goes back, so that ages can be read from it too.
+    """Gives out stamps: nanoseconds that never go back, so that ages can be read from them too.
 
     It runs with the wall clock. Where that falls behind, as after a correction, the counter goes on from
     where it was, and the difference is kept in `_ahead_ns`.
@@ -16,7 +16,7 @@ class Clock:
         self._latest = self._ahead_ns = 0
 
     def stamps(self, count: int) -> range:
-        """Later than all before."""
+        """Returns that many consecutive stamps, later than all before."""
         with self._lock:
             first = time.time_ns() + self._ahead_ns
             if first <= self._latest:
@@ -26,13 +26,15 @@ class Clock:
         return range(first, first + count)
 
     def now(self) -> int:
+        """Returns one stamp, later than all before."""
         return self.stamps(1)[0]
 
     def resume_after(self, stamp: int) -> None:
-        """For the latest stamp in a store that has been opened."""
+        """Makes all further stamps later than that one, the latest in a store that has been opened."""
         with self._lock:
             self._latest = max(self._latest, stamp)
         self.now()
 
     def unix_seconds(self, stamp: int) -> float:
+        """Returns the wall-clock time of a stamp."""
         return max(stamp - self._ahead_ns, 0) / 1e9

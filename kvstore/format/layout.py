@@ -30,7 +30,7 @@ def _check_tensor(name: str, dtype: int, shape: Sequence[int]) -> None:
 
 
 def check_tokens(tokens: bytes) -> int:
-    """The number of tokens."""
+    """Returns the number of tokens. Raises InvalidInput if they are cut short or too many."""
     if len(tokens) % limits.TOKEN_BYTES:
         raise InvalidInput(f"tokens are 64-bit integers, but {len(tokens)} bytes were given")
     _at_most(len(tokens) // limits.TOKEN_BYTES, limits.MAX_TOKENS, "tokens")
@@ -38,6 +38,7 @@ def check_tokens(tokens: bytes) -> int:
 
 
 def check_model(model: pb.Model) -> None:
+    """Raises InvalidInput if the model has no id, or a field that is too long."""
     if not model.id:
         raise InvalidInput("the model's id is empty")
     for field in ("id", "salt", "settings", "name", "engine", "tokenizer"):
@@ -58,7 +59,7 @@ def _check_nesting(layers: Sequence[pb.Layer]) -> None:
 
 
 class Geometry:
-    """A layout that has been checked."""
+    """Checks a layout, and works out the sizes of its rows and state."""
 
     def __init__(self, layout: pb.Layout) -> None:
         if not layout.layers:
@@ -119,11 +120,11 @@ class Geometry:
 
     @property
     def has_state(self) -> bool:
-        """Whether a hit needs more than the rows of track 0: windows, or recurrent state."""
+        """Returns True if a hit needs more than the rows of track 0: windows, or recurrent state."""
         return bool(self.stateful or self.windows)
 
     def window_rows(self, track: int, length: int, checkpoint: pb.Checkpoint | None) -> list[tuple[int, int]]:
-        """The ranges of rows that a cache of `length` tokens holds on a window's track."""
+        """Returns the ranges of rows that a cache of `length` tokens holds on a window's track."""
         size, keep = self.windows[track]
         first = length - (size - keep) if checkpoint is None else checkpoint.first_rows[track - 1]
         if first <= keep:

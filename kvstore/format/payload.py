@@ -40,11 +40,12 @@ def _hasher(key: bytes, index: int, packed_size: int) -> xxhash.xxh3_64:
 
 
 def chunk_sizes(size: int) -> Iterator[int]:
+    """Yields the sizes of the chunks that a payload of that size is cut into."""
     return (min(CHUNK_BYTES, size - offset) for offset in range(0, size, CHUNK_BYTES))
 
 
 def _split(chunk: Bytes) -> list[Bytes] | None:
-    """The high byte of each 16-bit value compressed, and the low bytes as they are; None if it gains little."""
+    """Returns the high bytes of the 16-bit values compressed and the low ones raw, or None if that gains little."""
     half = len(chunk) // 2
     high = _tools.plane[:half]
     np.copyto(high[:-1], chunk[1:-1].view("<u2"), casting="unsafe")  # Narrowing is far faster than striding.
@@ -56,7 +57,7 @@ def _split(chunk: Bytes) -> list[Bytes] | None:
 
 
 def encode(key: bytes, chunks: Iterable[Bytes], first_frame: int = 0) -> Iterator[Bytes]:
-    """The stored form, in fragments. Raw fragments are views of the chunks."""
+    """Yields the stored form, in fragments. Raw fragments are views of the chunks."""
     next_try = 0
     for index, chunk in enumerate(chunks, first_frame):
         planes = None
@@ -82,6 +83,7 @@ class Reader:
         self.bytes_read = 0
 
     def read_into(self, target: Bytes) -> Bytes:
+        """Fills the target with the next bytes, and returns it. Raises Damage if there are too few."""
         filled = 0
         while filled < len(target):
             if not len(self._rest):
@@ -97,6 +99,7 @@ class Reader:
         return target
 
     def read(self, size: int) -> bytes:
+        """Returns exactly that many bytes. Raises Damage if there are too few."""
         return self.read_into(np.empty(size, np.uint8)).tobytes()
 
 
@@ -129,5 +132,6 @@ def _join(packed: Bytes, low: Bytes, chunk: Bytes) -> None:
 
 
 def verify(key: bytes, fragments: Iterable[Bytes], size: int) -> None:
+    """Decodes a stored payload and discards it. Raises Damage if any frame is wrong."""
     scratch = np.empty(min(size, CHUNK_BYTES), np.uint8)
     decode(key, Reader(fragments), (scratch[:count] for count in chunk_sizes(size)))

@@ -1,4 +1,4 @@
-"""What a record is worth keeping. Both local tiers evict by it, and within one worth by last use."""
+"""A record's priority. Both local tiers evict the lowest first, and within one priority by last use."""
 
 from collections import deque
 from enum import IntEnum
@@ -8,6 +8,8 @@ PROBATION_SHARE = 1 / 3
 
 
 class Priority(IntEnum):
+    """Ranks records for eviction, which takes the lowest first."""
+
     STALE = -1
     """Windows and state that their conversation has left behind. They save little for their bytes, and go first."""
     ONCE = 0
@@ -17,10 +19,13 @@ class Priority(IntEnum):
 
 
 class LastUse(NamedTuple):
+    """Places a record in the eviction order, by its latest stamp and its priority."""
+
     stamp: int
     priority: Priority = Priority.ONCE
 
     def joined(self, other: "LastUse") -> "LastUse":
+        """Returns the later stamp with the higher priority."""
         return LastUse(max(self.stamp, other.stamp), max(self.priority, other.priority))
 
 
@@ -28,7 +33,7 @@ NEVER_USED = LastUse(0, Priority.STALE)
 
 
 class Probation:
-    """The latest third of what a tier has taken in, which has yet to show whether it will be reused.
+    """Tracks the latest third of what a tier has taken in, which has yet to show whether it will be reused.
 
     Past that, what was never reused goes before anything that was, so a scan pushes out only itself. Within it,
     the older of the two goes, so finished conversations do not squat on their past hits.
@@ -39,6 +44,7 @@ class Probation:
         self._bytes = 0
 
     def note_arrival(self, stamp: int, num_bytes: int, capacity_bytes: int) -> None:
+        """Adds an arrival, and ends the probation of the oldest past a third of the capacity."""
         arrivals = self._arrivals
         self._bytes += num_bytes
         if arrivals and arrivals[-1][1] < capacity_bytes // 1024:  # Joined, so that the list stays short.
@@ -49,7 +55,7 @@ class Probation:
             self._bytes -= arrivals.popleft()[1]
 
     def first_to_go(self, oldest: dict[Priority, int]) -> Priority:
-        """Given the oldest stamp of each worth that has anything to evict."""
+        """Returns the priority to evict from, given the oldest stamp of each that has anything to evict."""
         priority = min(oldest)
         is_on_probation = priority == Priority.ONCE and self._arrivals and oldest[priority] >= self._arrivals[0][0]
         if is_on_probation and oldest.get(Priority.REUSED, oldest[priority]) < oldest[priority]:

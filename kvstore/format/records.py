@@ -34,6 +34,8 @@ _MIXERS = np.frombuffer(hashlib.shake_128(b"kvstore fingerprint").digest(CELL_BY
 
 
 class Kind(IntEnum):
+    """Tells the four kinds of record apart. Within a cell, each depends only on lower ones."""
+
     ROOT = 0
     BLOCK = 1
     WINDOW = 2
@@ -41,7 +43,7 @@ class Kind(IntEnum):
 
 
 def fingerprint(tokens: bytes) -> bytes:
-    """One non-zero byte per token, hashing all the tokens up to it.
+    """Returns one non-zero byte per token, hashing all the tokens up to it.
 
     A cell's tokens are too long for an LMDB key. Their fingerprint fits, and sorts next to the
     fingerprints of the tokens that share its longest prefix.
@@ -52,33 +54,37 @@ def fingerprint(tokens: bytes) -> bytes:
 
 
 def common_bytes(a: bytes, b: bytes) -> int:
+    """Returns the length of the prefix that two byte strings share."""
     size = min(len(a), len(b))
     differences = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
     return size - (differences.bit_length() + 7) // 8
 
 
 def common_tokens(a: bytes, b: bytes) -> int:
+    """Returns how many leading tokens two packed sequences share."""
     return common_bytes(a, b) // TOKEN_BYTES
 
 
 def cell_of(end: int) -> int:
-    """The cell that holds the last of `end` tokens."""
+    """Returns the cell that holds the last of `end` tokens."""
     return (end - 1) // BLOCK_TOKENS
 
 
 def record_key(parent: bytes, tokens: bytes, kind: Kind = Kind.BLOCK, track: int = 0, start: int = 0) -> bytes:
+    """Returns the hash that names a record, from its parent's key and its cell's tokens up to its end."""
     # The tag's six bytes are no multiple of a token's eight, so it cannot pass for a block's tokens.
     tag = b"" if kind == Kind.BLOCK else struct.pack("<BBI", kind, track, start)
     return hashlib.sha256(parent + tag + tokens).digest()
 
 
 def path_prefix(parent: bytes, kind: Kind, track: int = 0) -> bytes:
+    """Returns the start of the paths of a parent's children of one kind and track."""
     return parent[:PARENT_PREFIX_BYTES] + bytes((kind, track))
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """All that is known of one stored thing, but for its payload."""
+    """Describes one stored thing, all but its payload."""
 
     key: bytes
     parent: bytes
@@ -104,12 +110,12 @@ class Record:
 
     @property
     def is_anchor(self) -> bool:
-        """Whether other records can hang from it."""
+        """Returns True if other records can hang from it."""
         return self.kind == Kind.ROOT or (self.kind == Kind.BLOCK and len(self.tokens) == CELL_BYTES)
 
     @property
     def path(self) -> bytes:
-        """Its place in a tier's sorted index."""
+        """Returns its place in a tier's sorted index."""
         tokens = self.tokens
         if self.kind == Kind.WINDOW:
             # Its rows serve every prompt that reaches the first of them.
@@ -117,7 +123,10 @@ class Record:
         return path_prefix(self.parent, self.kind, self.track) + fingerprint(tokens) + b"\0" + self.key[:8]
 
     def describes_same_payload(self, other: "Record") -> bool:
-        """A key can be evicted and put again with other state, which a plan made before must not read."""
+        """Returns True if the two agree in size and description, whatever their roles.
+
+        A key can be evicted and put again with other state, which a plan made before must not read.
+        """
         if self.size != other.size:
             return False
         if not self.size or self.info == other.info:
@@ -125,23 +134,27 @@ class Record:
         return self.with_role(other.checkpoint().role).checkpoint() == other.checkpoint()
 
     def with_role(self, role: pb.Checkpoint.Role) -> "Record":
+        """Returns a copy of a checkpoint with another role."""
         message = self.checkpoint()
         message.role = role
         return replace(self, info=message.SerializeToString())
 
     def checkpoint(self) -> pb.Checkpoint:
+        """Parses a checkpoint's message. Raises Damage."""
         try:
             return pb.Checkpoint.FromString(self.info)
         except DecodeError as error:
             raise Damage("a checkpoint does not parse") from error
 
     def fields(self) -> list[Any]:
+        """Returns all but its key as a list for msgpack, with the tokens compressed."""
         tokens = zstandard.compress(self.tokens, 1)
         where = [self.parent, self.root, int(self.kind), self.track, self.start, self.end]
         return [*where, tokens, self.size, self.info, self.created, self.lost]
 
     @classmethod
     def from_fields(cls, key: bytes, fields: Any) -> "Record":
+        """Rebuilds a record from `fields`. Raises Damage if they disagree with each other or with the key."""
         try:
             parent, root, kind, track, start, end, packed, size, info, created, lost = fields
             if not 0 <= zstandard.frame_content_size(packed) <= CELL_BYTES:
@@ -172,17 +185,18 @@ class Record:
 
 
 def dependency_order(record: Record) -> tuple[int, int, int]:
-    """Sorts the records of a prompt so that each comes after those that it needs."""
+    """Returns a sort key that puts each record of a prompt after those that it needs."""
     return cell_of(record.end), record.kind, record.start
 
 
 def seal(key: bytes, *values: Any) -> bytes:
-    """msgpack with the format version, behind a checksum that is bound to `key`."""
+    """Packs values as msgpack with the format version, behind a checksum that is bound to `key`."""
     body: bytes = msgpack.packb([FORMAT_VERSION, *values])
     return xxhash.xxh3_64_digest(key + body) + body
 
 
 def unseal(key: bytes, sealed: bytes) -> list[Any]:
+    """Returns the values that `seal` packed. Raises Damage if the checksum or the version is wrong."""
     body = sealed[8:]
     if xxhash.xxh3_64_digest(key + body) != sealed[:8]:
         raise Damage("a record fails its checksum")
@@ -200,22 +214,24 @@ def _digest(*values: Any) -> bytes:
 
 
 def scope_key(model: pb.Model) -> bytes:
-    """The parent of all roots that one model has under one salt."""
+    """Returns the parent of all roots that one model has under one salt."""
     return _digest("scope", model.id, model.salt)
 
 
 def model_id(model: pb.Model) -> str:
-    """The same under every salt. Listings show it."""
+    """Returns the short id that listings show, which is the same under every salt."""
     return _digest("model", model.id).hex()[:12]
 
 
 class ModelName(NamedTuple):
+    """Pairs a model's short id with the name that a chain has for it."""
+
     id: str
     name: str
 
     @classmethod
     def of(cls, root: Record) -> "ModelName":
-        """Without reading the layout."""
+        """Reads the id and name from a root, without parsing its layout. Raises Damage."""
         try:
             identifier, name, _, _ = msgpack.unpackb(root.info)
         except (ValueError, TypeError) as error:
@@ -225,7 +241,7 @@ class ModelName(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """What a root says about everything below it."""
+    """Describes everything below one root: its model, settings and layout."""
 
     root: Record
     model_id: str
@@ -235,6 +251,7 @@ class Chain:
 
     @staticmethod
     def new(model: pb.Model, layout: pb.Layout) -> "Chain":
+        """Makes the chain for a put's model and layout. Raises InvalidInput for a bad layout."""
         geometry = Geometry(layout)
         scope = scope_key(model)
         key = _digest("root", scope, model.settings, geometry.canonical)
@@ -245,10 +262,12 @@ class Chain:
 
     @staticmethod
     def of(root: Record) -> "Chain":
+        """Returns a stored root's chain, from a cache if it was parsed lately. Raises Damage."""
         return (_small_chains if len(root.info) < _SMALL_ROOT_BYTES else _large_chain)(root)
 
     @staticmethod
     def parse(root: Record) -> "Chain":
+        """Parses a root, and raises Damage if its description does not match its key."""
         try:
             identifier, name, settings, layout = msgpack.unpackb(root.info)
             geometry = Geometry(pb.Layout.FromString(layout))
@@ -259,20 +278,21 @@ class Chain:
         return Chain(root, str(identifier), str(name), str(settings), geometry)
 
     def rows(self, parent: bytes, tokens: bytes, track: int, start: int, end: int) -> Record:
-        """A new block (track 0) or run of window rows."""
+        """Returns a new block (track 0) or run of window rows."""
         kind = Kind.WINDOW if track else Kind.BLOCK
         size = (end - start) * self.geometry.token_bytes[track]
         key = record_key(parent, tokens, kind, track, start)
         return Record(key, parent, self.root.key, kind, track, start, end, tokens, size, b"", 0)
 
     def checkpoint(self, parent: bytes, tokens: bytes, end: int, message: pb.Checkpoint) -> Record:
+        """Returns a new checkpoint at `end`. Raises InvalidInput if the message does not fit the layout."""
         start = cell_of(end) * BLOCK_TOKENS
         key = record_key(parent, tokens, Kind.CHECKPOINT, 0, start)
         size, info = self.geometry.state_bytes(message, end), message.SerializeToString()
         return Record(key, parent, self.root.key, Kind.CHECKPOINT, 0, start, end, tokens, size, info, 0)
 
     def is_sound(self, record: Record) -> bool:
-        """Whether the record has its payload, and of the size that the layout demands."""
+        """Returns True if the record has its payload, and of the size that the layout demands."""
         if record.lost or record.track >= len(self.geometry.token_bytes):
             return False
         if record.kind != Kind.CHECKPOINT:

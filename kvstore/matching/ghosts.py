@@ -19,7 +19,10 @@ class _Ghost(NamedTuple):
 
 
 class Ghosts:
-    """The keys of the latest records to go, and none of their tokens. No other lock is taken under `_lock`."""
+    """Remembers the keys of the latest records to go, and none of their tokens.
+
+    No other lock is taken under `_lock`.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -32,6 +35,7 @@ class Ghosts:
         return key[:_NAME_BYTES] in self._ghosts
 
     def add(self, records: Iterable[Record]) -> None:
+        """Remembers evicted records, other than window rows, and forgets the oldest past the limit."""
         with self._lock:
             for record in records:
                 if record.kind != Kind.WINDOW:
@@ -61,11 +65,12 @@ class Ghosts:
                 del self._shapes[ghost.parent]
 
     def roots(self, scope: bytes) -> list[bytes]:
+        """Returns the keys of the evicted roots of one model and salt."""
         with self._lock:
             return list(self._roots.get(scope[:_NAME_BYTES], ()))
 
     def reach(self, parent: bytes, cell_start: int, tokens: bytes, kinds: Iterable[Kind]) -> int:
-        """The furthest end of an evicted record of one cell that lay along its tokens; or 0."""
+        """Returns the furthest end of an evicted record of one cell that lay along its tokens; or 0."""
         with self._lock:
             shapes = list(self._shapes.get(parent[:_NAME_BYTES], ()))
         for kind, count in sorted(shapes, key=lambda shape: -shape[1]):
@@ -75,15 +80,17 @@ class Ghosts:
         return 0
 
     def clear(self) -> None:
+        """Forgets every eviction, so that no later miss is put down to one."""
         with self._lock:
             self._ghosts, self._shapes, self._roots = OrderedDict(), {}, {}
 
     def dump(self, count: int) -> list[Any]:
-        """The latest, for a note."""
+        """Returns that many of the latest, in a form for msgpack."""
         with self._lock:
             return [[name, *ghost] for name, ghost in list(self._ghosts.items())[-count:]]
 
     def load(self, dumped: Iterable[Any]) -> None:
+        """Adds those that `dump` returned."""
         with self._lock:
             for name, parent, kind, num_tokens in dumped:
                 self._add(name, _Ghost(parent, Kind(kind), num_tokens))

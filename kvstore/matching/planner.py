@@ -18,14 +18,14 @@ from kvstore.wire.limits import BLOCK_TOKENS
 
 
 def chains_of(tree: Tree, model: pb.Model) -> Iterator[Chain]:
-    """Every chain of a model under its salt, whatever the settings."""
+    """Yields every chain of a model under its salt, whatever the settings."""
     for root in tree.children(scope_key(model), Kind.ROOT):
         with suppress(Damage):
             yield Chain.of(root)
 
 
 class ValidatedQuery:
-    """A query that has been checked."""
+    """Checks a query, and works out the lengths and layouts that may answer it."""
 
     def __init__(self, query: pb.Query) -> None:
         check_model(query.model)
@@ -41,7 +41,7 @@ class ValidatedQuery:
         self._layout = Geometry(query.layout).canonical if query.HasField("layout") else None
 
     def rows_client_has(self, length: int) -> int:
-        """How many leading rows of a hit need not be sent: all, or some whole blocks."""
+        """Returns how many leading rows of a hit need not be sent: all, or some whole blocks."""
         if length in self._client_lengths:
             return length
         return (
@@ -51,6 +51,7 @@ class ValidatedQuery:
         )
 
     def admits(self, chain: Chain) -> bool:
+        """Returns True if the chain has the query's settings, and a layout that the client can build."""
         return (
             chain.settings == self.model.settings
             and (not self._kinds or chain.geometry.kinds <= self._kinds)
@@ -60,7 +61,7 @@ class ValidatedQuery:
 
 @dataclass
 class Plan:
-    """The records that make up a hit, in dependency order."""
+    """Lists the records that make up a hit, in dependency order."""
 
     length: int
     matched: int
@@ -73,9 +74,11 @@ class Plan:
 
     @property
     def to_send(self) -> list[Use]:
+        """Returns its records, less the blocks that the client has already."""
         return [use for use in self.uses if use.record.kind != Kind.BLOCK or use.end > self.first_row]
 
     def message(self) -> pb.Plan:
+        """Returns the plan as the client gets it, with a part for each payload to be sent."""
         return pb.Plan(
             length=self.length,
             matched=self.matched,
@@ -89,7 +92,7 @@ class Plan:
 
 
 class Search:
-    """One question, put to every chain of its model."""
+    """Finds the longest hit for one query among all the chains of its model."""
 
     def __init__(self, tree: Tree, query: ValidatedQuery, ghosts: Ghosts | None = None) -> None:
         self._tree, self._query, self._ghosts = tree, query, ghosts or Ghosts()
@@ -106,10 +109,11 @@ class Search:
 
     @property
     def furthest(self) -> Prompt | None:
-        """The prompt in the chain where it matches furthest."""
+        """Returns the prompt in the chain where it matches furthest."""
         return max(self._prompts, key=lambda prompt: prompt.matched, default=None)
 
     def plan(self) -> Plan:
+        """Returns the records of the longest hit, or a plan of length 0, with the reason why it is no longer."""
         if self._best is None:
             return Plan(0, self.matched, self._reason(), None, [], None)
         uses, checkpoint = self._best.uses(self.length)
@@ -124,6 +128,7 @@ class Search:
         return restorable
 
     def lookup(self) -> pb.LookupResponse:
+        """Returns every length that can be restored, as ranges."""
         start, end = self._query.min_length, self.length
         lengths = []
         if end:
@@ -163,7 +168,7 @@ class Search:
         return pb.Reason.NEW_TOKENS, f"the stored prompt ends at token {matched}; the rest is new"
 
     def _was_evicted(self) -> bool:
-        """Whether the hit would have been longer, but for an eviction."""
+        """Returns True if the hit would have been longer, but for an eviction."""
         ghosts, query = self._ghosts, self._query
         rows = (Kind.BLOCK, Kind.CHECKPOINT)
         if not self._prompts:

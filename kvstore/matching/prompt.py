@@ -17,7 +17,7 @@ _SIBLINGS_TO_COMPARE = 4
 
 
 class Use(NamedTuple):
-    """A record, and the rows of it that belong to the prompt."""
+    """Pairs a record with the rows of it that belong to the prompt."""
 
     record: Record
     start: int
@@ -25,9 +25,11 @@ class Use(NamedTuple):
 
     @classmethod
     def whole(cls, record: Record) -> "Use":
+        """Returns a use of all the record's rows."""
         return cls(record, record.start, record.end)
 
     def part(self) -> pb.Part:
+        """Returns its description for the wire."""
         record = self.record
         return pb.Part(
             state=record.kind == Kind.CHECKPOINT,
@@ -41,14 +43,17 @@ class Use(NamedTuple):
 
 
 class PutItem(NamedTuple):
-    """One record of a put."""
+    """Says of one record of a put whether it is stored already."""
 
     use: Use
     is_stored: bool
 
 
 class Prompt:
-    """The stored records that lie along some tokens. It remembers what it has found, so make one for each request."""
+    """Finds the stored records that lie along some tokens.
+
+    It remembers what it has found, so make one for each request.
+    """
 
     def __init__(self, tree: Tree, chain: Chain, tokens: bytes) -> None:
         self.tree, self.chain, self.tokens = tree, chain, tokens
@@ -60,22 +65,23 @@ class Prompt:
 
     @functools.cached_property
     def blocks(self) -> list[Record]:
-        """The stored full blocks that the prompt begins with."""
+        """Returns the stored full blocks that the prompt begins with."""
         blocks: list[Record] = []
         while len(blocks) < self.length // BLOCK_TOKENS and (block := self.tree.find(self.anchor(len(blocks) + 1))):
             blocks.append(block)
         return blocks
 
     def begins_with(self, blocks: list[Record]) -> None:
-        """Spares it the search for its full blocks."""
+        """Sets its full blocks, which spares it the search for them."""
         self.blocks, self._anchors = blocks, [self.chain.root.key, *(block.key for block in blocks)]
 
     def cell_tokens(self, cell: int, end: int | None = None) -> bytes:
+        """Returns its tokens from the start of a cell to the cell's end, or to the position `end`."""
         stop = (cell + 1) * CELL_BYTES if end is None else end * TOKEN_BYTES
         return self.tokens[cell * CELL_BYTES : stop]
 
     def anchor(self, cell: int) -> bytes:
-        """The key that the cell's records hang from, stored or not."""
+        """Returns the key that the cell's records hang from, stored or not."""
         while len(self._anchors) <= cell:
             self._anchors.append(record_key(self._anchors[-1], self.cell_tokens(len(self._anchors) - 1)))
         return self._anchors[cell]
@@ -97,19 +103,19 @@ class Prompt:
 
     @property
     def matched(self) -> int:
-        """How many leading tokens some stored prompt shares."""
+        """Returns how many leading tokens some stored prompt shares."""
         return self._tip[1]
 
     @property
     def diverges(self) -> bool:
-        """Whether a stored prompt goes on from there with another token."""
+        """Returns True if a stored prompt goes on from there with another token."""
         block, matched = self._tip
         if matched == self.length:
             return False
         return block.end > matched if block else self.tree.has_children(self.anchor(len(self.blocks)))
 
     def stored_sequel(self, num_tokens: int) -> bytes:
-        """At most that many tokens with which some stored prompt goes on from `matched`."""
+        """Returns at most that many tokens with which some stored prompt goes on from `matched`."""
         block, matched = self._tip
         block = block or next(self.tree.children(self.anchor(len(self.blocks)), Kind.BLOCK), None)
         sequel = block.tokens[matched % BLOCK_TOKENS * TOKEN_BYTES :] if block else b""
@@ -122,7 +128,7 @@ class Prompt:
 
     @functools.cached_property
     def _rows(self) -> tuple[list[Record], int]:
-        """The blocks up to the first damage, and the number of tokens that they serve."""
+        """Returns the blocks up to the first damage, and the number of tokens that they serve."""
         cell = next((i for i, block in enumerate(self.blocks) if not self._usable(block)), len(self.blocks))
         block, end = self._tip
         if cell < len(self.blocks) or (block and not self._usable(block)):
@@ -172,30 +178,32 @@ class Prompt:
         )
 
     def window_keys(self, start: int, end: int) -> list[bytes]:
-        """The stored window rows between two positions."""
+        """Returns the keys of the stored window rows between two positions."""
         covers = (self._cover(track, start, end) for track in self.chain.geometry.windows)
         return [record.key for cover in covers for record, _, _ in cover if record]
 
     def state_keys(self, checkpoint: Record) -> list[bytes]:
-        """The stored window rows that a checkpoint along the prompt needs, and last its own key."""
+        """Returns the keys of the stored window rows that a checkpoint needs, and last its own."""
         cover = self._window_cover(checkpoint.end, checkpoint.checkpoint())
         return [*(record.key for _, record, _, _ in cover if record), checkpoint.key]
 
     def checkpoints(self, start: int, end: int) -> Iterator[Record]:
-        """Those that end in (start, end], last first."""
+        """Yields its stored checkpoints that end in (start, end], last first."""
         for cell in range(cell_of(end), start // BLOCK_TOKENS - 1, -1):
             tokens = self.cell_tokens(cell, min(end, (cell + 1) * BLOCK_TOKENS))
             yield from (c for c in self.tree.along(self.anchor(cell), tokens, Kind.CHECKPOINT) if c.end > start)
 
     def checkpoint_key(self, length: int) -> bytes:
+        """Returns the key of its checkpoint at that length, stored or not."""
         cell = cell_of(length)
         return record_key(self.anchor(cell), self.cell_tokens(cell, length), Kind.CHECKPOINT, 0, cell * BLOCK_TOKENS)
 
     def checkpoint_at(self, length: int) -> Record | None:
+        """Returns its stored checkpoint at exactly that length, or None."""
         return self.tree.find(self.checkpoint_key(length))
 
     def restorable(self, start: int, end: int) -> NDArray[np.bool_]:
-        """Which of the lengths `start` to `end`, both included, every layer can serve."""
+        """Returns which of the lengths `start` to `end`, both included, every layer can serve."""
         geometry = self.chain.geometry
         lengths = np.arange(start, end + 1)
         possible = (lengths >= max(1, geometry.layout.min_length)) & (lengths <= self._rows[1])
@@ -224,7 +232,7 @@ class Prompt:
         return present
 
     def longest(self, start: int, end: int) -> int:
-        """The longest restorable length from `start` to `end`, or 0."""
+        """Returns the longest restorable length from `start` to `end`, or 0."""
         end = min(end, self._rows[1])
         reach = BLOCK_TOKENS
         while end >= start:
@@ -237,7 +245,7 @@ class Prompt:
         return 0
 
     def uses(self, length: int) -> tuple[list[Use], pb.Checkpoint | None]:
-        """What makes up a restorable length, each record after those it depends on; and its checkpoint."""
+        """Returns what makes up a restorable length, each record after those it depends on; and its checkpoint."""
         cell = cell_of(length)
         blocks = self._rows[0][: cell + 1]
         # A put that ended exactly here gets its own rows back, even if a longer block holds other bits.
@@ -253,7 +261,7 @@ class Prompt:
         return sorted(uses, key=lambda use: dependency_order(use.record)), message
 
     def rows_to_store(self) -> list[PutItem]:
-        """The root and the blocks of the whole prompt, in order, and whether each is stored."""
+        """Returns the root and the blocks of the whole prompt, in order, and whether each is stored."""
         chain = self.chain
         items = [PutItem(Use.whole(chain.root), self.tree.find(chain.root.key) is not None)]
         for cell in range(cell_of(self.length) + 1):
@@ -270,7 +278,7 @@ class Prompt:
         return items
 
     def to_store(self, message: pb.Checkpoint) -> list[PutItem]:
-        """What a put of the whole prompt consists of, in dependency order, and whether each is stored."""
+        """Returns what a put of the whole prompt consists of, in dependency order, and whether each is stored."""
         chain, last_cell = self.chain, cell_of(self.length)
         tail = self.cell_tokens(last_cell)
         checkpoint = chain.checkpoint(self.anchor(last_cell), tail, self.length, message)
@@ -286,7 +294,7 @@ class Prompt:
 
 
 def prompt_of(tree: Tree, record: Record) -> Prompt | None:
-    """The prompt that ends where the record does; None if part of it is gone."""
+    """Returns the prompt that ends where the record does; None if part of it is gone."""
     line = tree.lineage(record)
     if line is None:
         return None

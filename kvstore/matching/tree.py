@@ -24,27 +24,31 @@ _AFTER_ANY_PATH = b"\xff" * 32
 
 
 class Tier(Protocol):
-    def find(self, key: bytes) -> Record | None: ...
+    """Gives a search the records of one tier, by key and in the order of their paths."""
+
+    def find(self, key: bytes) -> Record | None:
+        """Returns the record of that key, or None."""
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
-        """The path and key that sort next after `path`, or next before it."""
+        """Returns the path and key that sort next after `path`, or next before it."""
 
 
 def neighbour_in(paths: "SortedDict[bytes, bytes]", path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
-    """`Tier.neighbour`, for a tier that keeps its paths in memory."""
+    """Implements `Tier.neighbour` for a tier that keeps its paths in memory."""
     low, high = (None, path) if reverse else (path, None)
     found = next(paths.irange(low, high, (False, False), reverse), None)
     return (found, paths[found]) if found else None
 
 
 class Tree:
-    """Holds no lock: whatever it returns may have been evicted since."""
+    """Searches several tiers as one tree. It takes no lock, so whatever it returns may have been evicted since."""
 
     def __init__(self, *tiers: Tier) -> None:
         # Fastest first. A record reaches the SSD before it leaves RAM, so asking in this order misses none.
         self.tiers = tiers
 
     def find(self, key: bytes) -> Record | None:
+        """Returns the record from the fastest tier that has its payload; else a lost one, or None."""
         lost = None
         for tier in self.tiers:
             record = tier.find(key)
@@ -63,18 +67,20 @@ class Tree:
             path = step[0]
 
     def children(self, parent: bytes, kind: Kind | None = None) -> Iterator[Record]:
+        """Yields the records that hang from a parent, or those of one kind, in the order of their paths."""
         prefix = parent[:PARENT_PREFIX_BYTES] + (b"" if kind is None else bytes((kind,)))
         for _, key in self._scan(prefix, prefix):
             if (record := self.find(key)) and record.parent == parent:
                 yield record
 
     def has_children(self, parent: bytes) -> bool:
+        """Returns True if any tier has a record that hangs from the parent."""
         return next(self.children(parent), None) is not None
 
     def sharing(
         self, parent: bytes, kind: Kind, tokens: bytes, but_not: bytes | None = None, track: int = 0
     ) -> Iterator[Record]:
-        """The records of a cell that begin with `tokens`, less those that begin with `but_not`, which it skips whole.
+        """Yields the records of a cell that begin with `tokens`, and skips at once all that begin with `but_not`.
 
         The skip goes by fingerprints. So one in 255 of those that part from `but_not` at its last token is skipped too.
         """
@@ -90,7 +96,7 @@ class Tree:
                 yield record
 
     def descendants(self, record: Record) -> Iterator[Record]:
-        """The record and all below it, children first. They may be removed while this runs."""
+        """Yields the record and all below it, children first. They may be removed while this runs."""
         stack = [(record, self.children(record.key))]
         while stack:
             child = next(stack[-1][1], None)
@@ -102,7 +108,7 @@ class Tree:
                 yield child
 
     def lineage(self, record: Record) -> list[Record] | None:
-        """From the root down to the record; None if part of it is gone."""
+        """Returns the records from the root down to this one, or None if one of them is gone."""
         line = [record]
         while line[-1].kind != Kind.ROOT:
             parent = self.find(line[-1].parent)
@@ -112,7 +118,7 @@ class Tree:
         return line[::-1]
 
     def along(self, parent: bytes, tokens: bytes, kind: Kind, track: int = 0) -> Iterator[Record]:
-        """The records of a cell that end within `tokens` (window rows: that begin there), longest first."""
+        """Yields the records of a cell that end within `tokens` (window rows: that begin there), longest first."""
         prefix = path_prefix(parent, kind, track)
         if not self._step(prefix, prefix):
             return
@@ -132,7 +138,7 @@ class Tree:
                 yield record
 
     def nearest_block(self, parent: bytes, tokens: bytes, whole: bool = False) -> tuple[Record | None, int]:
-        """The block that shares most of `tokens`, and how many. With `whole`, lost blocks do not count."""
+        """Returns the block that shares most of `tokens`, and how many. With `whole`, lost blocks do not count."""
         exact = self.find(record_key(parent, tokens))
         if exact and not (whole and exact.lost):
             return exact, len(tokens) // TOKEN_BYTES
@@ -164,7 +170,9 @@ class MemoizedTier:
         self._find, self._neighbour = functools.cache(tier.find), functools.cache(tier.neighbour)
 
     def find(self, key: bytes) -> Record | None:
+        """Returns what the tier first answered for that key."""
         return self._find(key)
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Returns what the tier first answered for that path."""
         return self._neighbour(path, reverse)

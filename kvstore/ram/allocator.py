@@ -21,6 +21,8 @@ _FREE_QUEUED_RECORDS = 1000
 
 @dataclass(eq=False)
 class SlotRequest:
+    """Asks for a slot, and says what may be evicted for it."""
+
     size: int
     since: int
     """The earliest stamp of the get or put that it is for. It evicts nothing newer that the SSD lacks."""
@@ -28,6 +30,8 @@ class SlotRequest:
 
 
 class SlotAllocator:
+    """Hands out slots within the RAM budget, and evicts to make room for them."""
+
     def __init__(self, entries: Entries, pinned: Pinned, ghosts: Ghosts, budget_bytes: int) -> None:
         self._entries, self._pinned, self._ghosts = entries, pinned, ghosts
         self.arena = Arena()
@@ -50,7 +54,7 @@ class SlotAllocator:
 
     @property
     def limit_bytes(self) -> int:
-        """What is left for payloads. It moves in steps, since memory goes back a segment at a time."""
+        """Returns what is left for payloads. It moves in steps, since memory goes back a segment at a time."""
         step = max(self.allowed_bytes // 16, 1)
         charged = max(self._entries.overhead_bytes - _FREE_OVERHEAD_BYTES, 0)
         return max(self.allowed_bytes - self.external_bytes - -(-charged // step) * step, 0)
@@ -58,11 +62,14 @@ class SlotAllocator:
     # ---- Slots ----
 
     def _write_limit_bytes(self) -> int:
-        """A quarter stays open to reads, however far the SSD is behind."""
+        """Returns how much may be queued for the SSD. A quarter stays open to reads, however far the SSD is behind."""
         return self.limit_bytes * 3 // 4
 
     def reserve(self, request: SlotRequest) -> Slot | None:
-        """Requests that wait are served in order, and before any other."""
+        """Returns a slot, evicting for it if need be, or None.
+
+        Requests that wait are served in order, and before any other.
+        """
         entries = self._entries
         if request.size > self.limit_bytes or (request.size and self.waiting and self.waiting[0] is not request):
             return None
@@ -79,17 +86,18 @@ class SlotAllocator:
         return slot
 
     def allocate(self, size: int) -> Slot | None:
+        """Returns a slot from the free space within the limit, or None. It evicts nothing."""
         fits = self.arena.used_bytes + size <= self.limit_bytes
         return self.arena.allocate(size, self.limit_bytes) if fits else None
 
     def may_come(self, request: SlotRequest) -> bool:
-        """Whether waiting can help: only other transfers and the writer free anything."""
+        """Returns True if waiting can help: only other transfers and the writer free anything."""
         could_fit = request.size <= self.limit_bytes // CHUNK_BYTES * CHUNK_BYTES
         is_behind_another = bool(self.waiting) and self.waiting[0] is not request
         return could_fit and bool(self._entries.queued or self.busy_bytes or is_behind_another)
 
     def _should_wait(self, request: SlotRequest, victim: Entry) -> bool:
-        """For a queued record to be written and go in the victim's place.
+        """Returns True if the request should wait for a queued record to be written and go in the victim's place.
 
         Otherwise a flood of puts would push out every prompt that is in use.
         """
@@ -107,12 +115,14 @@ class SlotAllocator:
     # ---- Leases ----
 
     def lease(self, entry: Entry) -> Entry:
+        """Keeps an entry's slot from being moved or reused until `release`, and returns the entry."""
         if not entry.leases:
             self.busy_bytes += entry.record.size
         entry.leases += 1
         return entry
 
     def release(self, entry: Entry) -> None:
+        """Ends one lease. After the last the entry can be evicted, or is freed if it has been removed."""
         entry.leases -= 1
         if entry.leases:
             return
@@ -148,7 +158,11 @@ class SlotAllocator:
         return entry.durability == Durability.WRITTEN and self.pressure_cap_bytes is not None
 
     def victim(self, since: float = math.inf) -> Entry | None:
-        """None that would be lost, if it was used since that stamp: it may be the head of the request's own prompt."""
+        """Returns the next entry to evict, or None.
+
+        It spares any that would be lost and was used since that stamp, which may be the head of the request's own
+        prompt.
+        """
         pin_version = (self._pinned.releases, self.pressure_cap_bytes is not None)
         if pin_version != self._pin_version:
             self._pin_version, passed_over, self._passed_over = pin_version, self._passed_over, set()
@@ -160,7 +174,10 @@ class SlotAllocator:
         )
 
     def evict(self, entry: Entry) -> None:
-        """A deferred entry is only queued, and can go once it is written; unless it is not worth that."""
+        """Removes an entry to make room.
+
+        One that is deferred and not stale is only queued, and can go once it is written.
+        """
         if entry.durability == Durability.DEFERRED and entry.priority != Priority.STALE:
             self._entries.set_durability(entry, Durability.QUEUED)
         elif entry.durability == Durability.WRITTEN:
@@ -172,7 +189,7 @@ class SlotAllocator:
             self.evictions += len(dropped)
 
     def evict_to_limit(self, max_entries: int) -> bool:
-        """Whether there may be more to evict."""
+        """Evicts up to that many entries while the tier is over its limit, and returns True if there may be more."""
         for _ in range(max_entries):
             victim = self.victim() if self.arena.used_bytes > self.limit_bytes else None
             if victim is None:
@@ -181,6 +198,7 @@ class SlotAllocator:
         return True
 
     def remove(self, entry: Entry) -> None:
+        """Removes one entry and none of its children. A leased slot is freed at its last release."""
         self._entries.remove(entry)
         self._passed_over.discard(entry.record.key)
         if not entry.leases:
@@ -200,6 +218,7 @@ class SlotAllocator:
         return dropped
 
     def audit(self) -> list[str]:
+        """Returns the inconsistencies in and between the arena and the entries."""
         problems = [*self.arena.audit(), *self._entries.audit()]
         if sum(entry.record.size for entry in self._entries.by_key.values()) > self.arena.used_bytes:
             problems.append("RAM entries hold more than is allocated")

@@ -23,7 +23,7 @@ def _aligned(size: int) -> int:
 
 
 class Segment:
-    """One nameless shared-memory file, with its free ranges in `holes`, in order."""
+    """Maps one nameless shared-memory file, and lists its free ranges in `holes`, in order."""
 
     def __init__(self, number: int, size: int) -> None:
         self.number, self.size = number, size
@@ -39,7 +39,7 @@ class Segment:
         self.last_freed = time.monotonic()
 
     def take(self, wanted: int) -> Iterator["Span"]:
-        """As much as fits, in whole chunks but for the last, so that no chunk is ever split."""
+        """Allocates as much as fits, in whole chunks but for the last, so that no chunk is ever split."""
         index = 0
         while wanted and index < len(self.holes):
             start, end = self.holes[index]
@@ -53,6 +53,7 @@ class Segment:
                 yield Span(self, start, size)
 
     def give_back(self, start: int, size: int) -> None:
+        """Frees a range, and joins it to the holes on either side."""
         self.used -= _aligned(size)
         self.last_freed = time.monotonic()
         end = start + _aligned(size)
@@ -66,6 +67,8 @@ class Segment:
 
 
 class Span(NamedTuple):
+    """Locates a range of bytes in one segment."""
+
     segment: Segment
     address: int
     size: int
@@ -75,13 +78,14 @@ Slot = tuple[Span, ...]
 
 
 def chunks(slot: Slot) -> Iterator[Bytes]:
+    """Yields writable views of a slot, a chunk each."""
     for segment, address, size in slot:
         for start in range(address, address + size, CHUNK_BYTES):
             yield segment.bytes[start : min(start + CHUNK_BYTES, address + size)]
 
 
 def byte_range(slot: Slot, start: int, end: int) -> Bytes:
-    """A view if the range lies in one span, else a copy."""
+    """Returns a range of a slot's bytes: a view if it lies in one span, else a copy."""
     views = []
     for segment, address, size in slot:
         if start < size and end > 0:
@@ -91,7 +95,10 @@ def byte_range(slot: Slot, start: int, end: int) -> Bytes:
 
 
 class Arena:
-    """Segments are made as they are needed. A slot is made of whole chunks that need not be adjacent."""
+    """Allocates slots in segments that it makes as they are needed.
+
+    A slot is made of whole chunks that need not be adjacent.
+    """
 
     def __init__(self) -> None:
         self.segments: dict[int, Segment] = {}
@@ -99,11 +106,14 @@ class Arena:
         self._numbers = itertools.count(1)
 
     def new_segment(self, size: int) -> Segment:
-        """One that the arena does not hold. It needs no lock."""
+        """Returns a numbered segment that the arena does not manage. It needs no lock."""
         return Segment(next(self._numbers), size)
 
     def allocate(self, size: int, limit: int, replacing: bool = False) -> Slot | None:
-        """With `replacing`, draining segments do not count towards the limit: their contents are moving."""
+        """Returns a slot, or None if the segments would pass the limit.
+
+        With `replacing`, draining segments do not count towards the limit: their contents are moving.
+        """
         if not size:
             return ()
         spans: list[Span] = []
@@ -136,12 +146,13 @@ class Arena:
             yield segment
 
     def free(self, slot: Slot) -> None:
+        """Gives a slot's ranges back to their segments, which stay mapped."""
         for segment, address, size in slot:
             segment.give_back(address, size)
             self.used_bytes -= size
 
     def drain_to(self, limit: int) -> bool:
-        """Marks the emptiest segments until the others fit the limit. True if any is draining."""
+        """Sets the emptiest segments draining until the others fit the limit. Returns True if any is draining."""
         active = sorted((s for s in self.segments.values() if not s.draining), key=lambda s: -s.used)
         while active and sum(segment.size for segment in active) > limit:
             active.pop().draining = True
@@ -156,6 +167,7 @@ class Arena:
         return [self.segments.pop(segment.number) for segment in retired]
 
     def audit(self) -> list[str]:
+        """Returns a problem for each segment whose used and free bytes do not add up."""
         return [
             f"segment {segment.number} has lost track of its free space"
             for segment in self.segments.values()

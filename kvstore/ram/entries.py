@@ -17,6 +17,8 @@ ENTRY_OVERHEAD_BYTES = 1800
 
 
 class Durability(Enum):
+    """Says where a record in RAM stands with the SSD."""
+
     QUEUED = "waiting to be written"
     REFUSED = "the SSD has not taken it"
     WRITTEN = "also on the SSD"
@@ -26,13 +28,16 @@ class Durability(Enum):
 
     @property
     def is_pending(self) -> bool:
-        """Whether a flush that covers the record must fail while it is in this state."""
+        """Returns True if a flush that covers such a record must fail."""
         return self in (Durability.QUEUED, Durability.REFUSED)
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """Other threads may read `record`, `durability` and `used_at`; and `slot` while they hold a lease."""
+    """Keeps a record in RAM, with its slot, durability and leases.
+
+    Other threads may read `record`, `durability` and `used_at`; and `slot` while they hold a lease.
+    """
 
     record: Record
     path: bytes
@@ -56,7 +61,7 @@ class Entry:
 
 
 class Entries:
-    """Entries by key, by path and by listed id, with the sums that follow from their states.
+    """Indexes entries by key, by path and by listed id, and keeps the sums that follow from their durability.
 
     `pending` and `queued` give each entry a number as it enters, so the first of each is also the oldest.
     """
@@ -74,6 +79,7 @@ class Entries:
         self.queued_bytes = self.overhead_bytes = self.recent_state_bytes = 0
 
     def add(self, entry: Entry, durability: Durability) -> None:
+        """Enters a new entry in every index and sum."""
         record = entry.record
         self.by_key[record.key], self.paths[entry.path] = entry, record.key
         if record.kind == Kind.BLOCK:
@@ -86,6 +92,7 @@ class Entries:
         self.set_durability(entry, durability)
 
     def remove(self, entry: Entry) -> None:
+        """Takes an entry out of every index and sum. The caller frees its slot."""
         record = entry.record
         self.set_durability(entry, Durability.REMOVED)
         self.set_recent(entry, False)
@@ -97,16 +104,19 @@ class Entries:
             del self.chains[record.root]
 
     def note_use(self, entry: Entry) -> None:
+        """Passes an entry's last use on to its chain's totals."""
         chain = self.chains[entry.record.root]
         chain.used_at = max(chain.used_at, entry.used_at)
         self._changed.add([entry.record.root])
 
     def set_recent(self, entry: Entry, is_recent: bool) -> None:
+        """Sets whether an entry is recent state. The caller offers it to the eviction order again."""
         if is_recent != entry.is_recent_state:
             self.recent_state_bytes += entry.record.size if is_recent else -entry.record.size
             entry.is_recent_state, entry.place_in_order = is_recent, 0
 
     def set_durability(self, entry: Entry, durability: Durability) -> None:
+        """Changes an entry's durability, and the queues and sums with it. A removed entry stays removed."""
         before, record = entry.durability, entry.record
         if before in (durability, Durability.REMOVED):
             return
@@ -130,10 +140,12 @@ class Entries:
         self._changed.add([record.root])
 
     def children(self, key: bytes) -> Iterator[bytes]:
+        """Yields the keys of the entries that hang from a record."""
         prefix = key[:PARENT_PREFIX_BYTES]
         return (self.paths[path] for path in self.paths.irange(prefix, prefix + b"\xff"))
 
     def audit(self) -> list[str]:
+        """Returns a problem for each index or sum that disagrees with the entries."""
         entries, problems = self.by_key.values(), []
         if sorted(entry.path for entry in entries) != list(self.paths):
             problems.append("the RAM index disagrees with its entries")

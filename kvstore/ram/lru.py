@@ -15,7 +15,7 @@ _HeapItem = tuple[int, int, bytes]
 
 
 class EvictionOrder:
-    """Heaps by last use, kept up lazily: one for each worth, and one for recent state.
+    """Orders entries by last use, in heaps that are kept up lazily: one for each priority, and one for recent state.
 
     A use only changes the entry's stamp; its item is put right when it comes to the top. An entry that cannot
     be evicted leaves its heap when it is met, and is offered again when that changes. So no search passes
@@ -30,6 +30,7 @@ class EvictionOrder:
         self.probation = Probation()
 
     def offer(self, entry: Entry) -> None:
+        """Puts an entry in its heap, unless it is there."""
         if entry.place_in_order:
             return
         entry.place_in_order = next(self._places)
@@ -40,12 +41,13 @@ class EvictionOrder:
             heapq.heapify(heap)
 
     def set_priority(self, entry: Entry, priority: Priority) -> None:
+        """Moves an entry to the heap of that priority."""
         if priority != entry.priority:
             entry.priority, entry.place_in_order = priority, 0
         self.offer(entry)
 
     def _entry_of(self, item: _HeapItem) -> Entry | None:
-        """None if the entry has been removed, or has moved to another heap."""
+        """Returns an item's entry, or None if that has been removed or has moved to another heap."""
         _, place, key = item
         entry = self._entries.get(key)
         return entry if entry and entry.place_in_order == place else None
@@ -66,6 +68,7 @@ class EvictionOrder:
         return None
 
     def first(self, may_go: Callable[[Entry], bool], share_of_state: float) -> Entry | None:
+        """Returns the next entry to evict, or None. Recent state goes last, unless it is past its share of the tier."""
         firsts = {priority: self._oldest_in(heap) for priority, heap in self._heaps.items()}
         oldest = {priority: entry for priority, entry in firsts.items() if entry and may_go(entry)}
         if Priority.STALE not in oldest and (state := self._oldest_in(self._recent_state)) and may_go(state):

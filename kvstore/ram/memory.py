@@ -17,7 +17,10 @@ _MACOS_NORMAL_PRESSURE = 1
 
 
 def open_posix_segment() -> int:
-    """macOS has no memfd. The name lives for an instant, so a crash leaks nothing."""
+    """Returns the descriptor of an empty POSIX shared-memory object.
+
+    macOS has no memfd. The name lives for an instant, so a crash leaks nothing.
+    """
     import _posixshmem  # ctypes cannot call the variadic shm_open on Apple silicon.
 
     name = f"/kvstore-{secrets.token_hex(8)}"
@@ -27,6 +30,7 @@ def open_posix_segment() -> int:
 
 
 def open_segment() -> int:
+    """Returns the descriptor of an empty shared-memory file that has no name."""
     if sys.platform == "linux":
         return os.memfd_create("kvstore")
     else:
@@ -40,20 +44,23 @@ def discard_pages(mapping: mmap.mmap) -> None:
 
 
 def share_one_heap() -> None:
-    """glibc gives threads heaps of their own, and each would keep its largest load of freed pieces."""
+    """Makes glibc use one heap for all threads. Each of several would keep its largest load of freed pieces."""
     if platform.libc_ver()[0] == "glibc":
         m_arena_max = -8
         ctypes.CDLL(None).mallopt(m_arena_max, 1)
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies below memory in use. macOS's allocator gives it back by itself."""
+    """Gives freed heap memory back to the system.
+
+    glibc keeps freed memory that lies below memory in use. macOS's allocator gives it back by itself.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def cgroup_memory(membership: str, root: Path = _CGROUP_ROOT) -> list[tuple[int, int]]:
-    """The limit and the bytes available of each control group above this process; psutil ignores them."""
+    """Returns the limit and the bytes available of each control group above this process; psutil ignores them."""
     found = []
     for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
@@ -83,6 +90,7 @@ def _limits() -> list[tuple[int, int]]:
 
 
 def total_bytes() -> int:
+    """Returns the machine's memory, or a control group's limit if that is less."""
     return min(limit for limit, _ in _limits())
 
 
@@ -95,6 +103,7 @@ def _macos_pressure_level() -> int:
 
 
 def under_pressure() -> bool:
+    """Returns True if the machine or a control group is short of memory, or macOS says so."""
     # macOS warns only once its compressor holds half of all unwired memory, so what is available counts there too.
     if sys.platform == "darwin" and _macos_pressure_level() > _MACOS_NORMAL_PRESSURE:
         return True

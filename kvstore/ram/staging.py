@@ -11,7 +11,7 @@ _BUFFERS = 4
 
 
 class Staging:
-    """A few small lanes, made when first needed and then reused. A transfer has one for one record."""
+    """Lends a few small buffers, made when first needed and then reused. A transfer has one for one record."""
 
     def __init__(self, new_segment: Callable[[int], Segment], retire: Callable[[Segment], None]) -> None:
         self._new_segment, self._retire = new_segment, retire
@@ -19,6 +19,7 @@ class Staging:
         self._idle: list[Segment] = []
 
     def take(self, timeout: float) -> Span | None:
+        """Returns a buffer, or None if none comes free in time or the system has no memory for one."""
         if not self._available.acquire(timeout=timeout):
             return None
         try:
@@ -32,7 +33,7 @@ class Staging:
             return None
 
     def give_back(self, buffer: Span, is_reusable: bool = True) -> None:
-        """A lane that a client may still be writing to is not reusable. A new one takes its place."""
+        """Ends the use of a buffer. One that a client may still be writing to is not reusable, and is replaced."""
         if is_reusable:
             self._idle.append(buffer.segment)
         else:

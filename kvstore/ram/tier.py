@@ -23,6 +23,8 @@ _ENTRIES_PER_LOCK = 256
 
 
 class RamUsage(NamedTuple):
+    """Gives the RAM tier's limits, fill and queues at one moment."""
+
     budget_bytes: int
     allowed_bytes: int
     """Less than the budget under memory pressure."""
@@ -39,7 +41,7 @@ class RamUsage(NamedTuple):
 
 
 class RamTier:
-    """Records in shared memory, evicted by worth and last use. Each has its parent here or on the SSD.
+    """Keeps records in shared memory, and evicts them by priority and last use. Each has its parent here or on the SSD.
 
     `_changed` guards the entries and the room, and is signalled when a slot may have become free. Nothing is
     read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
@@ -58,39 +60,45 @@ class RamTier:
 
     @property
     def removals(self) -> int:
-        """It goes up whenever either tier may have lost a record."""
+        """Returns a count that goes up whenever either tier may have lost a record."""
         return self.ssd_removals + self._allocator.drops
 
     def on_retire(self, listener: Callable[[int], None]) -> None:
-        """The listener gets the number of each segment that clients must unmap."""
+        """Adds a listener, which gets the number of each segment that clients must unmap."""
         self._on_retire.append(listener)
 
     # ---- Looking ----
 
     def entry(self, key: bytes) -> Entry | None:
+        """Returns the entry of that key, or None. It takes no lock and no lease."""
         return self._entries.by_key.get(key)
 
     def entries(self) -> list[Entry]:
+        """Returns a snapshot of all entries, none of them leased."""
         with self._changed:
             return list(self._entries.by_key.values())
 
     def find(self, key: bytes) -> Record | None:
+        """Returns the record of that key, or None."""
         entry = self._entries.by_key.get(key)
         return entry.record if entry else None
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Returns the path and key that sort next after `path`, or next before it."""
         with self._changed:
             return neighbour_in(self._entries.paths, path, reverse)
 
     def block_with_id(self, listed_id: bytes) -> Record | None:
+        """Returns the block whose key begins with a listing's id, or None."""
         return self.find(self._entries.blocks_by_id.get(listed_id, b""))
 
     def chain_totals(self, root: bytes) -> Totals:
-        """`bytes` and `tokens` are those that the SSD lacks."""
+        """Returns a copy of one chain's totals. `bytes` and `tokens` are those that the SSD lacks."""
         with self._changed:
             return dataclasses.replace(self._entries.chains.get(root, Totals()))
 
     def usage(self) -> RamUsage:
+        """Returns the limits, the fill and the queues, all read under one lock."""
         with self._changed:
             allocator, entries = self._allocator, self._entries
             return RamUsage(
@@ -110,7 +118,10 @@ class RamTier:
     # ---- Slots ----
 
     def reserve(self, request: SlotRequest, timeout: float = 0) -> Slot | None:
-        """The caller gives the slot to `insert` or to `free`. To wait, the request must be `in_queue`."""
+        """Returns a slot, evicting for it if need be, or None.
+
+        The caller gives the slot to `insert` or to `free`. To wait, the request must be `in_queue`.
+        """
         with self._changed:
             slot = self._allocator.reserve(request)
             if slot is None and timeout and self._allocator.may_come(request):
@@ -119,7 +130,10 @@ class RamTier:
             return slot
 
     def reserve_free(self, size: int) -> Slot | None:
-        """Likewise, but it evicts nothing, and takes nothing under memory pressure or ahead of a request."""
+        """Returns a slot from the free space, or None.
+
+        It evicts nothing, and takes nothing under memory pressure or ahead of a request.
+        """
         with self._changed:
             allocator = self._allocator
             slot = None if allocator.waiting or allocator.pressure_cap_bytes else allocator.allocate(size)
@@ -127,11 +141,13 @@ class RamTier:
             return slot
 
     def room_may_come(self, request: SlotRequest) -> bool:
+        """Returns True if waiting could get the request a slot."""
         with self._changed:
             return self._allocator.may_come(request)
 
     @contextmanager
     def in_queue(self, request: SlotRequest) -> Iterator[None]:
+        """Keeps a request's place among those that wait for a slot, until the body ends."""
         with self._changed:
             self._allocator.waiting.append(request)
         try:
@@ -142,6 +158,7 @@ class RamTier:
                 self._changed.notify_all()
 
     def free(self, slot: Slot) -> None:
+        """Gives back a slot that was reserved and not inserted."""
         with self._changed:
             self._allocator.arena.free(slot)
             self._allocator.busy_bytes -= sum(span.size for span in slot)
@@ -150,7 +167,9 @@ class RamTier:
     def insert(
         self, record: Record, slot: Slot, durability: Durability, use: LastUse, vouched_at: int | None
     ) -> Entry | None:
-        """Takes the slot over, and leases the entry. If the key is here already, that entry is kept.
+        """Adds a record in a reserved slot, and returns its entry, leased.
+
+        If the key is here already, that entry is kept.
 
         A WRITTEN record must be on the SSD, and any other must have its parent there or here. The SSD is not asked
         under this lock. The caller reads `ssd_removals`, asks, and gives that count as `vouched_at`. The result
@@ -186,18 +205,20 @@ class RamTier:
             return self._allocator.lease(entry)
 
     def lease(self, key: bytes) -> Entry | None:
+        """Returns the entry of that key, or None. Its slot stays as it is until `release`."""
         with self._changed:
             entry = self._entries.by_key.get(key)
             return self._allocator.lease(entry) if entry else None
 
     def release(self, entries: Iterable[Entry]) -> None:
+        """Ends one lease on each entry, and wakes the requests that wait for room."""
         with self._changed:
             for entry in entries:
                 self._allocator.release(entry)
             self._changed.notify_all()
 
     def touch(self, uses: Mapping[bytes, LastUse]) -> None:
-        """Marks the records of one chain as used. It never lowers their worth."""
+        """Records a use of some records of one chain. It never lowers their priority."""
         with self._changed:
             latest = None
             for key, (stamp, priority) in uses.items():
@@ -209,7 +230,7 @@ class RamTier:
                 self._entries.note_use(latest)
 
     def update_record(self, record: Record) -> None:
-        """For a checkpoint that has been given another role."""
+        """Replaces the description of a checkpoint that has been given another role."""
         with self._changed:
             if (entry := self._entries.by_key.get(record.key)) and entry.record.describes_same_payload(record):
                 self._entries.overhead_bytes += len(record.info) - len(entry.record.info)
@@ -227,7 +248,7 @@ class RamTier:
         return [entry for key in keys if (entry := self._entries.by_key.get(key))]
 
     def defer(self, keys: Iterable[bytes], is_needed: bool) -> None:
-        """Says of those that are in RAM alone whether they must be written before they leave."""
+        """Sets whether those of the records that are in RAM alone must be written before they leave."""
         with self._changed:
             for entry in self._resident(keys):
                 if entry.durability in (Durability.SPARE, Durability.DEFERRED):
@@ -241,6 +262,7 @@ class RamTier:
                     self._set_durability(entry, Durability.QUEUED)
 
     def set_recent(self, keys: Iterable[bytes], is_recent: bool) -> None:
+        """Sets whether records are a running conversation's state, which goes last while only RAM has it."""
         with self._changed:
             for entry in self._resident(keys):
                 self._entries.set_recent(
@@ -249,6 +271,7 @@ class RamTier:
                 self._allocator.order.offer(entry)
 
     def set_stale(self, keys: Iterable[bytes]) -> None:
+        """Gives records the lowest priority, so that they are evicted first."""
         with self._changed:
             for entry in self._resident(keys):
                 self._entries.set_recent(entry, False)
@@ -257,29 +280,31 @@ class RamTier:
     # ---- The queue for the SSD ----
 
     def last_sequence(self) -> int:
-        """Stands for all that is owed or queued now."""
+        """Returns a sequence number that covers all that is pending now."""
         return self._entries.last_number
 
     def settled_sequence(self) -> int:
-        """The latest mark by which nothing is still queued."""
+        """Returns the latest sequence number up to which nothing is still queued."""
         with self._changed:
             return next(iter(self._entries.queued.values()), self._entries.last_number + 1) - 1
 
     def has_queued(self, sequence: int) -> bool:
+        """Returns True if a record that the sequence number covers is still queued."""
         return self.settled_sequence() < sequence
 
     def has_unwritten(self) -> bool:
-        """Whether anything is owed that no SSD ever had. The rest is on a drive that is away."""
+        """Returns True if anything is pending that no SSD ever had. The rest is on a drive that is away."""
         with self._changed:
             return not all(entry.was_written for entry in self._entries.pending)
 
     def count_pending(self, sequence: int) -> int:
+        """Returns how many of the records that the sequence number covers are queued or refused."""
         with self._changed:
             pending = self._entries.pending.values()
             return sum(number <= sequence for number in pending) if next(iter(pending), sequence + 1) <= sequence else 0
 
     def lease_queued(self, max_bytes: int, max_records: int) -> list[Entry]:
-        """The first in the queue; at least one, if there is any."""
+        """Leases the first entries in the queue, up to the limits; but at least one, if there is any."""
         batch: list[Entry] = []
         with self._changed:
             for entry in self._entries.queued:
@@ -290,6 +315,7 @@ class RamTier:
         return batch
 
     def set_durability(self, entries: Iterable[Entry], durability: Durability) -> None:
+        """Changes the durability of entries, and wakes the requests that wait for room."""
         with self._changed:
             for entry in entries:
                 self._set_durability(entry, durability)
@@ -322,7 +348,10 @@ class RamTier:
                     self._set_durability(each, Durability.QUEUED)
 
     def left_the_ssd(self, keys: Iterable[bytes], durability: Durability, may_return: bool = False) -> None:
-        """Copies that are here take that state. What hangs from any other of the records goes too."""
+        """Gives that durability to the copies here of records that the SSD no longer has.
+
+        What hangs from any other of the records is dropped.
+        """
         with self._changed:
             self.ssd_removals += 1
             for key in keys:
@@ -357,11 +386,13 @@ class RamTier:
     # ---- The budget ----
 
     def set_budget(self, budget_bytes: int, external_bytes: int) -> None:
+        """Sets the budget, and how much of it is used outside the tier. `fit` evicts down to it."""
         with self._changed:
             self._allocator.budget_bytes, self._allocator.external_bytes = budget_bytes, external_bytes
             self._changed.notify_all()
 
     def set_pressure_cap(self, cap_bytes: int | None) -> None:
+        """Sets a cap below the budget, or lifts it with None. `fit` evicts down to it."""
         with self._changed:
             self._allocator.pressure_cap_bytes = cap_bytes
 
@@ -381,12 +412,12 @@ class RamTier:
             return self.usage().mapped_bytes
 
     def _evict_some(self) -> bool:
-        """Whether there is more to do."""
+        """Evicts a few entries towards the limit, and returns True if there may be more to do."""
         with self._changed:
             return self._allocator.evict_to_limit(_ENTRIES_PER_LOCK)
 
     def _move(self, entry: Entry) -> None:
-        """Out of a segment that is being given back."""
+        """Copies an entry out of a segment that is being given back."""
         with self._changed:
             target = self._allocator.lease_for_moving(entry)
         if target is None:
@@ -413,5 +444,6 @@ class RamTier:
             listener(segment.number)
 
     def audit(self) -> Sequence[str]:
+        """Returns the inconsistencies in the tier's bookkeeping."""
         with self._changed:
             return self._allocator.audit()

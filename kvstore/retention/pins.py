@@ -24,9 +24,9 @@ def _union(pins: Iterable[_Pin]) -> dict[bytes, int]:
 
 
 class Pins:
-    """Named sets of keys. A change replaces the whole table, so readers take no lock.
+    """Keeps named sets of keys from eviction. A change replaces the whole table, so readers take no lock.
 
-    `_lock` orders the changes. `_saving` orders the writes to the note, which happen outside `_lock`.
+    `_lock` orders the changes. `_saving` orders the writes to the file, which happen outside `_lock`.
     """
 
     def __init__(self) -> None:
@@ -102,11 +102,15 @@ class Pins:
         return released
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        """For records that were evicted on purpose. The rest of each pin stays. The caller saves."""
+        """Takes records that were evicted on purpose out of their pins.
+
+        The rest of each pin stays. The caller saves.
+        """
         if gone := {key for key in keys if key in self._sizes}:
             self.keep_only(lambda key: key not in gone)
 
     def keep_only(self, stays: Callable[[bytes], bool]) -> None:
+        """Takes every key that fails the test out of its pins, and drops the pins that are left empty."""
         with self._lock:
             pins = {n: _Pin(p.until, {k: s for k, s in p.sizes.items() if stays(k)}) for n, p in self._pins.items()}
             self._replace({name: pin for name, pin in pins.items() if pin.sizes})

@@ -34,7 +34,10 @@ def _branch(prompt: Prompt, fork: int, child: Record) -> rules.Branch:
 
 
 def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
-    """It visits only what leaves the prompt from `start` to `end`, however many siblings leave elsewhere."""
+    """Yields the branches that fork between two positions.
+
+    It visits only what leaves the prompt from `start` to `end`, however many siblings leave elsewhere.
+    """
     if start > end:
         return
     for cell in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(prompt.blocks)) + 1):
@@ -49,10 +52,10 @@ def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
 
 
 class _Removal:
-    """Records that are to go, children first, and the tree as it will be without them."""
+    """Collects the records that are to go, children first, and sees the tree as it will be without them."""
 
     def __init__(self, tree: Tree, made_by: float = math.inf) -> None:
-        """Rows that were made after that stamp stay, since their checkpoint may be on its way."""
+        """Starts with nothing to go. Rows made after `made_by` stay, since their checkpoint may be on its way."""
         self._tree, self._made_by = tree, made_by
         self.gone: dict[bytes, Record] = {}
 
@@ -77,7 +80,7 @@ class _Removal:
         return any(not self._has_block(block.parent, checkpoint.tokens, but=block.key) for checkpoint in left)
 
     def add_unneeded_rows(self, prompt: Prompt) -> None:
-        """The rows along the prompt that nothing needs any more, from its tail upwards."""
+        """Adds the rows along the prompt that nothing needs any more, from its tail upwards."""
         tree = self._tree
         for cell in range(min(cell_of(prompt.length), len(prompt.blocks)), -1, -1):
             parent, tokens = prompt.anchor(cell), prompt.cell_tokens(cell)
@@ -101,7 +104,7 @@ class _Removal:
 
 
 def _dead_ends(prompt: Prompt) -> Iterator[rules.Point]:
-    """The replies whose checkpoints were never written, back to where another conversation leaves the prompt."""
+    """Yields the replies whose checkpoints were never written, back to where another conversation leaves the prompt."""
     for start in range(prompt.matched // BLOCK_TOKENS * BLOCK_TOKENS, -1, -BLOCK_TOKENS):
         for branch in _branches(prompt, start, start + BLOCK_TOKENS - 1):
             roles = (point.role for point in branch.points)
@@ -112,7 +115,7 @@ def _dead_ends(prompt: Prompt) -> Iterator[rules.Point]:
 
 
 def own_records(prompt: Prompt) -> list[Record]:
-    """What evicting the prompt removes, children first: all that no other stored prompt needs."""
+    """Returns what evicting the prompt removes, children first: all that no other stored prompt needs."""
     line = [_point(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
     removal = _Removal(prompt.tree)
     removal.add_checkpoints(rules.owned(line, prompt.length, prompt.matched, functools.partial(_branches, prompt)))
@@ -123,7 +126,7 @@ def own_records(prompt: Prompt) -> list[Record]:
 
 
 class Line:
-    """The checkpoints along a prompt, latest first, in the form that the rules take."""
+    """Lists the checkpoints along a prompt, latest first, in the form that the rules take."""
 
     def __init__(self, prompt: Prompt, is_durable: Callable[[bytes], bool], is_stale: Callable[[bytes], bool]) -> None:
         self.prompt = prompt
@@ -159,10 +162,11 @@ class Line:
         return point._replace(is_regenerated=not is_replayed)
 
     def state_keys(self, points: Iterable[rules.Point]) -> set[bytes]:
+        """Returns the keys of those checkpoints and of their window rows."""
         return {key for point in points for key in self.prompt.state_keys(self.records[point.key])}
 
     def outgrown_records(self) -> list[Record]:
-        """What its newest checkpoint makes dispensable, children first."""
+        """Returns what its newest checkpoint makes dispensable, children first."""
         removal = _Removal(
             self.prompt.tree, made_by=min(point.created for point in self.points[: rules.RECENT_CHECKPOINTS])
         )

@@ -9,7 +9,7 @@ from kvstore.matching.prompt import Prompt
 
 
 class PutGuard:
-    """All that a put of some tokens may find stored. It is worked out without a look at the tree."""
+    """Covers all that a put of some tokens may find stored. It is worked out without a look at the tree."""
 
     def __init__(self, prompt: Prompt) -> None:
         cell = cell_of(prompt.length)
@@ -17,6 +17,7 @@ class PutGuard:
         self._keys = {*map(prompt.anchor, range(cell + 1)), prompt.checkpoint_key(prompt.length)}
 
     def covers(self, record: Record) -> bool:
+        """Returns True if the put may count on that record."""
         if record.kind == Kind.WINDOW:
             return record.parent in self._keys
         is_last_block = record.kind == Kind.BLOCK and record.parent == self._parent
@@ -24,7 +25,9 @@ class PutGuard:
 
 
 class PutGuards:
-    """A put takes its hold before it looks at the tree, so it finds each record either gone or safe.
+    """Keeps removals away from the records that running puts count on.
+
+    A put takes its guard before it looks at the tree, so it finds each record either gone or safe.
 
     A removal `watches` from before it chooses its records, and spares those of every put that has run since.
     `_changed` guards the three lists, and no other lock is taken under it.
@@ -37,6 +40,7 @@ class PutGuards:
         self._being_removed: Sequence[Record] = ()
 
     def take(self, guard: PutGuard) -> None:
+        """Puts a guard in force, after any removal that it covers has ended."""
         with self._changed:
             self._changed.wait_for(lambda: not any(map(guard.covers, self._being_removed)))
             self._running.add(guard)
@@ -44,11 +48,13 @@ class PutGuards:
                 seen.append(guard)
 
     def release(self, guard: PutGuard) -> None:
+        """Ends a guard. Removals that have seen it still respect it."""
         with self._changed:
             self._running.discard(guard)
 
     @contextmanager
     def watching(self) -> Iterator[list[PutGuard]]:
+        """Yields a list of the guards in force, to which each is added that is taken until the body ends."""
         watch = object()
         with self._changed:
             self._watches[watch] = seen = list(self._running)
@@ -60,7 +66,10 @@ class PutGuards:
 
     @contextmanager
     def removing(self, records: Sequence[Record], seen: Sequence[PutGuard]) -> Iterator[list[Record]]:
-        """Yields those that may go. For the disk thread."""
+        """Yields the records that none of those guards covers, and makes puts that need them wait.
+
+        For the disk thread.
+        """
         with self._changed:
             self._being_removed = unguarded = [
                 each for each in records if not any(guard.covers(each) for guard in seen)

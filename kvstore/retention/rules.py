@@ -20,7 +20,7 @@ _REPLY_SPREAD_TOKENS = 256  # A reply that was cancelled has a few checkpoints n
 
 
 class Point(NamedTuple):
-    """A checkpoint."""
+    """Describes a checkpoint by the few facts that the rules need."""
 
     length: int
     role: pb.Checkpoint.Role
@@ -34,6 +34,8 @@ class Point(NamedTuple):
 
 
 class Branch(NamedTuple):
+    """Describes what leaves a line at one position."""
+
     fork: int
     points: Iterable[Point]
     """It is read once, and no further than is needed."""
@@ -46,6 +48,7 @@ Branches = Callable[[int, int], Iterable[Branch]]
 
 
 def is_automatic(role: pb.Checkpoint.Role) -> bool:
+    """Returns True for the roles that nobody asked to keep, which may be deferred and thinned."""
     return role == pb.Checkpoint.REPLY or _is_turn(role)
 
 
@@ -54,14 +57,17 @@ def _is_turn(role: pb.Checkpoint.Role) -> bool:
 
 
 def role_after_put(stored: pb.Checkpoint.Role, put: pb.Checkpoint.Role) -> pb.Checkpoint.Role:
-    """A put at a length that has a checkpoint keeps that one's state. But what was asked for is never thinned."""
+    """Returns the role that a stored checkpoint has after another put at its length.
+
+    It keeps its state, but what was asked for is never thinned.
+    """
     if put == pb.Checkpoint.PUT or (is_automatic(stored) and put in (pb.Checkpoint.BRANCH, pb.Checkpoint.USER)):
         return put
     return stored
 
 
 def _as_dropped_reply(line: Sequence[Point], branch: Branch) -> list[Point] | None:
-    """The branch's checkpoints, if it is a reply of this conversation; None if it may be another conversation.
+    """Returns the branch's checkpoints if it is a reply of this conversation, or None if it may be another one.
 
     Such a reply has no prompt of its own, and was computed from a turn on this line that is older than it. If the
     line itself has a reply between that turn and the fork, the branch came after that reply, as a prompt does.
@@ -83,7 +89,7 @@ def _as_dropped_reply(line: Sequence[Point], branch: Branch) -> list[Point] | No
 
 
 def dropped_replies(line: Sequence[Point], branches: Iterable[Branch]) -> list[Point] | None:
-    """The checkpoints of all the branches; None if any may be another conversation."""
+    """Returns the checkpoints of all the branches, or None if any may be another conversation."""
     replies = []
     for branch in branches:
         points = _as_dropped_reply(line, branch)
@@ -94,7 +100,7 @@ def dropped_replies(line: Sequence[Point], branches: Iterable[Branch]) -> list[P
 
 
 def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | None:
-    """The branch's checkpoints, if it looks like a turn whose last lines this conversation has rewritten.
+    """Returns the branch's checkpoints if it looks like a turn whose last lines this conversation has rewritten.
 
     It may yet be another conversation. So it is never thinned, but its state is the first to be evicted.
     """
@@ -116,7 +122,7 @@ def _as_replaced_turn(line: Sequence[Point], branch: Branch) -> list[Point] | No
 
 
 def _replaced_turns(line: Sequence[Point], branches: Iterable[Branch]) -> list[Point] | None:
-    """The checkpoints of those that are not dropped replies; None if any may be another conversation."""
+    """Returns the checkpoints of the branches that are not dropped replies; None if any may be another conversation."""
     turns = []
     for branch in branches:
         first, second = (branch._replace(points=points) for points in itertools.tee(branch.points))
@@ -130,19 +136,19 @@ def _replaced_turns(line: Sequence[Point], branches: Iterable[Branch]) -> list[P
 
 
 def replaced_turns(line: Sequence[Point], branches: Branches) -> Iterator[Point]:
-    """Those that the latest turns have replaced."""
+    """Yields the checkpoints of the turns whose last lines the latest turns have rewritten."""
     for later, point in itertools.pairwise(line[: 2 * RECENT_CHECKPOINTS]):
         yield from _replaced_turns(line, branches(point.length, later.length - 1)) or ()
 
 
 def _ends_regenerated_turn(line: Sequence[Point], index: int) -> bool:
-    """Whether that checkpoint is a reply that was regenerated word for word, or the turn that it answers."""
+    """Returns True for a reply that was regenerated word for word, and for the turn that it answers."""
     later, point = line[index - 1 : index + 1]
     return point.is_regenerated or (later.is_regenerated and _is_turn(point.role))
 
 
 def is_shared(line: Sequence[Point], index: int, branches: Branches) -> bool:
-    """Whether another conversation starts from that checkpoint, which is not the first of the line."""
+    """Returns True if another conversation starts from that checkpoint, which is not the first of the line."""
     later, point = line[index - 1 : index + 1]
     if _ends_regenerated_turn(line, index):
         return True
@@ -152,27 +158,30 @@ def is_shared(line: Sequence[Point], index: int, branches: Branches) -> bool:
 
 
 def tips(line: Sequence[Point]) -> Sequence[Point]:
-    """Where the next turn will start: the latest checkpoint in a prompt, and the reply's after it."""
+    """Returns where the next turn will start: the latest checkpoint in a prompt, and the reply's after it."""
     return line[: next((index + 1 for index, point in enumerate(line) if point.role != pb.Checkpoint.REPLY), None)]
 
 
 def last_user_turn(line: Sequence[Point]) -> list[Point]:
-    """Templates drop a tool loop's reasoning once the user speaks again, and the prompt then parts here."""
+    """Returns the latest USER checkpoint, if any, as a list.
+
+    Templates drop a tool loop's reasoning once the user speaks again, and the prompt then parts there.
+    """
     return [point for point in line if point.role == pb.Checkpoint.USER][:1]
 
 
 def recent(line: Sequence[Point]) -> list[Point]:
-    """Where the next turn may start, if it changes the end of this one."""
+    """Returns where the next turn may start, if it changes the end of this one."""
     return [*line[:RECENT_CHECKPOINTS], *last_user_turn(line)]
 
 
 def _fallbacks(line: Sequence[Point]) -> Sequence[Point]:
-    """Where the conversation would go on after a crash."""
+    """Returns where the conversation would go on after a crash."""
     return tips([point for point in line if point.is_durable])
 
 
 def due(line: Sequence[Point]) -> Point | None:
-    """The checkpoint to write now, so that a crash costs a bounded number of tokens."""
+    """Returns the checkpoint to write now so that a crash costs a bounded number of tokens, or None."""
     # The next turn may drop the reply, so a turn's checkpoint is the better one if it is near enough.
     near = [point for point in tips(line) if line[0].length - point.length < UNSAVED_TOKENS // 2]
     durable = next((point.length for point in line if point.is_durable), 0)
@@ -180,7 +189,7 @@ def due(line: Sequence[Point]) -> Point | None:
 
 
 def stale(line: Sequence[Point], branches: Branches) -> list[Point]:
-    """The checkpoints that no prompt is expected to start from any more, and that are not yet marked so."""
+    """Returns the checkpoints that no prompt is expected to start from any more, and that are not stale yet."""
     # Where RAM has let the others go, one on the SSD may be among the latest and yet far behind.
     near = [
         point for point in recent(line) if not point.is_durable or line[0].length - point.length < 2 * _REWRITTEN_TOKENS
@@ -194,13 +203,13 @@ def stale(line: Sequence[Point], branches: Branches) -> list[Point]:
 
 
 def recently_dropped(line: Sequence[Point], branches: Branches) -> Iterator[Point]:
-    """The replies that the latest turns have left out of the history."""
+    """Yields the replies that the latest turns have left out of the history."""
     for later, point in itertools.pairwise(line[: 2 * RECENT_CHECKPOINTS]):
         yield from dropped_replies(line, branches(point.length, later.length - 1)) or ()
 
 
 def has_taken_another_turn(line: Sequence[Point], branches: Branches) -> bool:
-    """Whether the line goes on from a reply or a put that no other conversation goes on from."""
+    """Returns True if the line goes on from a reply or a put that no other conversation goes on from."""
     for later, point in itertools.pairwise(line):
         replies = dropped_replies(line, branches(point.length, later.length - 1))
         if point.role == pb.Checkpoint.BRANCH:
@@ -214,7 +223,7 @@ def has_taken_another_turn(line: Sequence[Point], branches: Branches) -> bool:
 
 
 def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
-    """What the first of the line makes dispensable. The spacing of the rest grows with the distance from it.
+    """Returns what the first of the line makes dispensable. The spacing of the rest grows with the distance from it.
 
     A checkpoint stays if it is recent, was asked for, or is where another conversation starts from. One that is
     durable gives way only to others that are.
@@ -238,7 +247,7 @@ def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
 
 
 def owned(line: Sequence[Point], length: int, matched: int, branches: Branches) -> list[Point]:
-    """The checkpoints that go with a prompt that is evicted: back to an earlier put, or to another conversation."""
+    """Returns the checkpoints that go with an evicted prompt: back to an earlier put, or to another conversation."""
     points = [point for point in line[:1] if point.length == length]
     end = length
     for point in line:

@@ -34,6 +34,7 @@ _CREDENTIALS = (
 
 
 def check_credentials(environment: Mapping[str, str]) -> None:
+    """Raises InvalidInput, naming what is missing, unless the variables give one whole way to sign requests."""
     lacking = [[name for name in way if not environment.get(name, "").strip()] for way in _CREDENTIALS]
     if all(lacking):
         begun = [names for names, way in zip(lacking, _CREDENTIALS, strict=True) if len(names) < len(way)]
@@ -41,6 +42,7 @@ def check_credentials(environment: Mapping[str, str]) -> None:
 
 
 def service_config(endpoint: str) -> Any:
+    """Returns obstore's settings for an endpoint; none for AWS itself."""
     if not endpoint:
         return {}
     # Google Cloud Storage rejects S3's request that deletes many objects at once.
@@ -49,6 +51,8 @@ def service_config(endpoint: str) -> Any:
 
 
 class ListedObject(NamedTuple):
+    """Describes one object of a listing: its parsed name, size and time."""
+
     name: ObjectName
     size: int
     modified: float
@@ -60,6 +64,7 @@ def _header(record: Record) -> bytes:
 
 
 def read_header(key: bytes, reader: payload.Reader) -> Record:
+    """Reads the record at the start of an object. Raises Damage."""
     (size,) = _HEADER_SIZE.unpack(reader.read(_HEADER_SIZE.size))
     if size > MAX_DESCRIPTION_BYTES + MIB:
         raise Damage("an object's header is too large")
@@ -67,7 +72,10 @@ def read_header(key: bytes, reader: payload.Reader) -> Record:
 
 
 class Bucket:
-    """Safe for threads. Reads give up sooner than writes, since a worker is waiting for them."""
+    """Reads and writes the objects under one prefix, from any thread.
+
+    Reads give up sooner than writes, since a worker is waiting for them.
+    """
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url.strip())
@@ -115,7 +123,7 @@ class Bucket:
             raise Unavailable(f"{self.url}: {summary}") from None
 
     def listing(self, folder: str) -> Iterator[ListedObject]:
-        """kvstore's objects below a folder, page by page."""
+        """Yields kvstore's objects below a folder, page by page."""
         with self._translated(missing_is_failure=True):
             for page in self._reads.list(folder, chunk_size=1000):
                 for item in page:
@@ -123,13 +131,13 @@ class Bucket:
                         yield ListedObject(name, item["size"], item["last_modified"].timestamp())
 
     def folders(self, folder: str) -> list[str]:
-        """The names of those directly below."""
+        """Returns the names of the folders directly below one."""
         with self._translated(missing_is_failure=True):
             found = self._reads.list_with_delimiter(folder)["common_prefixes"]
         return [path.rstrip("/").rpartition("/")[2] for path in found]
 
     def modified(self, path: str) -> float | None:
-        """None if there is no such object."""
+        """Returns the time at which an object was written, or None if there is no such object."""
         try:
             with self._translated():
                 try:
@@ -144,7 +152,7 @@ class Bucket:
 
     @contextmanager
     def read(self, path: str, piece_bytes: int) -> Iterator[tuple[payload.Reader, float]]:
-        """An object's bytes as they arrive, and its time. Raises FileNotFoundError."""
+        """Yields an object's bytes as they arrive, and its time. Raises FileNotFoundError."""
         with self._translated():
             result = self._reads.get(path)
             modified = result.meta["last_modified"].timestamp()
@@ -154,7 +162,7 @@ class Bucket:
             )
 
     def write(self, path: str, record: Record, chunks: Iterable[Bytes]) -> int:
-        """Returns the object's size. It appears whole or not at all."""
+        """Uploads a record with its payload, and returns the object's size. It appears whole or not at all."""
         sizes = []
 
         def fragments() -> Iterator[bytes]:
@@ -171,10 +179,12 @@ class Bucket:
         return sum(sizes)
 
     def write_empty(self, path: str) -> None:
+        """Writes an object whose name is all that it says, such as a mark."""
         with self._translated(missing_is_failure=True):
             self._writes.put(path, b"")
 
     def delete(self, paths: Sequence[str]) -> None:
+        """Deletes objects in the order given, a thousand to a request."""
         with self._translated(missing_is_failure=True):
             for start in range(0, len(paths), 1000):
                 self._writes.delete(list(paths[start : start + 1000]))

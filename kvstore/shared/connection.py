@@ -24,15 +24,20 @@ _MAX_REMEMBERED = 20_000
 
 
 class LocalStore(Protocol):
-    """This machine's tiers."""
+    """Gives the shared tier this machine's records and payloads."""
 
-    def tree(self, *remote: Tier) -> Tree: ...
+    def tree(self, *remote: Tier) -> Tree:
+        """Returns a view of the local tiers and any remote ones as one tree."""
 
-    def payload(self, record: Record) -> AbstractContextManager[Iterator[Bytes]]: ...
+    def payload(self, record: Record) -> AbstractContextManager[Iterator[Bytes]]:
+        """Returns a context that gives a record's chunks, and raises Damage if they are gone."""
 
 
 class BucketConnection:
-    """`_lock` guards the back-off, and the keys that the bucket is known to have."""
+    """Tracks the bucket's health and traffic.
+
+    `_lock` guards the back-off, and the keys that the bucket is known to have.
+    """
 
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
@@ -48,6 +53,7 @@ class BucketConnection:
         return time.monotonic() < self._retry_at
 
     def failed(self, problem: str) -> None:
+        """Counts a failure, and backs off for twice as long as the last time."""
         with self._lock:
             if not self.problem:
                 log.warning("the shared tier is away (%s); carrying on without it", printable(problem))
@@ -58,6 +64,7 @@ class BucketConnection:
                 self._retry_at = time.monotonic() + self._pause_seconds
 
     def worked(self) -> None:
+        """Ends the outage, if there was one, and its back-off."""
         with self._lock:
             if self.problem:
                 log.info("the shared tier is back")
@@ -72,8 +79,10 @@ class BucketConnection:
                 self._seen.popitem(last=False)
 
     def remembers(self, key: bytes) -> bool:
+        """Returns True if the bucket was seen to have the record in the last ten minutes."""
         return self._seen.get(key, -_REMEMBER_SECONDS) > time.monotonic() - _REMEMBER_SECONDS
 
     def forget_all(self) -> None:
+        """Forgets which records the bucket has, since some may have been deleted."""
         with self._lock:
             self._seen.clear()

@@ -32,7 +32,10 @@ _SIBLINGS_EXPLORED = 256
 
 
 class Discovery:
-    """Its searches raise Unavailable; its readers do not."""
+    """Finds what the bucket has for one prompt, and serves it as a tier.
+
+    Its searches raise Unavailable; its readers do not.
+    """
 
     def __init__(self, connection: BucketConnection, tombstones: Tombstones, tiers: LocalStore, folder: str) -> None:
         self._connection, self._tombstones, self._folder = connection, tombstones, folder
@@ -45,12 +48,15 @@ class Discovery:
     # ---- As a tier ----
 
     def find(self, key: bytes) -> Record | None:
+        """Returns a record that has been discovered, or None. It sends no request."""
         return self._records.get(key)
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Returns the discovered path and key that sort next after `path`, or next before it."""
         return neighbour_in(self._paths, path, reverse)
 
     def open(self, record: Record) -> PayloadReader:
+        """Returns a reader that downloads the record's payload."""
         return _Download(self, record)
 
     def download(self, record: Record) -> Generator[bool, Sequence[Bytes], None]:
@@ -76,6 +82,7 @@ class Discovery:
         self._records[record.key] = replace(record, lost=True)
 
     def too_slow(self) -> None:
+        """Counts a download that the get gave up on as a failure of the bucket."""
         self._connection.failed("an object was arriving too slowly")
 
     def _discard(self, path: str, error: Damage) -> None:
@@ -117,9 +124,11 @@ class Discovery:
                 self._add(record)
 
     def add_roots(self, scope: bytes) -> None:
+        """Discovers the chains that the bucket has for one model and salt."""
         self._add_headers((n.path, n.key) for n in self._list(names.cell_folder(self._folder, scope)))
 
     def search(self, query: ValidatedQuery, scope: bytes) -> "Discovery":
+        """Discovers the roots, rows and checkpoints that could serve a query, and returns itself."""
         self.add_roots(scope)
         for chain in list(chains_of(self.tree, query.model)):
             if query.admits(chain):
@@ -129,6 +138,7 @@ class Discovery:
         return self
 
     def add_blocks(self, chain: Chain, tokens: bytes) -> None:
+        """Discovers how far the bucket's blocks go along the tokens, in a few rounds of probes."""
         prompt = Prompt(self._local, chain, tokens)
 
         def block(cell: int) -> Record:
@@ -230,6 +240,7 @@ class Exploration(Discovery):
     """Lists each cell in full when it is first searched. Slow, but an eviction must see every sibling."""
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Lists the path's cell if that has not been done, and returns the next path and key."""
         parent = path[:PARENT_PREFIX_BYTES]
         if parent not in self._listed:
             self._listed.add(parent)

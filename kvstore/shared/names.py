@@ -25,6 +25,8 @@ _PATH = re.compile(
 
 
 class ObjectName(NamedTuple):
+    """Gives what an object's path says about its record."""
+
     path: str
     parent: bytes | None
     """Its first bytes; None for a mark."""
@@ -37,7 +39,7 @@ class ObjectName(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "ObjectName | None":
-        """None for anything that kvstore did not name."""
+        """Parses a path, and returns None for anything that kvstore did not name."""
         match = _PATH.fullmatch(path)
         if match is None:
             return None
@@ -47,19 +49,22 @@ class ObjectName(NamedTuple):
 
 
 def hint(tokens: bytes) -> str:
-    """Every eighth byte of the fingerprint: enough to choose which siblings to look at."""
+    """Returns every eighth byte of the fingerprint: enough to choose which siblings to look at."""
     return fingerprint(tokens)[_HINT_STEP - 1 :: _HINT_STEP].hex()
 
 
 def scope_folder(model_id: str, scope: bytes) -> str:
+    """Returns the folder of one model under one salt."""
     return f"{TOP}/{model_id}/{scope[:PARENT_PREFIX_BYTES].hex()}"
 
 
 def chain_folder(chain: Chain) -> str:
+    """Returns the folder of the chain's model and salt, which its other settings share."""
     return scope_folder(chain.model_id, chain.root.parent)
 
 
 def cell_folder(folder: str, parent: bytes) -> str:
+    """Returns the folder that lists a parent's children."""
     return f"{folder}/{parent[:PARENT_PREFIX_BYTES].hex()}"
 
 
@@ -69,14 +74,16 @@ def _leaf(record: Record) -> str:
 
 
 def record_path(folder: str, record: Record) -> str:
+    """Returns the path of a record's object, below its chain's folder."""
     return f"{cell_folder(folder, record.parent)}/{_leaf(record)}"
 
 
 def mark_folders(folder: str, anchor: Callable[[int], bytes], cell: int) -> list[str]:
-    """The folders that hold the cell's marks, narrowest first."""
+    """Returns the folders that hold the cell's marks, narrowest first."""
     steps = [anchor(cell // level * level)[:8].hex() for level in MARK_LEVELS]
     return ["/".join([folder, "marks", *steps[:depth]]) for depth in range(len(steps), -1, -1)]
 
 
 def mark_path(folder: str, anchor: Callable[[int], bytes], cell: int, checkpoint: Record) -> str:
+    """Returns the path of the empty object that says that a checkpoint exists."""
     return f"{mark_folders(folder, anchor, cell)[0]}/{_leaf(checkpoint)}"

@@ -33,7 +33,7 @@ class SharedTier:
         self._uploads = Uploads(self._connection, self._tombstones, local)
 
     def attach(self, metadata: Metadata | None) -> None:
-        """For an SSD tier that has been opened; None, when it is closed."""
+        """Takes up the tombstones and pending uploads of an SSD tier that has been opened. None, when it is closed."""
         self._metadata = metadata
         if metadata:
             self._tombstones.load(metadata)
@@ -41,16 +41,18 @@ class SharedTier:
                 self._uploads.offer(key)
 
     def close(self) -> None:
+        """Stops uploading, and saves what is pending for the next start."""
         self._uploads.stop()
         self._save_pending()
 
     def _save_pending(self) -> None:
-        """So that the next start takes them up."""
+        """Saves the keys of the pending uploads, so that the next start takes them up."""
         if metadata := self._metadata:
             with self._saving, suppress(OSError):
                 metadata.write_metadata("uploads", self._uploads.pending())
 
     def discover(self, query: ValidatedQuery) -> Discovery | None:
+        """Returns what the bucket has for a query, or None if it is away or takes too long."""
         if self._connection.is_backing_off:
             return None
         scope = scope_key(query.model)
@@ -69,17 +71,17 @@ class SharedTier:
         return found
 
     def offer(self, checkpoint: bytes) -> None:
-        """Uploads the prompt that ends with that checkpoint or block."""
+        """Queues the upload of the prompt that ends with that checkpoint or block."""
         self._uploads.offer(checkpoint)
 
     def flush(self) -> str | None:
-        """Why not all that was offered so far is in the bucket; None if it is."""
+        """Waits until all that was offered so far is in the bucket. Returns None if it is, and else why not."""
         if problem := self._uploads.flush():
             self._save_pending()
         return problem
 
     def paused(self) -> AbstractContextManager[object]:
-        """No upload runs meanwhile."""
+        """Returns a context in which no upload runs."""
         return self._uploads.paused()
 
     # ---- Evicting ----
@@ -89,27 +91,30 @@ class SharedTier:
         self._tombstones.add_folder(folder)
 
     def hide_record(self, folder: str, record: Record) -> None:
+        """Keeps one evicted record from coming back from the bucket."""
         self._tombstones.add_record(folder, record)
 
     def save_evictions(self) -> None:
+        """Saves the tombstones, so that they outlast a restart."""
         self._connection.forget_all()
         self._tombstones.save(self._metadata)
 
     def explore(self, folder: str) -> Exploration:
+        """Returns a view of a folder that shows every sibling and ignores tombstones, for an eviction."""
         return Exploration(self._connection, Tombstones(), self._local, folder)
 
     def model_ids(self) -> list[str]:
-        """Of all that the bucket has. Raises Unavailable."""
+        """Returns the short ids of all the models in the bucket. Raises Unavailable."""
         return [name for name in self._connection.bucket.folders(names.TOP) if names.MODEL_ID.fullmatch(name)]
 
     def delete_folder(self, folder: str) -> int:
-        """Returns the number of objects. Raises Unavailable."""
+        """Deletes all below a folder, tails first, and returns the number of objects. Raises Unavailable."""
         listing = sorted(self._connection.bucket.listing(folder), key=lambda item: -item.name.end)
         self._connection.bucket.delete([item.name.path for item in listing])
         return len(listing)
 
     def delete_records(self, folder: str, tree: Tree, records: Sequence[Record]) -> int:
-        """Likewise, with the marks of the checkpoints among them."""
+        """Deletes records and their checkpoints' marks, and returns the number of objects. Raises Unavailable."""
         paths = []
         for record in records:
             if record.kind == Kind.CHECKPOINT and (prompt := prompt_of(tree, record)):
@@ -120,6 +125,7 @@ class SharedTier:
         return len(present)
 
     def report(self, stats: pb.StatsResponse) -> None:
+        """Adds the bucket's health, traffic and pending uploads to the stats."""
         connection, shared = self._connection, stats.shared
         shared.url, shared.problem, shared.errors = connection.bucket.url, connection.problem, connection.errors
         shared.bytes_uploaded, shared.bytes_downloaded = connection.bytes_uploaded, connection.bytes_downloaded

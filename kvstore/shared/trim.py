@@ -11,6 +11,8 @@ from kvstore.shared.bucket import Bucket, ListedObject
 
 @dataclass(frozen=True)
 class Trimmed:
+    """Counts what a trim deleted and what it left."""
+
     objects: int
     bytes: int
     kept_objects: int
@@ -18,7 +20,7 @@ class Trimmed:
 
 
 def _by_age(listing: Sequence[ListedObject]) -> list[tuple[float, ListedObject]]:
-    """Oldest first. An object is as young as the youngest that depends on it."""
+    """Returns the objects with their times, oldest first. An object is as young as the youngest that depends on it."""
     youngest: dict[bytes, float] = defaultdict(float)  # By parent, and by parent and hint.
     times: dict[bytes, float] = {}
     # Furthest cell first. In a cell, checkpoints and blocks come before the window rows beside them.
@@ -40,7 +42,10 @@ def _by_age(listing: Sequence[ListedObject]) -> list[tuple[float, ListedObject]]
 
 
 def trim(bucket: Bucket, before: float | None, max_bytes: int | None, dry_run: bool = False) -> Trimmed:
-    """Touches only objects that kvstore named."""
+    """Deletes what is older than `before`, then the oldest down to `max_bytes`.
+
+    It touches only objects that kvstore named.
+    """
     listing = list(bucket.listing(names.TOP))
     total = left = sum(item.size for item in listing)
     doomed = []

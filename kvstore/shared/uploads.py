@@ -22,7 +22,9 @@ _ATTEMPTS = 3
 
 
 class Uploads:
-    """Each put is known by its checkpoint's key, and is queued, set aside after an error, or gone from both.
+    """Copies puts to the bucket in order, on a thread of its own.
+
+    Each put is known by its checkpoint's key, and is queued, set aside after an error, or gone from both.
 
     It leaves only when the bucket has it, or this machine has evicted it. So a flush reads its answer from the
     two tables. Payloads are read when their turn comes. `_changed` guards the tables, and `_working` one upload.
@@ -41,20 +43,23 @@ class Uploads:
         threading.Thread(target=self._run, name="kvstore-uploads", daemon=True).start()
 
     def pending(self) -> list[bytes]:
+        """Returns the keys of the puts that are queued or set aside."""
         with self._changed:
             return [*self._set_aside, *self._queued]
 
     def count(self) -> int:
+        """Returns how many puts are queued or set aside."""
         return len(self._set_aside) + len(self._queued)
 
     def offer(self, checkpoint: bytes) -> None:
+        """Queues a put by its checkpoint's key. One that is queued already keeps its place."""
         with self._changed:
             self._last_number += 1
             self._queued.setdefault(checkpoint, self._last_number)
             self._changed.notify_all()
 
     def flush(self) -> str | None:
-        """Tries at once, whatever the back-off. Returns why not all was uploaded; None if it was."""
+        """Uploads all that was offered so far, whatever the back-off. Returns None if that worked, and else why not."""
         with self._changed:
             sequence, outages = self._last_number, self._outages
             while self._set_aside:
@@ -71,10 +76,12 @@ class Uploads:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Waits for the upload that is running, and starts no other until the body ends."""
         with self._working:
             yield
 
     def stop(self) -> None:
+        """Tells the thread to end, and fails any flush that is waiting."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
@@ -103,7 +110,10 @@ class Uploads:
                 self._changed.notify_all()
 
     def _prune(self) -> None:
-        """In a long outage, most of what waits has been thinned or evicted."""
+        """Forgets the puts that this machine no longer has.
+
+        In a long outage, most of what waits has been thinned or evicted.
+        """
         tree = self._local.tree()
         gone = [key for key in self.pending() if tree.find(key) is None]
         with self._changed:
@@ -114,7 +124,7 @@ class Uploads:
             self._changed.notify_all()
 
     def _try(self, key: bytes) -> bool:
-        """Whether nothing is left to do for that put. Raises Unavailable."""
+        """Uploads one put, and returns True if nothing is left to do for it. Raises Unavailable."""
         for _ in range(_ATTEMPTS):
             try:
                 with self._working:
@@ -152,7 +162,10 @@ class Uploads:
             self._mark(folder, prompt, records[-1])
 
     def _lacking(self, folder: str, records: Sequence[Record]) -> list[Record]:
-        """A trim takes tails first. So if the last of the blocks that were seen lately is there, all of them are."""
+        """Returns the records that the bucket does not have.
+
+        A trim takes tails first. So if the last of the blocks that were seen lately is there, all of them are.
+        """
         seen = [record for record in records if record.is_anchor and self._connection.remembers(record.key)]
         trusted = set() if not seen or self._lacks(folder, seen[-1]) else {record.key for record in seen}
         unsure = [record for record in records if record.key not in trusted]

@@ -37,16 +37,18 @@ def verify_structure(path: Path) -> None:
 
 
 def unlink(path: Path) -> None:
+    """Deletes an LMDB file and its lock file, if they exist."""
     path.unlink(missing_ok=True)
     Path(f"{path}-lock").unlink(missing_ok=True)
 
 
 def disk_bytes(path: Path) -> int:
+    """Returns the space that an LMDB file and its lock file take."""
     return allocated_bytes(path) + allocated_bytes(Path(f"{path}-lock"))
 
 
 class Extent(NamedTuple):
-    """Where a value lies in its file."""
+    """Says where a value lies in its file."""
 
     offset: int
     size: int
@@ -55,12 +57,12 @@ class Extent(NamedTuple):
 
 
 class Database:
-    """Its methods raise OSError for the machine's faults, and Damage for the file's."""
+    """Wraps one LMDB file. Its methods raise OSError for the machine's faults, and Damage for the file's."""
 
     def __init__(
         self, path: Path, tables: tuple[str, ...], map_bytes: int, create: bool, syncs_commits: bool = True
     ) -> None:
-        """Without `syncs_commits`, a power cut before `sync` can damage the whole file."""
+        """Opens the file. Without `syncs_commits`, a power cut before `sync` can damage the whole file."""
         self.path, self._syncs_commits = path, syncs_commits
         if not create and not (path.exists() and path.stat().st_size):
             raise Damage(f"{path.name} is missing")
@@ -90,7 +92,10 @@ class Database:
         return int(self._env.info()["last_pgno"] + 1) * self.page_bytes
 
     def check_size(self) -> None:
-        """Reading a mapped page past the end of a truncated file would kill the process."""
+        """Raises Damage if the file is missing or truncated.
+
+        Reading a mapped page past its end would kill the process.
+        """
         try:
             needed = self._size
             if self.path.stat().st_size < needed:
@@ -111,11 +116,12 @@ class Database:
 
     @contextmanager
     def read(self, buffers: bool = False) -> Iterator[Transaction]:
+        """Yields a read transaction. With `buffers`, its values are views that are valid only inside the `with`."""
         with self._translated(), self._env.begin(buffers=buffers) as txn:
             yield txn
 
     def get(self, table: Any, key: bytes) -> bytes | None:
-        """One value, without the cost of read()'s two context managers."""
+        """Returns one value, without the cost of read()'s two context managers."""
         try:
             with self._env.begin(table) as txn:
                 value: bytes | None = txn.get(key)
@@ -125,7 +131,9 @@ class Database:
                 raise
 
     def locate(self, cursor: Any, key: bytes) -> dict[bytes, Extent]:
-        """Where that key's value lies, and those of its neighbours. The cursor's transaction must have `buffers`.
+        """Returns where that key's value lies, and those of its neighbours.
+
+        The cursor's transaction must have `buffers`.
 
         LMDB goes to the disk for each value that it finds, so the neighbours are read from the key's page.
         """
@@ -150,6 +158,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
+        """Yields a write transaction, and commits it unless the body raises."""
         self.check_size()
         with self._translated(), self._env.begin(write=True) as txn:
             yield txn
@@ -160,12 +169,14 @@ class Database:
         self._size = size
 
     def used_bytes(self) -> int:
+        """Returns the size of the pages that the tables use, which leaves out free ones."""
         with self.read() as txn:
             stats = [txn.stat(table) for table in self.tables]
         pages: int = sum(s["branch_pages"] + s["leaf_pages"] + s["overflow_pages"] for s in stats)
         return pages * self.page_bytes
 
     def sync(self) -> None:
+        """Makes all commits so far outlast a power cut."""
         if self._syncs_commits:
             with self._translated():
                 self._env.sync(True)
@@ -174,14 +185,16 @@ class Database:
                 full_sync(file.fileno())
 
     def close(self) -> None:
+        """Unmaps the file. No transaction may be open."""
         self._env.close()
 
     def count(self, table: Any) -> int:
+        """Returns the number of items in a table."""
         with self.read() as txn:
             return int(txn.stat(table)["entries"])
 
     def scan(self, table: Any, prefix: bytes = b"", batch: int = 1000) -> Iterator[tuple[bytes, bytes]]:
-        """The items whose keys have the prefix, in short transactions: an open reader stops the reuse of pages."""
+        """Yields the items whose keys have the prefix, in short transactions: an open reader stops page reuse."""
         start = prefix
         while True:
             with self.read() as txn:

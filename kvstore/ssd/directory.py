@@ -29,11 +29,14 @@ _MOUNT_ROOTS = ("/Volumes", "/mnt", "/media", "/run/media")
 
 
 class DriveAbsent(KVStoreError):
-    """The store's directory is on a drive that is not there."""
+    """Says that the store's directory is on a drive that is not there."""
 
 
 def full_sync(descriptor: int) -> bool:
-    """On macOS, fsync leaves the data in the drive's own cache. False if the file system offers no more than that."""
+    """Flushes a file through the drive's own cache, which fsync on macOS does not.
+
+    Returns False if the file system offers no more than fsync.
+    """
     if sys.platform == "darwin":
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -46,7 +49,10 @@ def full_sync(descriptor: int) -> bool:
 
 
 def _check_drive(path: Path, device: int | None) -> None:
-    """Making the directory while its drive is away would fill the disk that the drive is mounted on."""
+    """Raises DriveAbsent if the path's drive is not mounted.
+
+    Making the directory while its drive is away would fill the disk that the drive is mounted on.
+    """
     if contains_store(path):
         return
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
@@ -64,6 +70,7 @@ def _check_drive(path: Path, device: int | None) -> None:
 
 
 def allocated_bytes(path: Path) -> int:
+    """Returns the space that a file takes on its disk, or 0 if it does not exist."""
     try:
         return path.stat().st_blocks * 512
     except FileNotFoundError:
@@ -71,14 +78,18 @@ def allocated_bytes(path: Path) -> int:
 
 
 def contains_store(path: Path) -> bool:
+    """Returns True if the folder has a store's format file, of any version."""
     return any(path.glob("kvstore-format-*"))
 
 
 class Directory:
-    """Holds the directory's lock until closed."""
+    """Locks the store's directory until it is closed, and names and measures its files."""
 
     def __init__(self, path: Path, device: int | None = None) -> None:
-        """`device` is the one that the store was on, if it has been open before."""
+        """Makes the directory if need be, and locks it.
+
+        `device` is the one that the store was on, if it has been open before.
+        """
         self.path = path
         try:
             _check_drive(path, device)
@@ -122,13 +133,15 @@ class Directory:
                 (self.path / name).unlink()
 
     def close(self) -> None:
+        """Releases the lock."""
         os.close(self._descriptor)
 
     def sync(self) -> None:
+        """Makes the creations, renames and deletions in it outlast a power cut."""
         full_sync(self._descriptor)
 
     def is_in_place(self) -> bool:
-        """False once the directory has been deleted, emptied, moved, or unmounted."""
+        """Returns False once the directory has been deleted, emptied, moved, or unmounted."""
         try:
             return os.path.samestat(self.path.stat(), os.fstat(self._descriptor)) and self._marker.exists()
         except OSError:
@@ -139,31 +152,36 @@ class Directory:
         return self.path / f"kvstore-format-{FORMAT_VERSION}"
 
     def database(self, kind: str, number: int) -> Path:
+        """Returns the path of the "index" or "volume" file of that number."""
         return self.path / f"{kind}-{number:08}.mdb"
 
     def numbers(self, kind: str) -> list[int]:
+        """Returns the numbers of the "index" or "volume" files that exist, in order."""
         matches = (_DATABASE.fullmatch(name) for name in os.listdir(self.path))
         return sorted(int(match[2]) for match in matches if match and match[1] == kind)
 
     def free_bytes(self) -> tuple[int, int]:
-        """Free and total space of the file system."""
+        """Returns the free and the total space of the file system."""
         usage = shutil.disk_usage(self.path)
         return usage.free, usage.total
 
     def allocated_bytes(self) -> int:
+        """Returns the space that all its files take."""
         return sum(allocated_bytes(path) for path in self.path.glob("*"))
 
     def metadata_bytes(self) -> int:
+        """Returns the space that the metadata files take."""
         return sum(allocated_bytes(self.path / f"{name}.kvs") for name in _METADATA)
 
     def read_metadata(self, name: str) -> Any:
-        """A small file's contents; None if it is missing or damaged."""
+        """Returns a small file's contents; None if it is missing or damaged."""
         try:
             return unseal(name.encode(), (self.path / f"{name}.kvs").read_bytes())[0]
         except (OSError, Damage):
             return None
 
     def write_metadata(self, name: str, value: Any) -> None:
+        """Replaces a small file atomically and durably. Raises OSError."""
         draft = self.path / f"{name}.kvs.new"
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(seal(name.encode(), value))
@@ -173,7 +191,10 @@ class Directory:
         self.sync()
 
     def _signature(self) -> list[list[Any]]:
-        """The index is small enough to checksum whole. For volumes, size and time must do."""
+        """Returns a description of the databases that any change alters.
+
+        The index is small enough to checksum whole. For volumes, size and time must do.
+        """
         signature = []
         for path in sorted(self.path.glob("*.mdb")):
             with path.open("rb") as file:
@@ -183,10 +204,11 @@ class Directory:
         return signature
 
     def record_clean_stop(self) -> None:
+        """Saves the databases' signature, so that the next start need not verify them."""
         self.write_metadata("clean", self._signature())
 
     def take_clean_stop(self) -> bool:
-        """Whether the databases are just as an orderly stop left them."""
+        """Returns True if the databases are just as an orderly stop left them, and deletes the record of that stop."""
         signature = self._signature()
         clean: bool = not signature or self.read_metadata("clean") == signature
         (self.path / "clean.kvs").unlink(missing_ok=True)

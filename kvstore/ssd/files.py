@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @dataclass
 class SsdCounters:
-    """Since the daemon started. They outlast a tier that is closed and opened again."""
+    """Counts the SSD's work since the daemon started, also across a tier that is closed and opened again."""
 
     bytes_written: int = 0
     bytes_saved_by_compression: int = 0
@@ -41,25 +41,28 @@ class SsdCounters:
 
 
 class Listener(Protocol):
-    """Told, on the disk thread, what the SSD no longer has."""
+    """Hears, on the disk thread, what the SSD no longer has."""
 
-    def removed(self, keys: Sequence[bytes]) -> None: ...
+    def removed(self, keys: Sequence[bytes]) -> None:
+        """Reports that the records have left the index."""
 
     def lost(self, keys: Sequence[bytes]) -> None:
-        """The payloads are gone. The records stay, so that what hangs from them does."""
+        """Reports that the payloads are gone. The records stay, so that what hangs from them does."""
 
     def rebuilt(self) -> None:
-        """Anything may have changed."""
+        """Reports that the index is new, so that anything may have changed."""
 
 
 class ToWrite(NamedTuple):
+    """Gives the SSD one record to store, with its payload and last use."""
+
     record: Record
     chunks: Iterable[Bytes]
     use: LastUse
 
 
 class Files:
-    """Any thread may read. Only the disk thread changes the files.
+    """Keeps the index and the volumes in step. Any thread may read. Only the disk thread changes the files.
 
     Readers that meet damage only note it, for the disk thread to repair. `_noting` guards those notes: the damaged
     keys, `needs_rebuild`, each volume's `suspect`, and the count of damage.
@@ -102,7 +105,10 @@ class Files:
                 self.report(f"the index is unusable ({error})")
 
     def open_index(self, number: int, create: bool = False) -> None:
-        """Readers may still have the last one, which closes when they are done."""
+        """Switches to the index of that number.
+
+        Readers may still have the last one, which closes when they are done.
+        """
         index = Index(self.directory.database("index", number), create, self.directory.has_full_sync)
         chains, live = index.chains(), index.volumes()
         self.clock.resume_after(max((totals.used_at for totals in chains.values()), default=0))
@@ -113,7 +119,10 @@ class Files:
         self._changed_chains.add(chains)
 
     def close(self, is_in_place: bool, is_unused: bool) -> None:
-        """Unless it `is_unused`, each file closes only when its last reader is done."""
+        """Closes the files and the directory, and records a clean stop if nothing needs a repair.
+
+        Unless it `is_unused`, each file closes only when its last reader is done.
+        """
         if self.index and is_unused:
             self.index.db.close()
         for volume in self.volumes.values():
@@ -131,25 +140,28 @@ class Files:
         return self.needs_rebuild or any(volume.suspect for volume in list(self.volumes.values()))
 
     def report(self, problem: str) -> None:
+        """Counts and logs damage, unless the whole directory has gone."""
         if self.directory.is_in_place():  # A folder that has gone is reported as that.
             with self._noting:
                 self.counters.damaged += 1
             log.warning("%s; repairing the store", problem)
 
     def index_is_damaged(self, problem: object) -> None:
+        """Asks for a rebuild of the index, and reports it the first time."""
         with self._noting:
             is_news, self.needs_rebuild = not self.needs_rebuild, True
         if is_news:
             self.report(f"the index is damaged ({problem})")
 
     def suspect(self, volume: Volume, problem: object) -> None:
+        """Asks for a volume's records to be moved out, and reports it the first time."""
         with self._noting:
             is_news, volume.suspect = not volume.suspect, True
         if is_news:
             self.report(f"{volume.path.name} is damaged ({problem})")
 
     def report_damaged_payload(self, placed: Placed, problem: object) -> None:
-        """Its payload cannot be read."""
+        """Makes a record count as lost, and its volume as suspect."""
         with self._noting:
             self._damaged.add(placed.record.key)
         if volume := self.volumes.get(placed.volume):
@@ -164,7 +176,7 @@ class Files:
     # ---- Reading ----
 
     def ask(self, question: Callable[[Index], T]) -> T | None:
-        """An answer from the index; None if that is damaged, in which case the disk thread rebuilds it."""
+        """Returns an answer from the index, or None if that is damaged, in which case the disk thread rebuilds it."""
         index = self.index
         try:
             return question(index) if index else None
@@ -176,7 +188,7 @@ class Files:
         return None
 
     def check_index_size(self) -> None:
-        """Call before a round of searches: a truncated index must not be read at all."""
+        """Sets a truncated index aside, since it must not be read at all. Call it before a round of searches."""
         if index := self.index:
             try:
                 index.db.check_size()
@@ -186,10 +198,12 @@ class Files:
                     self.index_is_damaged(error)
 
     def placed(self, key: bytes) -> Placed | None:
+        """Returns a record with its place, or None. One whose payload was found damaged is shown as lost."""
         placed = self.ask(lambda index: index.placed(key))
         return as_lost(placed) if placed and key in self._damaged else placed
 
     def has(self, key: bytes) -> bool:
+        """Returns True if the index names the record, even with its payload lost."""
         return bool(self.ask(lambda index: index.has(key)))
 
     @property
@@ -206,7 +220,10 @@ class Files:
 
     @contextmanager
     def edit(self) -> Iterator[Edit]:
-        """A failure may leave a volume ahead of the index, so it calls for a rebuild."""
+        """Yields a write transaction on the index.
+
+        A failure may leave a volume ahead of the index, so it calls for a rebuild.
+        """
         try:
             with self.sound_index.edit() as edit:
                 yield edit
@@ -221,6 +238,7 @@ class Files:
 
     @contextmanager
     def writing_to(self, volume: Volume) -> Iterator[None]:
+        """Makes the volume suspect if the body fails."""
         try:
             yield
         except Damage as error:
@@ -231,19 +249,23 @@ class Files:
             raise
 
     def next_volume_number(self) -> int:
+        """Returns an unused number, and deletes any file that was left under it."""
         self._last_volume += 1
         database.unlink(self.directory.database("volume", self._last_volume))
         return self._last_volume
 
     def add_volume(self, number: int, new: bool) -> Volume:
+        """Takes in a volume that this daemon has written, or with `new` one that is yet to be created."""
         path = self.directory.database("volume", number)
         self.volumes[number] = Volume(path, number, self.open_volumes, trusted=True, new=new)
         return self.volumes[number]
 
     def new_volume(self) -> Volume:
+        """Returns an empty volume, whose file is created at its first use."""
         return self.add_volume(self.next_volume_number(), new=True)
 
     def drop_volume(self, volume: Volume) -> None:
+        """Forgets a volume and deletes its file."""
         self.volumes.pop(volume.number, None)
         volume.drop()
 
@@ -262,16 +284,19 @@ class Files:
         self._forget_damage(item.record.key for item in placed)
 
     def commit_new(self, placed: Sequence[Placed], uses: dict[bytes, LastUse]) -> None:
+        """Commits records that were not just moved, and counts what compression saved on them."""
         self.commit(placed, uses)
         saved = sum(max(item.record.size - item.stored_bytes, 0) for item in placed)
         self.counters.bytes_saved_by_compression += saved
 
     def write(self, volume: Volume, items: Sequence[ToWrite]) -> None:
+        """Writes records to a volume, and then names them in the index."""
         with self.writing_to(volume):
             placed = volume.write((item.record, payload.encode(item.record.key, item.chunks)) for item in items)
         self.commit_new(placed, {item.record.key: item.use for item in items})
 
     def update_record(self, placed: Placed) -> None:
+        """Replaces a record's description in its volume and in the index, and keeps its payload."""
         if volume := self.volumes.get(placed.volume):
             with self.writing_to(volume):
                 volume.update_record(placed)
@@ -317,13 +342,14 @@ class Files:
             edit.note_day(self._day, self._bytes_today)
 
     def remove_old_indexes(self, keep: int) -> None:
+        """Deletes every index file but that of one number."""
         for number in self.directory.numbers("index"):
             if number != keep:
                 database.unlink(self.directory.database("index", number))
 
 
 class VolumeReader:
-    """One payload, which may be moved to another volume between two reads."""
+    """Reads one payload, which may be moved to another volume between two reads."""
 
     def __init__(self, files: Files, record: Record) -> None:
         self._files, self._record = files, record
@@ -340,6 +366,7 @@ class VolumeReader:
         return placed
 
     def read(self, chunks: Sequence[Bytes]) -> bool:
+        """Fills the next chunks. Returns False if the payload is gone or damaged, and reports damage."""
         failed = None
         while placed := self._locate():
             try:
@@ -364,4 +391,4 @@ class VolumeReader:
         self._frames, self._offset = self._frames + len(chunks), self._offset + reader.bytes_read
 
     def close(self) -> None:
-        """It holds nothing open between reads."""
+        """Does nothing, since nothing stays open between reads."""

@@ -1,7 +1,7 @@
 """The index: where each record lies, what hangs from what, and what is to be evicted first.
 
-Only records without children stand in the eviction order, and a parent inherits the last use and worth of each
-child that leaves. So tails go first, and a hit needs to stamp only the tip of its prompt.
+Only records without children stand in the eviction order, and a parent inherits the last use and priority of
+each child that leaves. So tails go first, and a hit needs to stamp only the tip of its prompt.
 """
 
 import functools
@@ -32,7 +32,10 @@ _ORDER = struct.Struct(">QIB32s")
 
 
 def _packed(use: LastUse) -> int:
-    """The worth takes the top two bits, so that each has its own stretch of the eviction order."""
+    """Packs a use into 64 bits.
+
+    The priority takes the top two, so that each has its own stretch of the eviction order.
+    """
     return _PRIORITY_BITS[use.priority] << _PRIORITY_SHIFT | use.stamp
 
 
@@ -65,25 +68,29 @@ def _volume_key(number: int) -> bytes:
 
 
 class Index:
-    """Any thread may read. docs/format.md lists the tables."""
+    """Finds records by key, by path and in eviction order. Any thread may read. docs/format.md lists the tables."""
 
     def __init__(self, path: Path, create: bool, syncs_commits: bool = True) -> None:
         self.db = Database(path, _TABLES, _MAP_BYTES, create, syncs_commits)
         self.first_unpinned: dict[Priority, bytes] = {}
-        """Within a worth, all that comes before this is pinned, so no search need pass over it again."""
+        """Within a priority, all that comes before this is pinned, so no search need pass over it again."""
         self.forget_pinned()
         self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
 
     def placed(self, key: bytes) -> Placed | None:
+        """Returns a record with its place, or None."""
         return _placed(key, self.db.get(self.records, key))
 
     def has(self, key: bytes) -> bool:
+        """Returns True if the record is there, without unpacking it."""
         return self.db.get(self.uses, key) is not None
 
     def last_use(self, key: bytes) -> LastUse:
+        """Returns a record's stamp and priority, or NEVER_USED if it is not there."""
         return _unpacked(self.db.get(self.uses, key))
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Returns the path and key that sort next after `path`, or next before it."""
         with self.db.read() as txn:
             cursor = txn.cursor(self.paths)
             found = cursor.set_range(path)
@@ -98,14 +105,16 @@ class Index:
         return ((key[1:], Totals(*unseal(key, sealed))) for key, sealed in self.db.scan(self.totals, kind))
 
     def chain(self, root: bytes) -> Totals:
+        """Returns one chain's totals, which are empty if it is not there."""
         sealed = self.db.get(self.totals, b"c" + root)
         return Totals() if sealed is None else Totals(*unseal(b"c" + root, sealed))
 
     def with_key_prefix(self, prefix: bytes) -> list[Record]:
+        """Returns the records whose keys begin so."""
         return [Placed.unpack(key, sealed).record for key, sealed in self.db.scan(self.records, prefix)]
 
     def latest_leaves(self, count: int) -> list[tuple[bytes, LastUse]]:
-        """The keys of childless records that are not spent, the latest used first."""
+        """Returns the keys and uses of childless records that are not stale, the latest used first."""
         found = []
         with self.db.read() as txn:
             cursor = txn.cursor(self.order)
@@ -117,20 +126,24 @@ class Index:
         return sorted(found, key=lambda leaf: -leaf[1].stamp)
 
     def forget_pinned(self) -> None:
+        """Makes the next search for victims start from the beginning, as it must once a pin has ended."""
         self.first_unpinned = {priority: _STAMP.pack(_packed(LastUse(0, priority))) for priority in Priority}
 
     def volumes(self) -> dict[int, Totals]:
+        """Returns each volume's totals, by number."""
         return {int.from_bytes(key): totals for key, totals in self._totals(b"v")}
 
     def chains(self) -> dict[bytes, Totals]:
+        """Returns each chain's totals, by root."""
         return dict(self._totals(b"c"))
 
     def day(self) -> Totals:
-        """Bytes written, and the day on which."""
+        """Returns the bytes written on the last day that had any, with that day in `used_at`."""
         return dict(self._totals(b"d")).get(b"", Totals())
 
     @contextmanager
     def edit(self) -> Iterator["Edit"]:
+        """Yields a write transaction, and commits it with its totals unless the body raises."""
         try:
             with self.db.write() as txn:
                 edit = Edit(self, txn)
@@ -171,30 +184,34 @@ class Index:
 
 
 class Edit:
-    """One write transaction on the index."""
+    """Changes the index in one write transaction, and keeps its tables consistent."""
 
     def __init__(self, index: Index, txn: Transaction) -> None:
         self._index, self._txn = index, txn
         self._totals: dict[bytes, Totals] = {}
 
     def placed(self, key: bytes) -> Placed | None:
+        """Returns a record with its place as this transaction sees it, or None."""
         return _placed(key, self._txn.get(key, db=self._index.records))
 
     def _last_use(self, key: bytes) -> LastUse:
         return _unpacked(self._txn.get(key, db=self._index.uses))
 
     def first_child(self, key: bytes) -> bytes | None:
+        """Returns the key of one record that hangs from this one, or None for a leaf."""
         cursor = self._txn.cursor(self._index.paths)
         prefix = key[:PARENT_PREFIX_BYTES]
         return cursor.value() if cursor.set_range(prefix) and cursor.key().startswith(prefix) else None
 
     def totals(self, key: bytes) -> Totals:
+        """Returns the totals under a key, to be changed in place."""
         if key not in self._totals:
             sealed = self._txn.get(key, db=self._index.totals)
             self._totals[key] = Totals() if sealed is None else Totals(*unseal(key, sealed))
         return self._totals[key]
 
     def save_totals(self) -> None:
+        """Writes the totals that were touched, and deletes those that have no records left."""
         for key, totals in self._totals.items():
             if totals.records:
                 self._txn.put(key, seal(key, *astuple(totals)), db=self._index.totals)
@@ -206,9 +223,11 @@ class Edit:
         return [key[1:] for key in self._totals if key.startswith(b"c")]
 
     def note_day(self, day: int, num_bytes: int) -> None:
+        """Records the bytes written on a day, for the daily cap."""
         self._totals[b"d"] = Totals(records=1, bytes=num_bytes, used_at=day)
 
     def note_use(self, root: bytes, hits: int, used_at: int) -> None:
+        """Adds hits to a chain's totals, and moves its last use forward."""
         chain = self.totals(b"c" + root)
         chain.hits += hits
         chain.used_at = max(chain.used_at, used_at)
@@ -251,9 +270,11 @@ class Edit:
         self._enter(record, change(previous))
 
     def touch(self, record: Record, use: LastUse) -> None:
+        """Raises a record's stamp and priority to those of a use, and never lowers either."""
         self._change_use(record, use.joined)
 
     def set_stale(self, record: Record) -> None:
+        """Gives a record the lowest priority, and keeps its stamp."""
         self._change_use(record, lambda use: use._replace(priority=Priority.STALE))
 
     def remove(self, placed: Placed) -> None:
@@ -282,7 +303,7 @@ class Edit:
             yield placed
 
     def _next_unpinned(self, priority: Priority, start: bytes, pinned: Container[bytes]) -> bytes | None:
-        """The next key of the eviction order within one worth."""
+        """Returns the next key of the eviction order within one priority that is not pinned, or None."""
         index, cursor = self._index, self._txn.cursor(self._index.order)
         is_first = start <= index.first_unpinned[priority]
         found = cursor.set_range(max(start, index.first_unpinned[priority]))
@@ -297,9 +318,9 @@ class Edit:
     def victims(
         self, pinned: Container[bytes], probation: Probation, may_go: Callable[[Record], bool], before: int
     ) -> Iterator[Placed]:
-        """Childless records that were last used before a stamp, in eviction order. The caller removes each.
+        """Yields childless records that were last used before a stamp, in eviction order. The caller removes each.
 
-        If any is spent, it ends with those. A caller that evicts more than it must should not pay with conversations.
+        If any is stale, it ends with those. A caller that evicts more than it must should not pay with conversations.
         """
         starts, only_stale = dict.fromkeys(Priority, b""), False
         while True:

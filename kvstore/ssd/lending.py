@@ -14,6 +14,8 @@ _MAX_VOLUMES = 8  # Each takes one of the client's descriptors.
 
 
 class Located(NamedTuple):
+    """Says where in an open volume a record's payload lies."""
+
     record: Record
     descriptor: int
     extents: list[Extent]
@@ -21,7 +23,10 @@ class Located(NamedTuple):
 
 @contextmanager
 def lend(files: Files, records: Iterable[Record]) -> Iterator[list[Located]]:
-    """As many of the first records as can be. Whatever is wrong with the next is for an ordinary read to find."""
+    """Yields the places of as many of the first records as can be found.
+
+    Whatever is wrong with the next is for an ordinary read to find.
+    """
     located: list[Located] = []
     volumes: dict[int, tuple[int, Callable[[Placed], list[Extent]]]] = {}
     with ExitStack() as stack:

@@ -20,13 +20,14 @@ _RECORDS_PER_COMMIT = 1000
 
 
 def batches(items: Iterable[T], size: int = _RECORDS_PER_COMMIT) -> Iterator[list[T]]:
+    """Yields the items in lists of that size, of which the last may be shorter."""
     iterator = iter(items)
     while batch := list(itertools.islice(iterator, size)):
         yield batch
 
 
 def as_lost(placed: Placed) -> Placed:
-    """A record without its volume. One that has no payload has lost nothing."""
+    """Returns a record without its volume. One that has no payload has lost nothing."""
     return Placed(replace(placed.record, lost=placed.record.size > 0), 0, 0)
 
 
@@ -52,9 +53,9 @@ def _salvage(old: Index) -> Iterator[Placed]:
 
 
 class Rebuild:
-    """`run` makes the new index in slices, during which nothing else may change the store.
+    """Makes a new index from the volumes in slices, during which nothing else may change the store.
 
-    Volumes that turn out to be damaged, or to hold what the index has no use for, are marked suspect.
+    Volumes that turn out to be damaged, or to hold what the index has no use for, become suspect.
     """
 
     def __init__(self, path: Path, volumes: list[Volume], old: Index | None, now: int) -> None:
@@ -63,6 +64,7 @@ class Rebuild:
         """Payloads that the old index had, and no volume has."""
 
     def run(self) -> Iterator[None]:
+        """Writes the index as a draft, yielding between slices, and renames it into place once it is whole."""
         draft = Path(f"{self._path}.new")
         database.unlink(draft)
         index = Index(draft, create=True, syncs_commits=False)

@@ -29,7 +29,7 @@ def _is_intact(files: Files, volume: Volume, placed: Placed) -> bool:
 
 
 def _slices(files: Files, volume: Volume) -> Iterator[tuple[list[Placed], list[Placed]]]:
-    """The records that the index has in a volume, some at a time: the intact ones, and the damaged."""
+    """Yields the records that the index has in a volume, some at a time: the intact ones, and the damaged."""
     try:
         keys = volume.keys()
     except Damage as error:
@@ -54,7 +54,7 @@ def _slices(files: Files, volume: Volume) -> Iterator[tuple[list[Placed], list[P
 
 
 def verify_volume(files: Files, volume: Volume) -> Iterator[None]:
-    """Reads all of a volume, and marks it suspect if anything is wrong."""
+    """Reads all of a volume, and makes it suspect if anything is wrong."""
     try:
         volume.verify_structure()
         if volume.moved_bytes is None and volume.count() != files.live.get(volume.number, Totals()).records:
@@ -67,6 +67,7 @@ def verify_volume(files: Files, volume: Volume) -> Iterator[None]:
 
 
 def verify_index(files: Files) -> Generator[None, None, list[str]]:
+    """Checks the index's pages and tables, returns the problems, and asks for a rebuild if there are any."""
     try:
         index = files.sound_index
         index.db.check_size()
@@ -117,7 +118,10 @@ def evacuate(files: Files, volume: Volume) -> Iterator[None]:
 
 
 def rebuild_index(files: Files) -> Iterator[None]:
-    """`needs_rebuild` stays set until the end, and while it is, the disk thread runs nothing else."""
+    """Replaces the index with one made from the volumes.
+
+    `needs_rebuild` stays set until the end, and while it is, the disk thread runs nothing else.
+    """
     files.needs_rebuild = True
     files.check_index_size()
     number, volumes = files.index_number + 1, list(files.volumes.values())
@@ -136,6 +140,7 @@ def rebuild_index(files: Files) -> Iterator[None]:
 
 
 def repair(files: Files) -> Generator[None, None, None]:
+    """Rebuilds the index and empties suspect volumes until nothing needs a repair."""
     while files.needs_repair:
         if files.needs_rebuild:
             yield from rebuild_index(files)

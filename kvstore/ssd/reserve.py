@@ -23,12 +23,14 @@ def _allocate(descriptor: int, num_bytes: int) -> None:
 
 
 class Reserve:
+    """Sets disk space aside in an unused file, so that deletes work on a full file system."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "reserve.kvs"
         self.size_bytes, self.released_bytes = allocated_bytes(self._path), 0
 
     def resize(self, num_bytes: int) -> None:
-        """It holds less if the file system refuses."""
+        """Sets the file's size. It gets less if the file system refuses."""
         with suppress(OSError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
@@ -41,6 +43,7 @@ class Reserve:
         self.size_bytes, self.released_bytes = allocated_bytes(self._path), 0
 
     def release(self) -> None:
+        """Deletes the file, and remembers how much that gave back."""
         if self.size_bytes:
             self._path.unlink(missing_ok=True)
             self.size_bytes, self.released_bytes = 0, self.size_bytes

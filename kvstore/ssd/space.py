@@ -28,7 +28,7 @@ _RESERVE_SHARE_OF_LIVE = 1 / 8
 
 
 def default_budget(directory: Directory) -> int:
-    """A tenth of the space that would be free without the store.
+    """Returns a tenth of the space that would be free without the store.
 
     Or what a start was last given, if that is more: a start that forgets the flag must not evict most of the store.
     """
@@ -38,7 +38,10 @@ def default_budget(directory: Directory) -> int:
 
 
 class Space:
-    """Only the disk thread may call the methods that change the files. Those that yield are jobs in slices."""
+    """Keeps the directory within its budget, by evicting records and compacting volumes.
+
+    Only the disk thread may call the methods that change the files. Those that yield are jobs in slices.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Space:
         self._probation = Probation()
 
     def remember_budget(self, budget_bytes: int) -> None:
-        """For `default_budget`, at a later start."""
+        """Saves the budget for `default_budget`, at a later start."""
         directory = self._files.directory
         if budget_bytes != directory.read_metadata("budget"):
             with suppress(OSError):
@@ -71,12 +74,12 @@ class Space:
         return self._files.directory.free_bytes()[0] + self.reserve.size_bytes
 
     def _spare_bytes(self) -> int:
-        """Free space beyond what is always left to the rest of the machine."""
+        """Returns the free space beyond what is always left to the rest of the machine."""
         free, total = self._files.directory.free_bytes()
         return free - min(total // 20, 10 * GIB)
 
     def obstacle(self, next_bytes: int) -> str | None:
-        """Why that much cannot be written now."""
+        """Returns why that much cannot be written now, or None if it can."""
         if self._spare_bytes() <= 0:
             return "the file system is nearly full"
         if self._files.needs_repair and not self.can_repair():
@@ -86,7 +89,10 @@ class Space:
         return None
 
     def can_repair(self) -> bool:
-        """Housekeeping may use what is left to the machine, but not run the file system dry."""
+        """Returns True if there is room for the repair that is needed.
+
+        Housekeeping may use what is left to the machine, but not run the file system dry.
+        """
         suspects = [volume for volume in self._files.volumes.values() if volume.suspect]
         need = self._index_bytes() if self._files.needs_rebuild else max(map(self._live_bytes, suspects), default=0)
         return self._free_bytes() > need + _SLACK_BYTES
@@ -98,7 +104,7 @@ class Space:
         return sum(volume.disk_bytes for volume in self._files.volumes.values()) + self.promised_bytes
 
     def _room_bytes(self) -> int:
-        """What the budget leaves for the volumes. The index counts twice, since a rebuild holds two."""
+        """Returns what the budget leaves for the volumes. The index counts twice, since a rebuild holds two."""
         others = 2 * self._index_bytes() + self._files.directory.metadata_bytes() + _SLACK_BYTES
         return max(self.budget_bytes - others, 0)
 
@@ -111,7 +117,7 @@ class Space:
         return min(self._usual_volume_bytes, _MAX_BATCH_BYTES)
 
     def cost_bytes(self, records: Iterable[Record]) -> int:
-        """The most that the records can take, if none of them compresses."""
+        """Returns the most that the records can take, if none of them compresses."""
         page_bytes = self._files.sound_index.db.page_bytes
         return sum(Placed(r, 0, r.size + r.size // 65536 + 12).cost_bytes(page_bytes) for r in records)
 
@@ -125,7 +131,10 @@ class Space:
         return volume.disk_bytes - self._live_bytes(volume) - _SLACK_BYTES // 2
 
     def keep_reserve(self) -> None:
-        """It lies in the room that `make_room` leaves for a volume's move, and is released for any move."""
+        """Sizes the reserve to what is stored.
+
+        It lies in the room that `make_room` leaves for a volume's move, and is released for any move.
+        """
         live, reserved = self._all_live_bytes(), self.reserve.size_bytes
         wanted = max(min(self._usual_volume_bytes, int(live * _RESERVE_SHARE_OF_LIVE)), _SLACK_BYTES)
         # On a full file system it takes back what it gave up for the last delete, and no more.
@@ -137,12 +146,14 @@ class Space:
             self.reserve.resize(wanted)
 
     def make_way_for_deletes(self) -> None:
+        """Releases the reserve if the file system is nearly full."""
         if self._spare_bytes() <= 0:
             self.reserve.release()
 
     # ---- Making room ----
 
     def note_arrival(self, stamp: int, num_bytes: int) -> None:
+        """Puts what has just been written on probation."""
         self._probation.note_arrival(stamp, num_bytes, int(self.budget_bytes * _FILL))
 
     def evict(
@@ -210,7 +221,7 @@ class Space:
         return can_move and self._waste_bytes(volume) > volume.disk_bytes * waste
 
     def _index_is_bloated(self) -> bool:
-        """An LMDB file never shrinks."""
+        """Returns True if a rebuild would make the index much smaller. An LMDB file never shrinks."""
         size = self._index_bytes()
         used = self._files.sound_index.db.used_bytes()
         is_bloated = size > 4 * used + min(4 * MIB, max(self.budget_bytes // 8, MIB))
@@ -228,7 +239,7 @@ class Space:
         self.keep_reserve()
 
     def volume_for(self, need: int, is_state: bool) -> Volume:
-        """The volume that will grow least, among those that have room.
+        """Returns the volume that will grow least, among those that have room.
 
         State lives less long than rows, and has other sizes. Mixed with them it would leave holes that fit nothing.
         """

@@ -25,6 +25,8 @@ _RECENT_LEAVES = 5000
 
 
 class SsdUsage(NamedTuple):
+    """Gives the SSD tier's budget, fill and today's writes at one moment."""
+
     budget_bytes: int
     used_bytes: int
     records: int
@@ -32,7 +34,7 @@ class SsdUsage(NamedTuple):
 
 
 class SsdTier:
-    """Records in LMDB volumes, under one index, within a budget.
+    """Keeps records in LMDB volumes, under one index, within a budget.
 
     Any thread may call the methods under "Reading". The rest belong to the disk thread, and those that yield are
     jobs in slices. They raise OSError or Damage once they have noted what needs a repair.
@@ -59,54 +61,63 @@ class SsdTier:
         self.metadata: Metadata = directory
 
     def remember_budget(self, budget_bytes: int) -> None:
-        """A later start that gives no budget gets at least this one."""
+        """Saves a budget, so that a later start that gives none gets at least this one."""
         self._space.remember_budget(budget_bytes)
 
     # ---- Reading ----
 
     def check_index_size(self) -> None:
-        """Call before a round of searches: a truncated index must not be read at all."""
+        """Sets a truncated index aside, since it must not be read at all. Call it before a round of searches."""
         self._files.check_index_size()
 
     def has(self, key: bytes) -> bool:
-        """Also if its payload is lost."""
+        """Returns True if the record is here, even with its payload lost."""
         return self._files.has(key)
 
     def has_whole(self, key: bytes) -> bool:
+        """Returns True if the record is here with its payload."""
         record = self.find(key)
         return record is not None and not record.lost
 
     def find(self, key: bytes) -> Record | None:
+        """Returns the record of that key, which may be lost, or None."""
         placed = self._files.placed(key)
         return placed.record if placed else None
 
     def neighbour(self, path: bytes, reverse: bool) -> tuple[bytes, bytes] | None:
+        """Returns the path and key that sort next after `path`, or next before it."""
         return self._files.ask(lambda index: index.neighbour(path, reverse))
 
     def block_with_id(self, listed_id: bytes) -> Record | None:
+        """Returns the block whose key begins with a listing's id, or None."""
         records = self._files.ask(lambda index: index.with_key_prefix(listed_id)) or []
         return next((record for record in records if record.kind == Kind.BLOCK), None)
 
     def last_use(self, key: bytes) -> LastUse:
+        """Returns a record's stamp and priority, or NEVER_USED if it is not here."""
         return self._files.ask(lambda index: index.last_use(key)) or NEVER_USED
 
     def chain_totals(self, root: bytes) -> Totals:
+        """Returns one chain's totals, which are empty if it is not here."""
         return self._files.ask(lambda index: index.chain(root)) or Totals()
 
     def chain_roots(self) -> list[bytes]:
+        """Returns the root key of every chain."""
         return list(self._files.ask(lambda index: index.chains()) or ())
 
     def latest_ends(self, roots: Container[bytes]) -> Iterator[tuple[Record, LastUse]]:
-        """The last records of the prompts in those chains, the latest used first."""
+        """Yields the last records of the prompts in those chains, the latest used first."""
         for key, use in self._files.ask(lambda index: index.latest_leaves(_RECENT_LEAVES)) or ():
             record = self.find(key)
             if record and record.root in roots and record.kind in (Kind.BLOCK, Kind.CHECKPOINT):
                 yield record, use
 
     def lend(self, records: Iterable[Record]) -> AbstractContextManager[list[lending.Located]]:
+        """Returns a context that says where the first of the payloads lie, and keeps them there."""
         return lending.lend(self._files, records)
 
     def open(self, record: Record) -> PayloadReader:
+        """Returns a reader of the record's payload. A payload that is gone shows at the first read."""
         return VolumeReader(self._files, record)
 
     @property
@@ -118,11 +129,13 @@ class SsdTier:
         return self._files.counters.evictions > 0
 
     def usage(self) -> SsdUsage:
+        """Returns the budget and the fill, which is measured as the file system counts it."""
         files = self._files
         records = sum(totals.records for totals in files.live.values())
         return SsdUsage(self.budget_bytes, files.directory.allocated_bytes(), records, files.bytes_today)
 
     def is_in_place(self) -> bool:
+        """Returns False once the directory has been deleted, emptied, moved, or unmounted."""
         return self._files.directory.is_in_place()
 
     # ---- Writing ----
@@ -132,10 +145,11 @@ class SsdTier:
         return self._space.batch_bytes
 
     def set_commit_bytes(self, num_bytes: int) -> None:
+        """Sets how much a volume takes in one transaction, all of which LMDB keeps in the heap."""
         self._files.open_volumes.commit_bytes = num_bytes
 
     def obstacle(self, next_bytes: int) -> str | None:
-        """Why that much cannot be written now."""
+        """Returns why that much cannot be written now, or None if it can."""
         return self._space.obstacle(next_bytes)
 
     def _make_room(self, need: int, before: int, own: Container[bytes]) -> bool:
@@ -149,7 +163,10 @@ class SsdTier:
                 self.rebuild_now()
 
     def write(self, items: Sequence[ToWrite]) -> bool:
-        """Parents come first, or are here. False if nothing older can be evicted to make room."""
+        """Stores records durably, and returns False if nothing older can be evicted to make room.
+
+        Parents come first, or are here.
+        """
         need = self._space.cost_bytes(item.record for item in items)
         own = {key for item in items for key in (item.record.key, item.record.parent)}
         if not self._make_room(need, max(item.use.stamp for item in items), own):
@@ -163,7 +180,10 @@ class SsdTier:
         return True
 
     def begin_spill(self, record: Record, used_at: int) -> Spill | None:
-        """None if there is no room. Any thread may then fill it, and must hand it to `end_spill`."""
+        """Returns a draft volume for one record, or None if there is no room.
+
+        Any thread may then fill it, and must hand it to `end_spill`.
+        """
         need = self._space.cost_bytes([record])
         if not (self.has(record.parent) and self._make_room(need, used_at, {record.parent})):
             return None
@@ -173,7 +193,7 @@ class SsdTier:
         return spill
 
     def end_spill(self, spill: Spill, placed: Placed | None, use: LastUse) -> bool:
-        """Takes in a spill that was finished, and discards any other. Whether the SSD now has the record."""
+        """Takes in a spill that was finished, and discards any other. Returns True if the SSD now has the record."""
         self._space.promised_bytes -= spill.reserved_bytes
         record = spill.record
         try:
@@ -187,15 +207,20 @@ class SsdTier:
         return self.has_whole(record.key)
 
     def set_role(self, key: bytes, role: pb.Checkpoint.Role) -> None:
+        """Changes a stored checkpoint's role, durably."""
         placed = self._files.placed(key)
         if placed and not placed.record.lost and placed.record.checkpoint().role != role:
             self._files.update_record(Placed(placed.record.with_role(role), placed.volume, placed.stored_bytes))
 
     def has_room_for_uses(self) -> bool:
+        """Returns True if the file system has room for `note_uses` to write."""
         return self._files.directory.free_bytes()[0] > _USES_BYTES
 
     def note_uses(self, uses: Mapping[bytes, LastUse], stale: Iterable[bytes], hits: Counter[bytes]) -> None:
-        """Takes out of `hits`, which is by root, those that it has recorded."""
+        """Writes last uses, stale keys and hits to the index.
+
+        Takes out of `hits`, which is by root, those that it has recorded.
+        """
         with self._files.edit() as edit:
             for key, use in uses.items():
                 if placed := edit.placed(key):
@@ -207,7 +232,7 @@ class SsdTier:
     # ---- Removing ----
 
     def remove(self, keys: Iterable[bytes]) -> None:
-        """With all that hangs from them."""
+        """Removes records, with all that hangs from them."""
         self._space.make_way_for_deletes()
         self._files.remove(keys)
         self._space.keep_reserve()
@@ -219,7 +244,7 @@ class SsdTier:
         num_bytes: int = _NEVER,
         also_freed: Mapping[bytes, int] | None = None,
     ) -> list[Record]:
-        """One slice, in eviction order, of what was last used before a stamp.
+        """Evicts one slice, in eviction order, of what was last used before a stamp, and returns it.
 
         `also_freed` counts towards `num_bytes`: by key, the bytes elsewhere that go with a record.
         """
@@ -235,6 +260,7 @@ class SsdTier:
         return self._space.give_back(waste)
 
     def fit(self, budget_bytes: int) -> Generator[None, None, None]:
+        """Sets the budget, and evicts and compacts in slices until the directory is within it."""
         self._space.budget_bytes = budget_bytes
         self._space.keep_reserve()
         yield from self._space.make_room(0, _NEVER)
@@ -248,7 +274,10 @@ class SsdTier:
 
     @property
     def needs_rebuild(self) -> bool:
-        """Nothing may be written or removed between the slices of a rebuild."""
+        """Returns True until a damaged or bloated index has been replaced.
+
+        Nothing may be written or removed between the slices of a rebuild.
+        """
         return self._files.needs_rebuild
 
     @property
@@ -256,25 +285,31 @@ class SsdTier:
         return self._files.needs_repair
 
     def can_repair(self) -> bool:
+        """Returns True if the file system has room for the repair that is needed."""
         return self._space.can_repair()
 
     def repair(self) -> Generator[None, None, None]:
+        """Rebuilds the index and empties suspect volumes in slices, until nothing needs a repair."""
         if not self._files.needs_rebuild or self._space.obstacle(0):
             self._space.reserve.release()
         yield from repair.repair(self._files)
         self._space.keep_reserve()
 
     def rebuild_now(self) -> None:
+        """Rebuilds the index from the volumes without a pause."""
         for _ in repair.rebuild_index(self._files):
             pass
 
     def verify_index(self) -> Generator[None, None, list[str]]:
+        """Checks the index in slices, returns the problems, and asks for a rebuild if there are any."""
         return repair.verify_index(self._files)
 
     def volume_sizes(self) -> dict[int, int]:
+        """Returns the space that each volume takes, by number."""
         return {number: volume.disk_bytes for number, volume in self._files.volumes.items()}
 
     def verify_volume(self, number: int) -> Generator[None, None, list[str]]:
+        """Reads all of a volume in slices, and returns a problem if it is damaged."""
         volume = self._files.volumes.get(number)
         if volume is None:
             return []
@@ -282,5 +317,5 @@ class SsdTier:
         return [f"{volume.path.name} is damaged"] if volume.suspect else []
 
     def close(self, is_unused: bool = False) -> None:
-        """Marks the directory as sound for the next start, if it is. Unless `is_unused`, gets may still be reading."""
+        """Closes the tier, and records a clean stop if it is sound. Unless `is_unused`, gets may still be reading."""
         self._files.close(self.is_in_place(), is_unused)

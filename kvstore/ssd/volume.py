@@ -32,7 +32,7 @@ _libc = ctypes.CDLL(None)
 
 @dataclass(frozen=True, slots=True)
 class Placed:
-    """A record on the SSD."""
+    """Pairs a record on the SSD with its volume and its size there."""
 
     record: Record
     volume: int
@@ -40,23 +40,26 @@ class Placed:
     stored_bytes: int
 
     def pack(self) -> bytes:
+        """Returns the sealed form that both the index and the volume store."""
         return seal(self.record.key, self.record.fields(), self.volume, self.stored_bytes)
 
     @classmethod
     def unpack(cls, key: bytes, sealed: bytes) -> "Placed":
+        """Rebuilds one from what `pack` returned. Raises Damage."""
         values = unseal(key, sealed)
         if len(values) != 3 or not all(type(value) is int and value >= 0 for value in values[1:]):
             raise Damage("a record's location is malformed")
         return cls(Record.from_fields(key, values[0]), values[1], values[2])
 
     def cost_bytes(self, page_bytes: int) -> int:
-        """Roughly what it takes of its volume."""
+        """Returns roughly what it takes of its volume."""
         pieces, tail = divmod(self.stored_bytes, PIECE_BYTES)
         tail = 2 * tail if tail < page_bytes // 2 else -(-(tail + 16) // page_bytes) * page_bytes
         return pieces * (MIB + 128) + tail + 2 * len(self.record.info) + len(self.record.tokens) + 512
 
 
 def is_state(record: Record) -> bool:
+    """Returns True for window rows and checkpoints with a payload, which have volumes of their own."""
     return record.kind > Kind.BLOCK and record.size > 0
 
 
@@ -80,13 +83,19 @@ def _pieces(fragments: Iterable[Bytes]) -> Iterator[Bytes]:
 
 
 def _read_ahead(piece: Bytes, num_bytes: int) -> None:
-    """The next pieces usually follow this one in the file. Unasked, macOS reads a mapping 128 KiB at a time."""
+    """Asks the system to read on past a piece.
+
+    The next pieces usually follow this one in the file. Unasked, macOS reads a mapping 128 KiB at a time.
+    """
     start = (piece.ctypes.data + len(piece)) // mmap.PAGESIZE * mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(min(num_bytes, _READ_AHEAD_BYTES)), mmap.MADV_WILLNEED)
 
 
 class OpenVolumes:
-    """What the volumes of one store share. It closes those used least recently: each takes 3 MiB of LMDB's heap."""
+    """Closes the volumes that were used least recently, since each takes 3 MiB of LMDB's heap.
+
+    It also has the settings that they share.
+    """
 
     def __init__(self, syncs_commits: bool) -> None:
         self.syncs_commits = syncs_commits
@@ -96,6 +105,7 @@ class OpenVolumes:
         self._lock = threading.Lock()
 
     def note_use(self, volume: "Volume") -> None:
+        """Makes a volume the latest used, and closes the oldest idle ones past the limit."""
         with self._lock:
             self._recent.pop(volume, None)
             self._recent[volume] = None
@@ -105,7 +115,7 @@ class OpenVolumes:
 
 
 class Volume:
-    """Any thread may read. Only the disk thread changes it.
+    """Stores payloads and their records in one LMDB file. Any thread may read. Only the disk thread changes it.
 
     `_lock` guards opening and closing, and `_verifying` lets one thread walk the file while the others wait.
     """
@@ -149,11 +159,12 @@ class Volume:
                 self.close()
 
     def verify_structure(self) -> None:
+        """Walks the file's pages, and raises Damage if LMDB could not safely read them."""
         database.verify_structure(self.path)
         self._verified = True
 
     def close(self) -> bool:
-        """False if it is in use. The next use opens it again."""
+        """Closes the file until its next use, and returns False if it is in use now."""
         with self._lock:
             if self._database and not self._users:
                 self._database.close()
@@ -161,7 +172,7 @@ class Volume:
             return self._database is None
 
     def drop(self) -> None:
-        """The file system gets the space back when the last reader is done."""
+        """Deletes the file. The file system gets the space back when the last reader is done."""
         database.unlink(self.path)
         self.retire()
 
@@ -172,7 +183,7 @@ class Volume:
 
     @contextmanager
     def read(self, placed: Placed, offset: int = 0) -> Iterator[Iterator[Bytes]]:
-        """The stored form of a payload from an offset on, as views that are valid only inside the `with`."""
+        """Yields the stored form of a payload from an offset on, as views that are valid only inside the `with`."""
         with self._open() as db, db.read(buffers=True) as txn:
 
             def pieces() -> Iterator[Bytes]:
@@ -189,7 +200,10 @@ class Volume:
 
     @contextmanager
     def lending(self) -> Iterator[tuple[int, Callable[[Placed], list[Extent]]]]:
-        """A read-only descriptor, and a way to locate payloads. No write reuses their pages inside the `with`."""
+        """Yields a read-only descriptor, and a way to locate payloads.
+
+        No write reuses their pages inside the `with`.
+        """
         with self._open() as db, db.read(buffers=True) as txn, open(self.path, "rb", buffering=0) as file:
             cursor, known = txn.cursor(db.tables[1]), dict[bytes, Extent]()
 
@@ -209,7 +223,7 @@ class Volume:
             yield file.fileno(), locate
 
     def is_for_state(self) -> bool:
-        """Whether it is for windows and checkpoints' state, and not for blocks."""
+        """Returns True if it is for windows and checkpoints' state, and not for blocks."""
         if self._is_for_state is None:
             with self._open() as db:
                 sample = [Placed.unpack(*item) for item in itertools.islice(db.scan(db.tables[0], batch=8), 8)]
@@ -219,15 +233,17 @@ class Volume:
         return self._is_for_state
 
     def keys(self) -> list[bytes]:
+        """Returns the keys of all its records, whether or not the index names them."""
         with self._open() as db:
             return [key for key, _ in db.scan(db.tables[0])]
 
     def count(self) -> int:
+        """Returns the number of its records."""
         with self._open() as db:
             return db.count(db.tables[0])
 
     def placed(self, key: bytes) -> Placed | None:
-        """None if it has no such record. Raises Damage if it has a damaged one."""
+        """Returns its own copy of a record, or None. Raises Damage if that is damaged."""
         with self._open() as db:
             sealed = db.get(db.tables[0], key)
         placed = None if sealed is None else Placed.unpack(key, sealed)
@@ -277,6 +293,7 @@ class Volume:
             db.sync()
 
     def delete(self, items: Iterable[Placed]) -> None:
+        """Deletes records and their payloads. Their pages can be used again, and the file does not shrink."""
         with self._open(writing=True) as db:
             records, pieces = db.tables
             with db.write() as txn:
@@ -292,7 +309,7 @@ class Volume:
 
 
 class Spill:
-    """A new volume for one record, which a put's own thread writes as the chunks come.
+    """Writes one record into a new volume, on a put's own thread, as the chunks come.
 
     Until `finish` it is a draft, which the store does not know of and the next start would delete.
     """
@@ -305,6 +322,7 @@ class Spill:
         self._frames = self._pieces = self._stored_bytes = 0
 
     def add(self, chunks: Sequence[Bytes]) -> None:
+        """Encodes the next chunks, and writes the whole pieces that they make."""
         for fragment in payload.encode(self.record.key, chunks, self._frames):
             self._rest += fragment.data
         self._frames += len(chunks)
@@ -330,8 +348,10 @@ class Spill:
         return placed
 
     def rename(self) -> None:
+        """Gives the finished draft its name as a volume."""
         self._draft.replace(self.path)
 
     def discard(self) -> None:
+        """Closes the draft and deletes it, unless it has been renamed."""
         self._db.close()
         database.unlink(self._draft)

@@ -16,11 +16,13 @@ SOCKET_LOCK = ".kvstored-lock"
 
 @dataclass(frozen=True)
 class UnixAddress:
+    """Names a gRPC socket by its absolute path."""
+
     path: Path
 
     @property
     def memory_path(self) -> Path:
-        """The side socket that hands out shared memory."""
+        """Returns the path of the side socket that hands out shared memory."""
         return Path(f"{self.path}.shm")
 
     def __str__(self) -> str:
@@ -29,6 +31,8 @@ class UnixAddress:
 
 @dataclass(frozen=True)
 class TcpAddress:
+    """Names a host and a port. An IPv6 host is kept without its brackets."""
+
     host: str
     port: int
 
@@ -47,6 +51,7 @@ Address = UnixAddress | TcpAddress
 
 
 def parse_address(text: str) -> Address:
+    """Parses `unix:PATH`, a bare path or `HOST:PORT`. Raises InvalidInput."""
     text = text.strip()
     if text.startswith(("unix:", "/", "./", "../", "~")):
         name = text.removeprefix("unix:").removeprefix("//")
@@ -65,34 +70,38 @@ def parse_address(text: str) -> Address:
 
 
 def grpc_target(address: Address) -> str:
-    """The address as gRPC wants it: a URI, in which some characters of a path have a meaning."""
+    """Returns the address as gRPC wants it: a URI, in which some characters of a path have a meaning."""
     return str(address).replace("%", "%25").replace("?", "%3F").replace("#", "%23")
 
 
 def state_directory() -> Path:
+    """Returns the user's folder for the default socket and log."""
     # Not the runtime directory: a service and a shell often disagree on that, and macOS sweeps it.
     return platformdirs.user_state_path("kvstore")
 
 
 def default_log_file() -> Path:
-    """For a daemon that `kvstore-cli` starts."""
+    """Returns where a daemon that `kvstore-cli` starts writes its log."""
     return state_directory() / "kvstored.log"
 
 
 def default_address() -> str:
+    """Returns $KVSTORE_ADDRESS, or else the socket in the user's state directory."""
     return os.environ.get("KVSTORE_ADDRESS") or f"unix:{state_directory() / 'kvstored.sock'}"
 
 
 def default_directory() -> Path:
+    """Returns the store's folder in the user's cache directory."""
     return platformdirs.user_cache_path("kvstore")
 
 
 def default_config_file() -> Path:
+    """Returns the path of `kvstored.toml` in the user's config directory, which need not exist."""
     return platformdirs.user_config_path("kvstore") / "kvstored.toml"
 
 
 def read_token(token_file: Path | None) -> str | None:
-    """The TCP secret, from a file or else from $KVSTORE_TOKEN: never from an argument."""
+    """Returns the TCP secret, from a file or else from $KVSTORE_TOKEN: never from an argument."""
     if token_file is None:
         token = os.environ.get("KVSTORE_TOKEN", "").strip()
     else:

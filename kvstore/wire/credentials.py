@@ -13,11 +13,15 @@ _NAME = re.compile(r"AWS_[A-Z0-9_]+")
 
 
 def among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns those of the variables that are named AWS_* and not empty."""
     return {name: value for name, value in variables.items() if _NAME.fullmatch(name) and value}
 
 
 def read(path: Path) -> dict[str, str]:
-    """No error quotes the file."""
+    """Returns the variables in a file, and raises InvalidInput if it is malformed or not private.
+
+    No error quotes the file.
+    """
     try:
         mode = path.stat().st_mode
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -33,6 +37,7 @@ def read(path: Path) -> dict[str, str]:
 
 
 def write(path: Path, variables: Mapping[str, str]) -> None:
+    """Replaces the file atomically with one that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)

@@ -2,20 +2,20 @@
 
 
 class KVStoreError(Exception):
-    """Its message is written for the user, and is shown without a traceback."""
+    """Reports a failure in a message that is written for the user, and is shown without a traceback."""
 
 
 class InvalidInput(KVStoreError, ValueError):
-    """The caller's mistake. Nothing was changed."""
+    """Reports the caller's mistake. Nothing was changed."""
 
 
 class Damage(KVStoreError):
-    """Stored bytes are not what was written."""
+    """Reports that stored bytes are not what was written."""
 
 
 class Unavailable(KVStoreError):
-    """A daemon or a bucket did not answer."""
+    """Reports that a daemon, a drive or a bucket did not answer."""
 
 
 class Exhausted(KVStoreError):
-    """Too many at once."""
+    """Reports that too many calls, streams or claims are open at once."""

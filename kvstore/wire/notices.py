@@ -7,6 +7,8 @@ NOTICE = struct.Struct("<QQQ")
 
 
 class Notice(IntEnum):
+    """Says what the two numbers of a message on the side socket mean."""
+
     HELLO = 1  # The next 16 bytes are the session's id.
     MAP = 2  # A segment's number and size; its descriptor is attached.
     UNMAP = 3  # A segment's number.
@@ -19,4 +21,5 @@ PAGE_BYTES = 4096
 
 
 def pack_notice(kind: Notice, first: int, second: int) -> bytes:
+    """Returns the 24 bytes of one message."""
     return NOTICE.pack(kind, first, second)

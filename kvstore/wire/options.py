@@ -26,6 +26,8 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 @dataclass(frozen=True)
 class Options:
+    """Gives the daemon's settings, parsed. None leaves the choice to the daemon, or turns the feature off."""
+
     budget: int | None
     dir: Path
     disk_budget: int | None
@@ -89,6 +91,7 @@ PATH_OPTIONS = ("config", *(name for name, spec in _SPECS.items() if spec[0] is 
 
 
 def flag(name: str) -> str:
+    """Returns the flag for an option's name, such as `--disk-budget` for `disk_budget`."""
     return "--" + name.replace("_", "-")
 
 
@@ -130,6 +133,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def resolve(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Options:
+    """Merges the flags, the variables, the TOML file and the defaults. Raises InvalidInput, naming the source."""
     named = flags.get("config") or environment.get("KVSTORE_CONFIG")
     path = _path(named) if named else addresses.default_config_file()
     from_file = _read_config(path) if named or path.exists() else {}

@@ -32,16 +32,17 @@ def _parse(text: str, units: dict[str, int], wanted: str) -> int:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. Units are binary however they are spelled."""
+    """Parses a size such as 1.5G into bytes. Units are binary however they are spelled."""
     return _parse(text, _SIZE_UNITS, "a size; write it like 28G, 1.5G or 512M")
 
 
 def parse_duration(text: str) -> int:
-    """Seconds. A bare number is refused: it could mean seconds or days."""
+    """Parses a duration such as 30m into seconds. A bare number is refused: it could mean seconds or days."""
     return _parse(text, _TIME_UNITS, "a duration; write it like 90s, 30m, 12h or 7d")
 
 
 def format_size(num_bytes: float) -> str:
+    """Returns a size for people, such as "1.5 GiB"."""
     if num_bytes < 1024:
         return f"{num_bytes:.0f} B"
     power = min((int(num_bytes).bit_length() - 1) // 10, 4)
@@ -49,5 +50,5 @@ def format_size(num_bytes: float) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that a terminal or a log shows and does not obey."""
+    """Escapes text into one line that a terminal or a log shows and does not obey."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -9,7 +9,7 @@ _TICK_SECONDS = 0.1
 
 
 class Watchdog:
-    """One thread that ends the waits that last too long."""
+    """Ends the waits that last too long, on one thread that runs only while there are any."""
 
     def __init__(self) -> None:
         self._waits: dict[object, tuple[float, Callable[[], object]]] = {}
