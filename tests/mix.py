@@ -1,9 +1,12 @@
 """Chats that add to their histories, edit them, take over each other's, and hang up."""
 
+import os
 import string
 from dataclasses import dataclass, replace
 
 from servers import assert_same_answer
+
+PICTURE = "\uffff"
 
 
 def words(rng, least, most):
@@ -73,6 +76,39 @@ def assert_cold(ask, answer, stock, **options):
         assert_same_answer(answer, cold)
 
 
-def assert_reuse(results):
-    whole = [answer for _, answer in results if not isinstance(answer, str)]
-    assert sum(answer.cached_tokens for answer in whole) > sum(answer.prompt_tokens for answer in whole) / 4
+def rendered(ask):
+    """The prompt, whose characters are its tokens; or its part before the first picture, and a mark that matches none."""
+    text = ""
+    for message in ask.messages:
+        if not isinstance(message["content"], str):
+            return text + PICTURE
+        text += f"[{message['role']}]{message['content']}\n"
+    return text + "[assistant]" + "(..." * ask.opener
+
+
+def any_length(prompt, earlier_prompt, reply):
+    """What a plain cache serves."""
+    return len(os.path.commonprefix([prompt[:-1], (earlier_prompt + reply).partition(PICTURE)[0]]))
+
+
+def checkpoints(prompt, earlier_prompt, reply):
+    """What windows and recurrent state serve for certain: the length before the opener, and the reply's end."""
+    shared = any_length(prompt, earlier_prompt, reply)
+    lengths = [] if PICTURE in earlier_prompt else [len(earlier_prompt) - 4, len(earlier_prompt + reply) * bool(reply)]
+    return max((length for length in lengths if length <= shared), default=0)
+
+
+def assert_reuse(rounds, servable):
+    """Nearly all must have been reused that earlier rounds had left. `servable` gives the rule for each model."""
+    earlier, could, did = [], 0, 0
+    for results in rounds:
+        for ask, answer in results:
+            if not isinstance(answer, str):
+                assert PICTURE in rendered(ask) or len(rendered(ask)) == answer.prompt_tokens
+                lengths = (servable[ask.model](rendered(ask), *left) for model, *left in earlier if model == ask.model)
+                most = max(lengths, default=0)
+                could, did = could + most, did + min(most, answer.cached_tokens)
+        # One that hung up before its first token may not have been computed.
+        for ask, answer in (result for result in results if result[0].hang_up_after != 0):
+            earlier.append((ask.model, rendered(ask), "" if isinstance(answer, str) else answer.text))
+    assert could > 2000 and did >= 0.95 * could, (did, could)

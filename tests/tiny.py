@@ -132,6 +132,9 @@ _WITH_SINKS = {
         "max_position_embeddings": 131072,
     }
 }
+_WITHOUT_ROPE = {"smollm3": {"no_rope_layer_interval": 2}}
+DYNAMIC_ROPE = {"max_position_embeddings": 200, "rope_scaling": {"type": "dynamic", "factor": 8.0}}
+"""For the llama. Past 200 tokens, its rotation goes by where the step ends."""
 THINK, END_THINK, EOS = 1, 2, 128
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -140,7 +143,7 @@ TEMPLATE = (
 
 
 def config(family, **changes):
-    return BASE | (CONFIGS | SELF_REWRITING | _WITH_SINKS)[family] | {"model_type": family} | changes
+    return BASE | (CONFIGS | SELF_REWRITING | _WITH_SINKS | _WITHOUT_ROPE)[family] | {"model_type": family} | changes
 
 
 def build(family, seed=0, **changes):

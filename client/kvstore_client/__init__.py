@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from kvstore.wire.errors import InvalidInput, KVStoreError, Unavailable
 
 if TYPE_CHECKING:
+    from kvstore_client.adapters.prompt_cache import StorePromptCache
     from kvstore_client.client import Client
     from kvstore_client.codecs import AttributeCodec, Codec, register_codec
     from kvstore_client.codecs.classes import BatchQuantizedKVCache, ShortRotatingKVCache
-    from kvstore_client.generation.batching import make_batchable
     from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
-    from kvstore_client.serving.prompt_cache import StorePromptCache
+    from kvstore_client.runtime.batching import make_batchable
     from kvstore_client.store import ModelStore
     from kvstore_client.tokens import Image, with_images
 
@@ -40,10 +40,10 @@ __all__ = [
 # Loaded on first use, so that the command line starts without MLX.
 _MODULES = {
     "codecs.classes": ("BatchQuantizedKVCache", "ShortRotatingKVCache"),
-    "generation.batching": ("make_batchable",),
+    "runtime.batching": ("make_batchable",),
     "client": ("Client",),
     "codecs": ("AttributeCodec", "Codec", "register_codec"),
-    "serving.prompt_cache": ("StorePromptCache",),
+    "adapters.prompt_cache": ("StorePromptCache",),
     "results": ("Evicted", "Hit", "Match", "Reason", "Saved"),
     "store": ("ModelStore",),
     "tokens": ("Image", "with_images"),

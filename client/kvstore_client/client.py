@@ -13,8 +13,8 @@ from kvstore_client.transport.link import Link
 
 # The methods import these when they are called, so that the command line starts without MLX.
 if TYPE_CHECKING:
-    from kvstore_client.generation.live import LiveCaches
-    from kvstore_client.generation.settings import Settings
+    from kvstore_client.caching.live import LiveCaches
+    from kvstore_client.caching.settings import Settings
     from kvstore_client.identity.models import Identity
     from kvstore_client.store import ModelStore
 
@@ -97,7 +97,7 @@ class Client:
             self.link.saver.drain()
 
     def _store(self, identity: "Identity", salt: str | None, settings: "Settings") -> "ModelStore":
-        from kvstore_client.generation.live import LiveCaches
+        from kvstore_client.caching.live import LiveCaches
         from kvstore_client.store import ModelStore
 
         if self._live is None:
@@ -120,7 +120,7 @@ class Client:
         group: Any = None,
     ) -> "ModelStore":
         """The store of a loaded model. It reads all the weights once, and later those that change."""
-        from kvstore_client.generation.settings import Settings
+        from kvstore_client.caching.settings import Settings
         from kvstore_client.identity.models import ModelIdentity
         from kvstore_client.ranks import Ranks
 
@@ -129,7 +129,7 @@ class Client:
 
     def for_id(self, model_id: str, *, salt: str | None = None) -> "ModelStore":
         """The store under an id of the caller's, who vouches that equal tokens give equal rows under it."""
-        from kvstore_client.generation.settings import Settings
+        from kvstore_client.caching.settings import Settings
         from kvstore_client.identity.models import Identity
 
         return self._store(Identity(model_id), salt, Settings())

@@ -1,6 +1,7 @@
 """One model's view of the daemon."""
 
 import dataclasses
+import functools
 import logging
 import os
 import time
@@ -12,20 +13,23 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore.wire.limits import GIB
 from kvstore.wire.text import parse_duration
+from kvstore_client.caching.lifecycle import CacheSpec
+from kvstore_client.caching.live import LiveCaches
+from kvstore_client.caching.parking import run_blocking
+from kvstore_client.caching.scope import Restored, Scope
+from kvstore_client.caching.settings import SETTING_NAMES, Settings
 from kvstore_client.engines import MLX_LM, engine_of
-from kvstore_client.generation import stream
-from kvstore_client.generation.live import LiveCaches
-from kvstore_client.generation.settings import SETTING_NAMES, Settings
-from kvstore_client.generation.turn import Runner
-from kvstore_client.generation.verifying import origin_of, verified_cache
 from kvstore_client.identity.models import Identity, ModelDigest
-from kvstore_client.results import Evicted, Hit, Match, Saved
-from kvstore_client.scope import Scope
+from kvstore_client.models.step_rules import StepRule, step_rule
+from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
+from kvstore_client.runtime import generate
+from kvstore_client.runtime.options import Options, Progress, encode
 from kvstore_client.tensors import files
-from kvstore_client.tensors.layers import Cache, front_bytes, rewound
+from kvstore_client.tensors.layers import front_bytes, rewound
 from kvstore_client.tensors.snapshot import Snapshot
-from kvstore_client.tokens import as_tokens
+from kvstore_client.tokens import Tokens, as_tokens
 from kvstore_client.transport.link import Link
+from kvstore_client.verifying import origin_of, verified_cache
 
 log = logging.getLogger("kvstore_client")
 
@@ -88,15 +92,32 @@ class ModelStore:
             self._draft.current()
         return self.scope
 
-    def check(self, scope: Scope, cache: Any, length: int) -> None:
+    def check(self, scope: Scope, cache: Any, length: int, in_prefill: bool = False) -> None:
         """Refuses a cache that contradicts the settings, or whose model has changed since `scope` was taken."""
-        self._check_settings(cache, length)
+        self._check_settings(cache, length, in_prefill)
         if self.current_scope().key != scope.key:
             raise InvalidInput(_CHANGED)
 
-    def _check_settings(self, cache: Any, length: int) -> None:
+    def _check_settings(self, cache: Any, length: int, in_prefill: bool = False) -> None:
         if self.identity.model is not None and not hasattr(cache, "_fields"):
-            self.settings.check(self.identity.model, list(cache), length)
+            self.settings.check(self.identity.model, list(cache), length, in_prefill)
+
+    @property
+    def step_rule(self) -> StepRule:
+        """Whether this model's rows, or its draft model's, depend on a prefill's steps."""
+        rules = [self.identity.step_rule, *([self._draft.step_rule] if self._draft else [])]
+        thresholds = [rule.threshold for rule in rules if rule.threshold is not None]
+        return StepRule(min(thresholds, default=None), rules[0].unstorable or rules[-1].unstorable)
+
+    def doubt_about_steps(self, length: int) -> str | None:
+        """Returns why a cache of this length cannot be shared if the caller takes the steps; None if it can."""
+        rule = self.step_rule
+        if rule.threshold is not None and length > rule.threshold:
+            return (
+                f"past {rule.threshold:,} tokens, this model's rows depend on the prefill's steps, "
+                "so only stream_generate, prefill and serve can reuse them"
+            )
+        return rule.unstorable
 
     # ---- Reading ----
 
@@ -112,17 +133,30 @@ class ModelStore:
         def room_after(restored: int) -> int:
             return len(ids) - restored
 
-        if allow_full or length is not None or like is not None:
+        if doubt := self.doubt_about_steps(len(ids) - (not allow_full and length is None)):
+            found = Restored(Reason(doubt, "other_settings"))
+        elif allow_full or length is not None or like is not None:
             query = scope.query(ids, len(ids) if allow_full or length is not None else len(ids) - 1, like)
             if length is not None:
                 if not 0 <= length <= query.max_length:
                     raise InvalidInput(f"cannot restore {length} tokens: there is room for {query.max_length}")
                 query.min_length = query.max_length = length
-            found = scope.restore(query, room_after, like)
+            found = run_blocking(scope.restore(query, room_after, like))
         else:
-            found = scope.restore_prompt(ids, room_after)
+            found = run_blocking(scope.restore_prompt(ids, room_after))
         where = found.tier.upper() if found.tier else None
         scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
+        return self._hit(found, ids)
+
+    def _hit(self, found: Restored, ids: Tokens) -> Hit:
+        """Returns the caller's hit. Rows that a prefill kept float past `quantized_kv_start` are quantized for it."""
+        settings = self.settings
+        if (
+            found.length >= max(settings.start, 1)
+            and isinstance(found.cache, list)
+            and settings.will_quantize(found.cache)
+        ):
+            settings.quantize(found.cache)
         return Hit(found.cache, found.length, ids[found.length :].tolist(), found.tier, found.reason, found.matched)
 
     # ---- Writing ----
@@ -134,9 +168,9 @@ class ModelStore:
             raise InvalidInput("there are no tokens to put")
         description = scope.describe(cache, len(ids))
         self._check_settings(cache, len(ids))
-        if self.current_scope().key != scope.key:
-            log.warning("this cache was not saved: %s", _CHANGED)
-            return Saved(0, 0, _CHANGED)
+        if problem := _CHANGED if self.current_scope().key != scope.key else self.doubt_about_steps(len(ids)):
+            log.warning("this cache was not saved: %s", problem)
+            return Saved(0, 0, problem)
         front = front_bytes(cache)
         if front <= _MAX_FRONT_BYTES:
             saved = scope.send(ids, Snapshot(description))
@@ -189,37 +223,36 @@ class ModelStore:
             raise InvalidInput("this is one of mlx-vlm's models: use its own generate, with a StoreAPCManager")
         return model
 
-    def _runner(self, model: Any, scope: Scope, step_size: int) -> Runner:
-        def check(cache: Cache, length: int) -> None:
-            self.check(scope, cache, length)
-
-        return Runner(model, self.settings, step_size, check)
+    def cache_spec(self, model: Any) -> CacheSpec:
+        """Returns how the runtime is to make, check and store this model's caches."""
+        scope, new_cache = self.current_scope(), functools.partial(self.settings.new_cache, model)
+        rule = self.step_rule if model is self.identity.model else step_rule(model)
+        return CacheSpec(scope, self.settings, rule, new_cache, functools.partial(self.check, scope, in_prefill=True))
 
     def stream_generate(
         self, tokenizer: Any, prompt: Any, max_tokens: int = 256, **options: Any
-    ) -> Generator[stream.Response, None, None]:
+    ) -> Generator[generate.Response, None, None]:
         """mlx-lm's `stream_generate`, less the model: resumes, prefills the rest, generates and saves."""
         model = self._model_to_run(options.pop("model", None))
         self.identity.note_tokenizer(tokenizer)
         store = self.with_settings(**{name: options.pop(name) for name in SETTING_NAMES if name in options})
-        rest, scope = stream.Options(**options), store.current_scope()
-        runner = store._runner(model, scope, rest.prefill_step_size)
-        yield from stream.stream_generate(runner, scope, self._live, tokenizer, prompt, max_tokens, rest)
+        rest = Options(**options)
+        yield from generate.stream_generate(
+            model, store.cache_spec(model), self._live, tokenizer, prompt, max_tokens, rest
+        )
 
     def prefill(
         self,
         tokens: Any,
         *,
-        prefill_step_size: int = stream.Options.prefill_step_size,
-        prompt_progress_callback: stream.Progress | None = None,
+        prefill_step_size: int = Options.prefill_step_size,
+        prompt_progress_callback: Progress | None = None,
         model: Any = None,
     ) -> Saved:
         """Computes what the store lacks of these tokens, and stores it as a put does."""
-        options = stream.Options(prefill_step_size=prefill_step_size, prompt_progress_callback=prompt_progress_callback)
-        model, scope = self._model_to_run(model), self.current_scope()
-        return stream.prefill(
-            self._runner(model, scope, prefill_step_size), scope, self._live, as_tokens(tokens), options
-        )
+        options = Options(prefill_step_size=prefill_step_size, prompt_progress_callback=prompt_progress_callback)
+        model = self._model_to_run(model)
+        return generate.prefill(model, self.cache_spec(model), self._live, as_tokens(tokens), options)
 
     def import_file(
         self, path: str | os.PathLike[str], tokens: Any, tokenizer: Any = None, *, trust: bool = False
@@ -229,7 +262,7 @@ class ModelStore:
         The store of `for_model` checks the file against its model, and needs `trust` for one that it cannot check.
         """
         file, scope = files.CacheFile(path), self.current_scope()
-        ids = file.tokens_of(stream.encode(tokenizer, tokens))
+        ids = file.tokens_of(encode(tokenizer, tokens))
         if self.identity.model is None:
             return self.put(ids, file.cache(example=None))
         return self.put(ids, verified_cache(file, ids, self._model_to_run(None), self.settings, scope, trust))
@@ -240,8 +273,7 @@ class ModelStore:
         scope = self.current_scope()
         query = scope.query(ids, len(ids))
         query.is_export = True
-        found = scope.restore(query, lambda length: 0)
-        hit = Hit(found.cache, found.length, ids[found.length :].tolist(), found.tier, found.reason, found.matched)
+        hit = self._hit(run_blocking(scope.restore(query, lambda length: 0)), ids)
         if hit:
             files.write(path, ids[: hit.length], hit.cache, (metadata or {}) | origin_of(self.scope))
         return hit

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstore.wire.errors import InvalidInput
+from kvstore.wire.images import before_image
 from kvstore.wire.limits import MAX_TOKENS
 
 Tokens = NDArray[np.int64]
@@ -61,7 +62,15 @@ def with_images(tokens: Any, images: Iterable[Image]) -> list[int]:
     return result
 
 
+def hit_boundary(ids: Tokens, length: int, grid: int = 1) -> int:
+    """Returns the longest length up to this one at which a hit may end: a multiple of `grid`, and not in an image."""
+    while (earlier := before_image(ids, length // grid * grid)) != length:
+        length = earlier
+    return length
+
+
 def common_length(first: Tokens, second: Tokens) -> int:
+    """Returns how many leading tokens the two share."""
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size

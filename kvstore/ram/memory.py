@@ -94,6 +94,11 @@ def total_bytes() -> int:
     return min(limit for limit, _ in _limits())
 
 
+def available_bytes() -> int:
+    """Returns how much more this process could take before the system or its control group must swap or kill."""
+    return min(available for _, available in _limits())
+
+
 def _macos_pressure_level() -> int:
     level = ctypes.c_int(_MACOS_NORMAL_PRESSURE)
     size = ctypes.c_size_t(ctypes.sizeof(level))

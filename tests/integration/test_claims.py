@@ -221,7 +221,7 @@ def test_nobody_waits_long_for_a_holder_that_has_ended_its_prefill(claim, monkey
 def test_a_holder_that_cannot_save_lets_go_of_its_claim(in_process, monkeypatch):
     site, open_claims = in_process(), []
     store = site.client().for_model(tiny.model("llama"))
-    monkeypatch.setattr("kvstore_client.scope.Scope.describe", Mock(side_effect=InvalidInput("no codec")))
+    monkeypatch.setattr("kvstore_client.caching.scope.Scope.describe", Mock(side_effect=InvalidInput("no codec")))
 
     def progress(done, total):
         time.sleep(0.1)

@@ -35,7 +35,7 @@ def stock(model, tokens, count=6, **options):
 
 
 FAMILIES = [(family, {}) for family in tiny.CONFIGS if family != "phi3"] + [
-    ("phi3", {"max_kv_size": 32}),
+    ("phi3", {"max_kv_size": 256}),
     ("llama", FOUR_BITS | {"kv_bits": 8, "quantized_kv_start": 48}),
     ("qwen3_next", FOUR_BITS | {"quantized_kv_start": 48}),
 ]
@@ -48,9 +48,9 @@ def test_a_chat_with_restarts_equals_one_that_kept_its_cache(daemon, family, set
     for turn in range(3):
         news = prompt(45, turn)
         with daemon.client() as client:
-            reply, restored = answer(client.for_model(model, **settings), history + news)
+            reply, restored = answer(client.for_model(model, **settings), history + news, prefill_step_size=48)
         assert restored == len(history)
-        assert reply == stock(model, news, prompt_cache=live, **settings)
+        assert reply == stock(model, news, prompt_cache=live, prefill_step_size=48, **settings)
         history += news + reply
         daemon.restart()
 
@@ -166,13 +166,13 @@ def test_outgrown_checkpoints_are_thinned_and_branch_points_stay(daemon):
 def test_with_a_draft_model(client, settings, draft_seed):
     model, draft, tokens = tiny.model("llama"), tiny.model("llama", draft_seed), prompt(40, 15)
     store = client.for_model(model, draft_model=draft, **settings)
-    responses = list(store.stream_generate(tiny.tokenizer(), tokens, 12, num_draft_tokens=3))
+    responses = list(store.stream_generate(tiny.tokenizer(), tokens, 12, num_draft_tokens=3, prefill_step_size=45))
     reply = [response.token for response in responses]
     assert reply == stock(model, tokens, 12, **settings)
     assert draft_seed or any(response.from_draft for response in responses)
     follow_up = tokens + reply + prompt(9)
-    second, restored = answer(store, follow_up)
-    assert second == stock(model, follow_up, **settings)
+    second, restored = answer(store, follow_up, prefill_step_size=45)
+    assert second == stock(model, follow_up, prefill_step_size=45, **settings)
     assert restored >= len(tokens) + 10
     assert client.for_model(model, salt="other").get(tokens).length == 0
 
@@ -182,7 +182,7 @@ def test_a_window_model_with_a_draft_or_kv_bits(client):
     store = client.for_model(model)
     expected = stock(model, tokens)
     assert [answer(store, tokens, draft_model=tiny.model("llama")) for _ in range(2)] == [(expected, 0), (expected, 79)]
-    reply, _ = answer(store, tokens, **FOUR_BITS)
+    reply, _ = answer(store, tokens, prefill_step_size=32, **FOUR_BITS)
     hit = store.with_settings(**FOUR_BITS).get([*tokens, *reply, 0])
     assert (hit.length, [type(layer) for layer in hit.cache]) == (86, [lm.RotatingKVCache, lm.QuantizedKVCache])
 

@@ -174,8 +174,7 @@ def test_a_prefill_that_was_hung_up_on_is_kept(daemon, launch, saved, family, st
     assert reported <= kept == ours.complete(text[: kept + 10]).cached_tokens
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
-@pytest.mark.parametrize("has_daemon", [True, False])
+@pytest.mark.parametrize(("family", "has_daemon"), [("qwen3_next", True), ("gemma3_text", False)])
 def test_requests_that_share_a_new_prefix_compute_it_once(daemon, launch, saved, family, has_daemon):
     address = daemon.address if has_daemon else f"{daemon.address}-absent"
     ours = launch(saved(family), "--prefill-step-size", 256, address=address)

@@ -21,7 +21,7 @@ import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import python, until
 from kvstore_client import InvalidInput, StorePromptCache
-from kvstore_client.serving import mlx_lm_engine
+from kvstore_client.api import mlx_lm_engine
 from servers import anthropic_api, assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}

@@ -10,7 +10,7 @@ import pytest
 
 import tiny_vlm
 from harness import until
-from mix import Ask, Chat, assert_cold, assert_reuse, words
+from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, words
 from servers import VlmServer, anthropic_api, assert_same_answer, assistant, system, user
 
 pytestmark = pytest.mark.xdist_group("vlm")
@@ -117,7 +117,7 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
     rng = random.Random(1)
     systems = [words(rng, 20, 150) for _ in range(2)]
     chats = {model: [Chat(random.Random(rng.random()), model, systems) for _ in range(4)] for model in models.values()}
-    server, results, log = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer), [], ""
+    server, rounds, log = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer), [], ""
     with ThreadPoolExecutor(4) as pool:
         for half, (model, group) in itertools.product(range(2), chats.items()):
             if (half, model) == (1, models["llama"]):
@@ -133,13 +133,16 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
                 answers = list(pool.map(Ask.send, asks, [server] * len(asks)))
                 for chat, answer in zip(asking, answers, strict=True):
                     chat.hear(answer)
-                results += zip(asks, answers, strict=True)
+                rounds.append(list(zip(asks, answers, strict=True)))
             # Wrong rows in the middle of a prompt show only when another prompt ends there.
-            asks = [ask.cut_short(rng) for ask in rng.choices([a for a, _ in results if a.model == model], k=4)]
-            results += zip(asks, pool.map(Ask.send, asks, [server] * len(asks)), strict=True)
-    for ask, answer in sorted(results, key=lambda result: result[0].model):
+            asked = [ask for ask, _ in itertools.chain(*rounds) if ask.model == model]
+            asks = [ask.cut_short(rng) for ask in rng.choices(asked, k=4)]
+            rounds.append(list(zip(asks, pool.map(Ask.send, asks, [server] * len(asks)), strict=True)))
+    for ask, answer in sorted(itertools.chain(*rounds), key=lambda result: result[0].model):
         assert_cold(ask, answer, stock)
-    assert_reuse(results)
+    rules = {models[family]: any_length if family in ("llama", "qwen3_vl") else checkpoints for family in models}
+    # A reply that shared a batch is not stored.
+    assert_reuse(rounds, {model: lambda new, old, _, rule=rule: rule(new, old, "") for model, rule in rules.items()})
     assert "Traceback" not in log + server.log
 
 

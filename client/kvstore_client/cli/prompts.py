@@ -126,7 +126,7 @@ class GivenPrompt:
 
     def readings(self, tokenizer: Any) -> list[Any]:
         """Its token ids. Text of no stated role has two: first as a system prompt, then as a user's message."""
-        from kvstore_client.generation.stream import encode
+        from kvstore_client.runtime.options import encode
 
         if isinstance(self.value, dict):
             if not tokenizer.has_chat_template:

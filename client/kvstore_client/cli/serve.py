@@ -78,13 +78,16 @@ def serve(
             click.echo(printable(message), err=True)
 
     if engine == "mlx-vlm":
-        from kvstore_client.vlm import server
+        from kvstore_client.engines import check_mlx_vlm
+
+        check_mlx_vlm()
+        from kvstore_client.api import mlx_vlm_server
 
         # With --reload the server is another process, so its client finds these where any client looks.
         os.environ |= {f"KVSTORE_{name.upper()}": value for name, value in given.items() if value}
-        server.serve(list(arguments), list(aliases), allowed_origins, find_daemon)
+        mlx_vlm_server.serve(list(arguments), list(aliases), allowed_origins, find_daemon)
     else:
-        from kvstore_client.serving import mlx_lm_engine, mlx_lm_server
+        from kvstore_client.api import mlx_lm_engine, mlx_lm_server
 
         mlx_lm_engine.check_version()
         mlx_lm_server.serve(client, list(arguments), list(aliases), origins, find_daemon)

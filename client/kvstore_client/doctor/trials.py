@@ -14,9 +14,9 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore.wire.limits import GIB, MIB
 from kvstore.wire.text import format_size
+from kvstore_client.api.mlx_lm_engine import check_version
 from kvstore_client.client import Client
 from kvstore_client.doctor.findings import Doubt
-from kvstore_client.serving.mlx_lm_engine import check_version
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tensors.unfilled import can_fill_in_place

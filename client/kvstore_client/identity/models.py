@@ -13,6 +13,7 @@ from kvstore.wire.errors import InvalidInput
 from kvstore_client.engines import MLX_LM, engine_of
 from kvstore_client.identity import code, names
 from kvstore_client.identity.survey import Place, Survey
+from kvstore_client.models.step_rules import StepRule, step_rule
 from kvstore_client.ranks import Ranks
 from kvstore_client.tensors.layers import leaves
 
@@ -20,6 +21,8 @@ log = logging.getLogger("kvstore_client")
 
 REVISION = "revision=2"
 """Marks the models for which stores and buckets may hold padding from mlx-lm's batches, so that those rows miss."""
+_STEPS_REVISION = "cold-run steps"
+"""Marks the models whose rows depend on the prefill's steps, so that those from any other steps miss."""
 
 
 def trace(model: Any, cache: list[Any], num_tokens: int) -> Any:
@@ -62,6 +65,9 @@ class ModelDigest:
         self._restless: set[Place] = second.differences(first)
         self._survey = Survey(model, self._patches, self._restless, second) if self._restless else second
         self.value = self._survey.digest(code.version(engine_of(model)))
+        self.step_rule = step_rule(model)
+        if self.step_rule != StepRule():
+            self.value = hashlib.sha256(f"{self.value} {_STEPS_REVISION}".encode()).hexdigest()
 
     def current(self) -> str:
         """Looks the model over. Only arrays that have been replaced or written to are read again."""
@@ -89,6 +95,7 @@ class Identity:
     """An id that the caller vouches for."""
 
     model: Any = None
+    step_rule = StepRule()
 
     def __init__(self, model_id: str) -> None:
         self.id = self.name = model_id
@@ -116,7 +123,7 @@ class ModelIdentity(Identity):
         self._first_digest = self._digest.value
         self._is_revised = _batches_may_have_spoiled(model)
         super().__init__(self._revised(self._digest.value))
-        self.model, self.ranks = model, ranks
+        self.model, self.ranks, self.step_rule = model, ranks, self._digest.step_rule
         self.name = self._of_this_rank(names.guess_name(model) if name is None else name)
         self.is_name_guessed = name is None
         package, version, *edits = code.version(engine_of(model)).split()
@@ -130,7 +137,7 @@ class ModelIdentity(Identity):
         return hashlib.sha256(f"{digest} {REVISION}".encode()).hexdigest() if self._is_revised else digest
 
     def refresh(self) -> None:
-        digest = self._digest.current()
+        digest, self.step_rule = self._digest.current(), self._digest.step_rule
         if self.ranks.size == 1:
             self.id = self._revised(digest)
         elif digest != self._first_digest:  # The other ranks may not be making this call, so they cannot be asked.

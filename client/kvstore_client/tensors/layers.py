@@ -69,6 +69,15 @@ def is_quantized(cache: Sequence[Any]) -> bool:
     return bool(quantized_layers(cache))
 
 
+def sink_window(cache: Sequence[Any]) -> int | None:
+    """Returns the size of the smallest ring that keeps its first rows, as those of `max_kv_size` do.
+
+    Once such a ring is full, only the first tokens of a step attend to the kept rows.
+    """
+    rings = (layer for layer in leaves(cache) if is_served_by(layer, RotatingCodec) and layer.keep)
+    return min((ring.max_size for ring in rings), default=None)
+
+
 def rewinds(cache: Sequence[Any]) -> bool:
     """Whether `rewound` works on it: every layer holds rows, and none holds recurrent state."""
     return all(keeps_all_rows(layer) or type(layer) in _REWINDABLE_WINDOWS for layer in leaves(cache))

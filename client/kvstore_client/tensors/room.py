@@ -64,6 +64,13 @@ def make_room(cache: Sequence[Any], length: int) -> None:
             _move(layer, capacity_for(length))
 
 
+def give_back_room(cache: Sequence[Any]) -> None:
+    """Moves layers to smaller buffers if far more room was made than they use, as for a prompt that was cancelled."""
+    for layer in _resizable(cache):
+        if layer.keys is not None and _capacity(layer) > capacity_for(capacity_for(layer.offset)):
+            _move(layer, capacity_for(layer.offset))
+
+
 def _buffers(layer: Any) -> list[mx.array]:
     if layer.keys is None:
         return []

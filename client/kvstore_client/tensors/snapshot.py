@@ -15,6 +15,7 @@ from kvstore_client.codecs import load_engine_codecs
 from kvstore_client.codecs.base import Parts, Run
 from kvstore_client.codecs.builtin import STACKED
 from kvstore_client.codecs.registry import codec_for
+from kvstore_client.tensors import device
 from kvstore_client.tensors.arrays import Bytes, as_matrix, dtype_number, raw_views
 from kvstore_client.tensors.copying import STATE, Tensor, Tracks
 
@@ -155,7 +156,9 @@ class Snapshot:
         self.tracks: Tracks = {}
         self.held_bytes = 0
         arrays = [each for each in description.arrays if each.track == 0 or not rows_only]
-        for view, each in zip(raw_views([each.array for each in arrays]), arrays, strict=True):
+        views = raw_views([each.array for each in arrays])
+        device.synchronize()
+        for view, each in zip(views, arrays, strict=True):
             matrix = _LazyMatrix(view, each.outer)
             tensor, num_bytes = Tensor(each.outer, each.row_bytes, each.runs, matrix), view.nbytes
             if each.track == 0 and rows is not None:

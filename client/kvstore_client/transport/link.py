@@ -29,6 +29,8 @@ class Link:
         """Gets that did not reach the daemon. The next one that does reports them."""
         self.prefill_speeds: dict[str, float] = {}
         """Tokens a second at the start of a prompt, by model id, as last measured."""
+        self.footprints: dict[tuple[str, str], Any] = {}
+        """How a cache grows with its tokens, by model id and settings."""
 
     def get(self) -> AbstractContextManager[Exchange[pb.GetResponse]]:
         return self.connection.exchange("/kvstore.v1.KVStore/Get", pb.GetResponse, self.shared_memory)
@@ -94,6 +96,12 @@ class Link:
 
     def resize(self, request: pb.ResizeRequest) -> pb.ResizeResponse:
         response: pb.ResizeResponse = self.connection.call_patiently(lambda stub: stub.Resize, request)
+        return response
+
+    def shrink(self, num_bytes: int) -> pb.ShrinkResponse:
+        response: pb.ShrinkResponse = self.connection.call_patiently(
+            lambda stub: stub.Shrink, pb.ShrinkRequest(bytes=num_bytes)
+        )
         return response
 
     def save(self, target: pb.Target) -> Iterator[pb.FilePiece]:

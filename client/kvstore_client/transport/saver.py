@@ -63,11 +63,19 @@ class Saver:
         return done
 
     @property
+    def is_busy(self) -> bool:
+        return self.latest is not None and not self.latest.done()
+
+    @property
+    def held_bytes(self) -> int:
+        """The buffers that saves keep alive."""
+        with self._lock:
+            return self._running_bytes + sum(job.held_bytes for job in self._waiting)
+
+    @property
     def patience(self) -> float:
         """How long a prompt should wait for the saves so far. It may hit them, or take over their buffers."""
-        with self._lock:
-            held_bytes = self._running_bytes + sum(job.held_bytes for job in self._waiting)
-        return _PATIENCE_SECONDS + held_bytes / _SLOWEST_BYTES_PER_SECOND
+        return _PATIENCE_SECONDS + self.held_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def drain(self, timeout: float | None = None) -> None:
         """Waits for the saves that have been submitted so far."""

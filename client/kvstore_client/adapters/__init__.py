@@ -1,0 +1,1 @@
+"""Puts the store behind the prefix caches of other engines."""

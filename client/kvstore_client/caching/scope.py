@@ -1,0 +1,249 @@
+"""What the daemon holds for one model, under one salt and one set of cache settings."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore.wire.images import ends_inside_image
+from kvstore_client.caching.cold_run import ColdRun
+from kvstore_client.caching.parking import Parkable, WaitingFor, off_thread
+from kvstore_client.codecs import load_engine_codecs
+from kvstore_client.codecs.builtin import STACKED, PlainCodec
+from kvstore_client.codecs.registry import BY_KIND, is_served_by
+from kvstore_client.ranks import Ranks
+from kvstore_client.results import Match, Reason, Saved
+from kvstore_client.tensors import device, transfer
+from kvstore_client.tensors.from_files import Stalled
+from kvstore_client.tensors.layers import evaluate, is_ring, leaves, rewound
+from kvstore_client.tensors.snapshot import Description, Snapshot
+from kvstore_client.tokens import Tokens
+from kvstore_client.transport.link import Link
+
+log = logging.getLogger("kvstore_client")
+
+TOKENS_TO_MEASURE = 64
+_TOKENS_TO_REPORT = 16  # A shorter step is mostly overhead, and would make the model seem slow.
+_START_OF_A_PROMPT = 4096
+_RESTORE_ATTEMPTS = 3
+_REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
+_QUANTIZED_KIND = "QuantizedKVCache"
+
+
+def _is_quantized(layout: pb.Layout) -> bool:
+    return any(layer.kind.endswith(_QUANTIZED_KIND) for layer in layout.layers)
+
+
+@dataclass(frozen=True)
+class Restored:
+    """Holds what a Get brought."""
+
+    reason: Reason
+    matched: int = 0
+    length: int = 0
+    cache: Any = None
+    tier: str | None = None
+    first_row: int = 0
+    """The layers that keep every row begin here, since the caller said that it holds the rows before."""
+    quantized_from: int | None = None
+    """The shortest prefix that its rows serve, if they are quantized."""
+
+
+class HeldRows(NamedTuple):
+    """Says what a worker has of a prompt already."""
+
+    length: int = 0
+    """It can resume from here."""
+    lengths: range = range(0)
+    """The lengths for which it has the rows of the layers that keep every row."""
+    can_append: bool = False
+    """Whether a longer hit can come without those too."""
+
+
+class Scope:
+    """Reads and writes the daemon's caches of one model, salt and settings.
+
+    It holds no reference to the model, so neither a waiting save nor an idle cache keeps weights alive.
+    """
+
+    def __init__(self, link: Link, model: pb.Model, ranks: Ranks, quantized_from: int) -> None:
+        self.link, self.model, self.ranks = link, model, ranks
+        self.quantized_from = quantized_from
+        """Quantized rows serve no shorter prompt, since a model would have kept those rows float."""
+        self.float_end = quantized_from
+        """Where a long prompt's cache is quantized. The end of a prefill step may put that later."""
+        self.grid = 1
+        """Hits end at multiples of this."""
+        self._keeps_to_cold_run = False
+
+    @property
+    def key(self) -> tuple[str, str, str, int]:
+        """Caches in the worker share rows only if this is the same."""
+        return self.model.id, self.model.salt, self.model.settings, self.float_end
+
+    def for_steps(self, cold: ColdRun) -> "Scope":
+        """Returns the scope whose hits are what this cold run computes."""
+        scope = copy.copy(self)
+        scope.float_end, scope.grid, scope._keeps_to_cold_run = cold.usual_float_end or self.float_end, cold.grid, True
+        if cold.is_past_threshold:
+            scope.model = copy.copy(self.model)
+            scope.model.settings = f"{self.model.settings} prefill_step_size={cold.step_size}".strip()
+        return scope
+
+    # ---- Reading ----
+
+    def query(self, ids: Tokens, max_length: int, like: Any = None) -> pb.Query:
+        """Returns a query for up to `max_length` of these tokens, in the classes that this process can build."""
+        query = pb.Query(model=self.model, tokens=ids.tobytes(), max_length=max(max_length, 0))
+        if like is None:
+            load_engine_codecs()
+            query.kinds.extend(list(BY_KIND))
+        elif STACKED.serves(like):
+            query.layout.CopyFrom(Description(like, 0).layout)
+            query.max_length = min(query.max_length, like.k.shape[2])
+        else:
+            raise InvalidInput(f"like= takes a NamedTuple of k and v, not a {type(like).__name__}")
+        return query
+
+    def lookup(self, query: pb.Query) -> Match:
+        """Returns the lengths that a Get could restore. Any thread may call it."""
+        try:
+            found = self.link.lookup(query)
+        except Unavailable as error:
+            return Match(0, (), Reason(str(error), "daemon_away"))
+        lengths = [range(each.start, each.end) for each in found.lengths]
+        if self.grid > 1:
+            lengths = [range(at, at + 1) for each in lengths for at in each[-each.start % self.grid :: self.grid]]
+        return Match(found.matched, tuple(lengths), Reason.of(found.reason))
+
+    def restore(self, query: pb.Query, room_after: Callable[[int], int], like: Any = None) -> Parkable[Restored]:
+        """Restores one length on every rank, or on none. `room_after` gives the spare rows for a length."""
+        if self.ranks.size == 1 and self.grid == 1:
+            return (yield from off_thread(WaitingFor.RESTORE, lambda: self._get(query, room_after, like)))
+        match = yield from off_thread(WaitingFor.RESTORE, lambda: self.lookup(query))
+        length, matched = self.ranks.longest_common(match), self.ranks.least(match.matched)
+        reason = match.reason
+        if length < match.longest:
+            reason = Reason(f"matched to token {matched}, but the ranks share only {length}", "no_checkpoint")
+        if not length:
+            return Restored(reason, matched)
+        query.min_length = query.max_length = length
+        restored = yield from off_thread(WaitingFor.RESTORE, lambda: self._get(query, room_after, like))
+        if not self.ranks.all(restored.length == length):
+            return Restored(Reason("what was stored was lost during the restore", "damaged"), matched)
+        return dataclasses.replace(restored, reason=reason, matched=matched)
+
+    def _get(self, query: pb.Query, room_after: Callable[[int], int], like: Any) -> Restored:
+        damage = None
+        for _ in range(_RESTORE_ATTEMPTS):
+            try:
+                plan, cache, tier = transfer.restore(self.link, query, room_after, like)
+            except Unavailable as error:
+                self.link.unreported_misses += 1
+                return Restored(Reason(str(error), "daemon_away"))
+            except Stalled as error:  # The next attempt has the daemon read, which gives what it can in time.
+                damage = Reason(str(error), "busy")
+                continue
+            except transfer.Unusable as error:
+                damage, query.max_length = Reason(str(error), "damaged"), max(error.length - 1, 0)
+                continue
+            tier_name = pb.Tier.Name(tier).lower() if plan.length else None
+            reason = damage if damage and damage.kind == "damaged" else Reason.of(plan.reason)
+            quantized_from = plan.layout.min_length if _is_quantized(plan.layout) else None
+            return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.first_row, quantized_from)
+        assert damage
+        return Restored(damage)
+
+    def restore_prompt(
+        self, ids: Tokens, room_after: Callable[[int], int], held: HeldRows | None = None
+    ) -> Parkable[Restored]:
+        """Restores as much as can be had of all but the last token, which the model needs for its first logits.
+
+        A caller that gives `held` counts the prompt itself, through the link's reporter.
+        """
+        query = self.query(ids, len(ids) - 1)
+        if held:
+            query.held.start, query.held.end, query.can_append = held.lengths.start, held.lengths.stop, held.can_append
+            query.is_reported, query.live_length = True, held.length
+        restored = yield from self.restore(query, room_after)
+        if self.ranks.any(self._was_quantized_elsewhere(restored)):
+            del restored
+            query.min_length, query.max_length = 0, min(len(ids) - 1, self.float_end)
+            query.kinds[:] = [kind for kind in query.kinds if not kind.endswith(_QUANTIZED_KIND)]
+            return (yield from self.restore(query, room_after))
+        lacks_window = restored.reason.kind == "no_checkpoint" and restored.matched == len(ids)
+        if not (lacks_window and self.ranks.size == 1 and self.grid == 1):
+            return restored
+        longer = yield from off_thread(WaitingFor.RESTORE, lambda: self._step_back_from_the_end(ids, room_after))
+        if longer and not held:  # The first get has been counted.
+            self.link.reporter.note_prompt(self.model, 0, longer.length - restored.length, False, 0)
+        return longer or restored
+
+    def _was_quantized_elsewhere(self, restored: Restored) -> bool:
+        """Returns whether the rows come from prefill steps of another size. What a caller has put is taken as it is."""
+        if not (self._keeps_to_cold_run and self.float_end and restored.length):
+            return False
+        if restored.quantized_from is None:
+            return restored.length > self.float_end and any(is_served_by(each, PlainCodec) for each in restored.cache)
+        return restored.quantized_from not in (self.float_end, self.quantized_from, 0)
+
+    def _step_back_from_the_end(self, ids: Tokens, room_after: Callable[[int], int]) -> Restored | None:
+        """Restores a window that ends at the last token, less that token. It holds all that this attends to."""
+        length = len(ids) - 1
+        if not length or ends_inside_image(ids, length):
+            return None
+        query = pb.Query(model=self.model, tokens=ids.tobytes(), min_length=len(ids), kinds=_REWINDABLE_KINDS)
+        if not self.lookup(query).lengths:
+            return None
+        query.is_reported = True
+        whole = self._get(query, room_after, None)
+        if not whole.length or length < (whole.quantized_from or 0) or self._was_quantized_elsewhere(whole):
+            return None
+        cache = rewound(whole.cache, 1)
+        evaluate([layer for layer in leaves(cache) if is_ring(layer)])
+        device.synchronize()
+        return dataclasses.replace(whole, reason=Reason.hit(length), length=length, cache=cache)
+
+    def report(self, asked: int, length: int, source: str | None, seconds: float, reason: Reason, level: int) -> None:
+        """Counts a miss, and logs one line: at INFO for a miss, and otherwise at `level`."""
+        if reason.is_miss:
+            self.link.misses[reason.kind] += 1
+        line = f"reused {length:,} of {asked:,} tokens"
+        if source:
+            line += f" ({source}, {seconds * 1000:.0f} ms)"
+        if reason.is_miss:
+            log.info("%s: %s", line, reason)
+        else:
+            log.log(level, "%s", line)
+
+    def note_prefill(self, start: int, end: int, seconds: float) -> None:
+        """Records the speed of a step. It bounds the wait for another worker, and prices what is reused."""
+        is_early = start < _START_OF_A_PROMPT
+        if is_early and end - start >= TOKENS_TO_MEASURE:
+            self.link.prefill_speeds[self.model.id] = (end - start) / seconds
+        if end - start >= _TOKENS_TO_REPORT and self.ranks.rank == 0:
+            self.link.reporter.note_prefill(self.model, end - start, seconds, is_early)
+
+    # ---- Writing ----
+
+    def describe(self, cache: Any, length: int, quantized_from: int | None = None) -> Description:
+        """Takes a cache apart for sending. Raises InvalidInput for one that cannot be stored."""
+        description = Description(cache, length)
+        shortest = self.quantized_from if quantized_from is None else quantized_from
+        if _is_quantized(description.layout) and length >= shortest:
+            description.layout.min_length = shortest
+        return description
+
+    def send(self, ids: Tokens, snapshot: Snapshot) -> Saved:
+        """Puts a snapshot, on any thread. Raises RowsMissing if the daemon lacks rows that the snapshot left out."""
+        try:
+            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot)
+        except Unavailable as error:
+            return Saved(0, 0, str(error))
+        if result.problem:
+            log.info("stored %d of %d tokens: %s", result.length, len(ids), result.problem)
+        return Saved(result.length, result.sent_bytes, result.problem or None)

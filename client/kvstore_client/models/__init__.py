@@ -1,0 +1,1 @@
+"""One interface to the models of mlx-lm and mlx-vlm."""

@@ -1,0 +1,1 @@
+"""Runs models: the scheduler, its sequences, batches and sampling."""

@@ -1,0 +1,86 @@
+"""One step of decoding, for a sequence on its own cache or for several on a batch's."""
+
+import mlx.core as mx
+
+from kvstore_client.runtime.prefill import catch_draft_up, forward, quantize_if_due
+from kvstore_client.runtime.sampling import Token, normalized
+from kvstore_client.runtime.sequence import Drawn, Sequence
+from kvstore_client.runtime.speculation import speculate
+from kvstore_client.tensors.layers import Cache
+
+_TOKENS_BETWEEN_POOL_CLEARS = 256
+_STEPS_BETWEEN_EVALUATIONS = 16
+
+Outcome = list[Token] | Exception
+"""A sequence's new tokens, or what its step raised."""
+
+
+def next_input(seq: Sequence) -> mx.array:
+    """Returns the token that the next step feeds to the model."""
+    return seq.drawn.token if seq.drawn else seq.inputs(seq.length, seq.length + 1)
+
+
+def _processed(seq: Sequence, fed: mx.array, logits: mx.array) -> mx.array:
+    """Applies the logits processors. As on a cold run, they see the whole prompt."""
+    if not seq.sampler.processors:
+        return logits
+    earlier = seq.inputs(0, seq.length - 1) if seq.context is None else seq.context
+    seq.context = mx.concatenate([earlier, fed])
+    return seq.sampler.process(seq.context, logits)
+
+
+def sample(seqs: list[Sequence], inputs: list[mx.array], logits: mx.array, cache: Cache) -> list[Outcome]:
+    """Draws each sequence's next token from its row of the logits, and returns the token that was just fed.
+
+    The device thus works on the next token while the caller handles this one. A sequence's first step returns none.
+    """
+    errors: dict[int, Exception] = {}
+    if any(seq.sampler.processors for seq in seqs):
+        rows = [logits[index : index + 1] for index in range(len(seqs))]
+        for index, seq in enumerate(seqs):
+            try:
+                rows[index] = _processed(seq, inputs[index], rows[index])
+            except Exception as error:
+                errors[index] = error
+        logits = mx.concatenate(rows)
+    logprobs = normalized(logits)
+    fed = [seq.drawn for seq in seqs]
+    for index, seq in enumerate(seqs):
+        row = logprobs[index : index + 1] if len(seqs) > 1 else logprobs
+        try:
+            seq.drawn = Drawn(seq.sampler.draw(row), row.squeeze(0))
+        except Exception as error:
+            errors[index] = error
+    if mx.default_device() == mx.cpu:
+        # A buffer that the last step is still reading would be copied, not updated. Metal bounds the work in
+        # flight by its bytes, and so those copies too. The CPU bounds it only by the number of operations.
+        mx.eval([drawn for drawn in fed if drawn])
+    mx.async_eval([seq.drawn for seq in seqs])
+    if seqs[0].length % _STEPS_BETWEEN_EVALUATIONS == 0:
+        # What no logits depend on, such as a batch's offsets in a layer without RoPE, would stay lazy and grow.
+        mx.async_eval([layer.state for layer in cache])
+    outcomes: list[Outcome] = []
+    for index, (seq, drawn) in enumerate(zip(seqs, fed, strict=True)):
+        tokens = [Token(int(drawn.token), drawn.logprobs)] if drawn else []
+        seq.reply += [token.id for token in tokens]
+        outcomes.append(errors.get(index, tokens))
+    if len(seqs[0].reply) % _TOKENS_BETWEEN_POOL_CLEARS == 1:
+        mx.clear_cache()
+    return outcomes
+
+
+def decode_alone(seq: Sequence) -> list[Token]:
+    """Computes a sequence's next tokens in place, on its own cache."""
+    if seq.speculates:
+        tokens = speculate(seq, next_input(seq))
+    else:
+        fed = next_input(seq)
+        (outcome,) = sample([seq], [fed], forward(seq, fed, seq.length + 1)[:, -1], seq.cache)
+        if isinstance(outcome, Exception):
+            raise outcome
+        tokens = outcome
+    quantize_if_due(seq)
+    if seq.life.prefill.planned:
+        catch_draft_up(seq)
+    seq.life.after_decoding_alone(seq.length)
+    return tokens

@@ -1,0 +1,87 @@
+"""The way from a server's connections to the model's thread, and from rank 0 to the other ranks."""
+
+import dataclasses
+import itertools
+import queue
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kvstore_client.ranks import Ranks
+
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Request:
+    """Carries what a connection asks for, and the events that answer it."""
+
+    model: Hashable
+    """Requests run side by side only if this is equal."""
+    body: Any
+    """For the engine."""
+    number: int = field(default_factory=lambda: next(_numbers))
+    events: "queue.SimpleQueue[Any] | None" = field(default_factory=queue.SimpleQueue)
+    """None on the ranks that have no connection."""
+
+    def send(self, event: Any) -> None:
+        """Passes an event to the connection."""
+        if self.events is not None:
+            self.events.put(event)
+
+
+class InboxBatch(NamedTuple):
+    """Holds all that has come in since the model's thread last looked."""
+
+    requests: list[Request]
+    cancelled: set[int]
+    """The numbers of requests whose clients have gone."""
+    stop: bool
+
+
+class Inbox:
+    """Collects requests and cancellations from any thread."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._changed = threading.Condition()
+        self._requests: list[Request] = []
+        self._cancelled: set[int] = set()
+        self._is_woken = False
+        self.is_stopping = False
+        """A signal handler may set it."""
+
+    def submit(self, request: Request) -> None:
+        """Adds a request."""
+        with self._changed:
+            self._requests.append(request)
+            self.wake()
+
+    def cancel(self, request: Request) -> None:
+        """Asks for a request to be ended."""
+        with self._changed:
+            self._cancelled.add(request.number)
+            self.wake()
+
+    def wake(self) -> None:
+        """Makes the present or the next `receive` return at once."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify()
+
+    def receive(self, timeout: float) -> InboxBatch:
+        """Returns what has come in, after waiting up to `timeout` to be woken. Every rank gets the same."""
+        with self._changed:
+            if timeout and not self._is_woken and self._ranks.rank == 0:
+                self._changed.wait(timeout)
+            requests, self._requests, self._is_woken = self._requests, [], False
+            cancelled, self._cancelled = self._cancelled, set()
+        if self._ranks.size == 1:
+            return InboxBatch(requests, cancelled, self.is_stopping)
+        stop = self._ranks.any(self.is_stopping)
+        if self._ranks.any(bool(requests or cancelled)):
+            copies = [dataclasses.replace(request, events=None) for request in requests]
+            copies, cancelled = self._ranks.from_first((copies, cancelled))
+            requests = requests if self._ranks.rank == 0 else copies
+        return InboxBatch(requests, cancelled, stop)

@@ -1,0 +1,133 @@
+"""A request in the scheduler's hands. It is data: the scheduler and its steps act on it."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from kvstore_client.caching.cold_run import ColdRun
+from kvstore_client.caching.lifecycle import CacheLifecycle, CacheSpec
+from kvstore_client.caching.parking import Task
+from kvstore_client.caching.planning import Prompt
+from kvstore_client.caching.resuming import Reuse
+from kvstore_client.models.protocol import Feed, Model
+from kvstore_client.runtime.sampling import Sampler, Token
+from kvstore_client.tensors.layers import Cache
+from kvstore_client.tokens import Tokens
+
+
+class Listener(Protocol):
+    """Hears what becomes of one request, on the model's thread. An error that it raises ends that request."""
+
+    def on_progress(self, done: int) -> None:
+        """Takes the number of prompt tokens that this or another worker has computed."""
+
+    def on_start(self, reuse: Reuse) -> None:
+        """Takes what was reused, just before the first step."""
+
+    def on_token(self, token: Token) -> bool:
+        """Takes the reply's next token, and returns whether that was the last."""
+
+    def on_end(self, error: Exception | None) -> None:
+        """Takes the request's end, unless it was cancelled."""
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    """Says how a reply is to be generated."""
+
+    sampler: Sampler
+    max_tokens: int
+    """Negative for no limit. It bounds the drafts; the listener ends the reply."""
+    num_draft_tokens: int = 0
+    may_miss_tokens: bool = False
+    """The reply is streamed to a client, which will not have seen its last tokens if it hangs up."""
+
+
+class Stage(enum.Enum):
+    """Names how far a sequence has got. In the first three its task may be parked."""
+
+    QUEUED = enum.auto()
+    OPENING = enum.auto()
+    PREFILLING = enum.auto()
+    DECODING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Drawn(NamedTuple):
+    """Holds a token that has been sampled and not yet fed to the model. Both arrays may still be lazy."""
+
+    token: mx.array
+    logprobs: mx.array
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Holds one prompt, its reply so far, and where both stand."""
+
+    model: Model
+    spec: CacheSpec
+    prompt: Prompt
+    """After a restart, with the reply up to there."""
+    options: DecodeOptions | None
+    """None to compute and store the prompt, with no reply."""
+    listener: Listener
+    draft: Model | None = None
+    returned_cache: Cache | None = None
+    """A list that gets the cache at the end, in place of the live caches."""
+
+    stage: Stage = Stage.QUEUED
+    task: Task | None = None
+    """What it must finish before its next step."""
+    cold: ColdRun = field(init=False)
+    life: CacheLifecycle = field(init=False)
+    feed: Feed = field(init=False)
+    draft_feed: Feed | None = None
+    length: int = 0
+    """The tokens that the model's layers hold."""
+    draft_length: int = 0
+    num_layers: int | None = None
+    """The model's; a draft model's follow them in the cache."""
+    reply: list[int] = field(default_factory=list)
+    drawn: Drawn | None = None
+    context: mx.array | None = None
+    """All the tokens so far, for logits processors."""
+    num_replied_before: int = 0
+    """The tokens of the reply that a restart has moved into the prompt."""
+    has_started: bool = False
+    may_batch: bool = True
+    is_in_step: bool = False
+    """A step has begun and not ended, so the cache is not whole."""
+    reserved_bytes: int = 0
+    """Memory that it was admitted for and has yet to allocate."""
+
+    @property
+    def prefill_end(self) -> int:
+        """A reply's first step takes the prompt's last token."""
+        return len(self.prompt.ids) - (self.options is not None)
+
+    @property
+    def sampler(self) -> Sampler:
+        assert self.options
+        return self.options.sampler
+
+    @property
+    def cache(self) -> Cache:
+        return self.life.conversation.cache
+
+    @property
+    def speculates(self) -> bool:
+        """A rejected draft is taken back by cutting rows off. Windows and recurrent state would keep it."""
+        return self.draft is not None and self.life.prefill.cuts_anywhere
+
+    def ids(self) -> Tokens:
+        """Returns the ids of the tokens that the cache holds."""
+        return np.concatenate([self.prompt.ids, np.array(self.reply, np.int64)])[: self.length]
+
+    def inputs(self, start: int, end: int) -> mx.array:
+        """Returns the tokens of the prompt and of the reply between two positions, as the model takes them."""
+        num_prompt = len(self.prompt.tokens)
+        replied = self.reply[max(start - num_prompt, 0) : max(end - num_prompt, 0)]
+        return mx.array(np.concatenate([self.prompt.tokens[start:end], replied]).astype(np.int32))

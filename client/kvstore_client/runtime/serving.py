@@ -1,0 +1,144 @@
+"""The model's thread of a server: it swaps models, has requests tokenized, and steps the scheduler."""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from http import HTTPStatus
+from typing import NamedTuple, Protocol
+
+from kvstore.wire.errors import InvalidInput
+from kvstore_client.caching.live import LiveCaches
+from kvstore_client.caching.parking import POLL_SECONDS
+from kvstore_client.ranks import Ranks
+from kvstore_client.runtime.inbox import Inbox, Request
+from kvstore_client.runtime.scheduler import Limits, Scheduler
+from kvstore_client.runtime.sequence import Sequence, Stage
+
+log = logging.getLogger("kvstore_client")
+
+_IDLE_SECONDS = 0.1
+_RANKS_POLL_SECONDS = 0.001  # Rank 0 is not woken when another rank's work is done.
+# Ranks must stop their work to look into the inbox, so while they only decode they do that now and then.
+_STEPS_BETWEEN_RANKS_INBOX = 8
+
+
+class Failure(NamedTuple):
+    """Ends a request with an error. It holds no exception, whose traceback would keep a model alive."""
+
+    status: HTTPStatus
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception, status: HTTPStatus | None = None) -> "Failure":
+        """Describes an error. One that is neither the caller's nor has a `status` is logged."""
+        if status is None:
+            is_the_callers = isinstance(error, InvalidInput)
+            log.error("a request failed: %s", error, exc_info=None if is_the_callers else error)
+            status = HTTPStatus.BAD_REQUEST if is_the_callers else HTTPStatus.INTERNAL_SERVER_ERROR
+        error.__traceback__ = None
+        return cls(status, str(error).strip() or type(error).__name__)
+
+
+class Engine(Protocol):
+    """Loads models, and turns requests into sequences for the one that is loaded."""
+
+    def load(self, model: Hashable) -> None:
+        """Frees the model that is loaded, and loads this one."""
+
+    def prepare(self, request: Request) -> Callable[[], Sequence]:
+        """Renders and tokenizes a request, on any thread. The model's thread calls the result."""
+
+
+class ServingLoop:
+    """Runs requests from an inbox, at most `max_requests` at a time, until it is told to stop."""
+
+    def __init__(
+        self, engine: Engine, inbox: Inbox, live: LiveCaches, limits: Limits, max_requests: int, ranks: Ranks
+    ) -> None:
+        self._engine, self._inbox, self._live, self._max_requests, self._ranks = (
+            engine,
+            inbox,
+            live,
+            max_requests,
+            ranks,
+        )
+        # Each request has one piece of work at a time, and that of a cancelled one may run on.
+        self._threads = ThreadPoolExecutor(2 * max_requests, "kvstore-parked")
+        self._scheduler = Scheduler(live, limits, ranks, self._threads, inbox.wake)
+        self._model: Hashable | None = None
+        self._queued: deque[Request] = deque()
+        self._tokenizing: dict[Request, Future[Callable[[], Sequence]]] = {}
+        self._running: dict[Request, Sequence] = {}
+
+    def load(self, model: Hashable) -> None:
+        """Swaps the model, once the daemon has been offered the old one's live caches."""
+        self._model = None
+        self._live.save_again()
+        self._live.trim_to(n_sequences=0)
+        self._engine.load(model)
+        self._model = model
+
+    def run(self) -> None:
+        """Returns when the inbox says so, with all that was computed on its way to the daemon."""
+        num_steps = 0
+        while self._skips_inbox(num_steps := num_steps + 1) or self._read_inbox():
+            self._tokenize_queued()
+            self._add_tokenized()
+            self._scheduler.step()
+            self._running = {request: seq for request, seq in self._running.items() if seq.stage != Stage.ENDED}
+        for request in [*self._queued, *self._tokenizing, *self._running]:
+            request.send(Failure(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping"))
+        self._scheduler.cancel(list(self._running.values()))
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _skips_inbox(self, num_steps: int) -> bool:
+        only_decodes = bool(self._running) and all(seq.stage == Stage.DECODING for seq in self._running.values())
+        return self._ranks.size > 1 and only_decodes and num_steps % _STEPS_BETWEEN_RANKS_INBOX > 0
+
+    def _read_inbox(self) -> bool:
+        """Takes in new and cancelled requests, and returns whether to go on."""
+        if self._scheduler.can_compute or (self._queued and not (self._running or self._tokenizing)):
+            timeout = 0.0
+        elif self._running or self._tokenizing:
+            timeout = POLL_SECONDS if self._ranks.size == 1 else _RANKS_POLL_SECONDS
+        else:
+            timeout = _IDLE_SECONDS
+        requests, cancelled, stop = self._inbox.receive(timeout)
+        self._queued += requests
+        if cancelled:
+            self._queued = deque(request for request in self._queued if request.number not in cancelled)
+            self._tokenizing = {each: work for each, work in self._tokenizing.items() if each.number not in cancelled}
+            self._scheduler.cancel(
+                [self._running.pop(each) for each in list(self._running) if each.number in cancelled]
+            )
+        return not stop
+
+    def _tokenize_queued(self) -> None:
+        while self._queued and len(self._running) + len(self._tokenizing) < self._max_requests:
+            if self._queued[0].model != self._model and (self._running or self._tokenizing):
+                return  # It needs a swap. Later requests stay behind it, or it might wait for ever.
+            request = self._queued.popleft()
+            try:
+                if request.model != self._model:
+                    self.load(request.model)
+            except Exception as error:
+                log.warning("%s", error)
+                request.send(Failure.of(error, HTTPStatus.NOT_FOUND))
+                continue
+            self._tokenizing[request] = self._scheduler.submit(functools.partial(self._engine.prepare, request))
+        self._scheduler.await_quick_work()
+
+    def _add_tokenized(self) -> None:
+        for request, work in list(self._tokenizing.items()):
+            if not self._ranks.all(work.done()):
+                continue
+            del self._tokenizing[request]
+            try:
+                seq = work.result()()
+                self._scheduler.add(seq)
+            except Exception as error:  # Templates and image decoders raise what they like.
+                request.send(Failure.of(error, HTTPStatus.BAD_REQUEST))
+            else:
+                self._running[request] = seq

@@ -1,1 +1,0 @@
-"""The scheduler behind `kvstore-cli serve`, and the store for other servers."""
