@@ -75,7 +75,7 @@ class DiskThread:
         self._thread.start()
 
     def wake(self) -> None:
-        """Starts the next round now, in place of at the next tick."""
+        """Starts the next round without waiting for the tick."""
         with self._changed:
             self._is_woken = True
             self._changed.notify()

@@ -74,7 +74,7 @@ class RamTier:
         return self._entries.by_key.get(key)
 
     def entries(self) -> list[Entry]:
-        """Returns a snapshot of all entries, none of them leased."""
+        """Returns a snapshot of all entries, and takes no lease on them."""
         with self._changed:
             return list(self._entries.by_key.values())
 

@@ -235,7 +235,7 @@ def test_a_change_of_role_that_fails_fails_the_flush_until_it_is_written(in_proc
     StorePromptCache(client.for_id, max_size=0).insert_cache("model", tokens, hybrid(tokens))
     assert client.flush()
     with monkeypatch.context() as patch:
-        patch.setattr(Volume, "restate", Mock(side_effect=OSError("no space")))
+        patch.setattr(Volume, "update_record", Mock(side_effect=OSError("no space")))
         assert site.store().put(tokens, hybrid(tokens))
         assert not site.flush()
     assert site.flush()
