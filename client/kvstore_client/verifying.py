@@ -19,7 +19,10 @@ from kvstore_client.tokens import Tokens
 
 _TOKENS_TO_COMPUTE = 32
 _STEP_SIZE = 512
-# The most that rows may differ, over their size. Other steps or another chip round otherwise, and that adds up.
+# The most that a layer may differ, over its size, to be taken without trust. It allows for other prefill steps.
+# It cannot allow for another chip: in bfloat16 that may move deep layers by 3%, as far as a light fine-tune does.
+_ROUNDING_BFLOAT16, _ROUNDING_FLOAT16, _ROUNDING_32_BITS = 0.003, 0.001, 0.0001
+# The most that rows may differ at all, even with trust. It allows for another chip.
 _TOLERANCE_32_BITS, _TOLERANCE_16_BITS = 0.005, 0.08
 # Past the first layer, rounding can send one token to other experts. Another token moves its row by more.
 _TOLERANCE_OF_A_DEEP_ROW = 0.25
@@ -83,14 +86,39 @@ def _differ(
     return False
 
 
-def _check_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> None:
-    """The first layer's rows depend on no other layer, so MLX computes all of them for next to nothing."""
+def _difference(theirs: Sequence[mx.array], ours: Sequence[mx.array]) -> float:
+    """Returns the largest distance between two matching arrays, over the size of ours."""
+    largest = 0.0
+    for given, computed in zip(theirs, ours, strict=True):
+        expected = computed.astype(mx.float32)
+        error, size = (mx.sqrt(mx.square(each).sum()) for each in (given.astype(mx.float32) - expected, expected))
+        largest = max(largest, float(error / mx.maximum(size, mx.finfo(mx.float32).eps)))
+    return largest
+
+
+def _rounding(cache: Cache) -> float:
+    """Returns the difference that rounding explains. The coarsest type decides, since float32 state is made from it."""
+    named: Any = tree_flatten([layer.state for layer in leaves(cache)])
+    types = [array.dtype for _, array in named if isinstance(array, mx.array)]
+    if mx.bfloat16 in types:
+        return _ROUNDING_BFLOAT16
+    return _ROUNDING_FLOAT16 if mx.float16 in types else _ROUNDING_32_BITS
+
+
+def _check_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> float:
+    """Raises _Mismatch if a row of the first layer is another token's, and returns how far that layer differs.
+
+    Its rows depend on no other layer, so MLX computes all of them for next to nothing.
+    """
     first = cache[0]
     start = max(len(tokens) - (first.max_size - first.keep), 0) if is_ring(first) else 0
-    if theirs := _rows(first, start, len(tokens)):
-        ours = _rows(_computed(model, settings, tokens, cache)[0], start, len(tokens))
-        if ours and _differ(first, theirs, ours, by_row=True):
-            raise _Mismatch("its rows are for other tokens")
+    theirs = _rows(first, start, len(tokens))
+    ours = theirs and _rows(_computed(model, settings, tokens, cache)[0], start, len(tokens))
+    if not theirs or not ours:
+        return 0.0
+    if _differ(first, theirs, ours, by_row=True):
+        raise _Mismatch("its rows are for other tokens")
+    return _difference(theirs, ours)
 
 
 def _doubt_about_tokens(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> str | None:
@@ -121,24 +149,27 @@ def _check_numbers(cache: Cache) -> None:
                 raise _Mismatch("it holds values that are not numbers")
 
 
-def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> bool:
-    """Raises _Mismatch if the model did not compute the cache. False if the cache has too little to tell by."""
+def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> float | None:
+    """Returns the largest difference of a layer from what the model computes, or None if none can be compared.
+
+    Raises _Mismatch if the model cannot have computed the cache.
+    """
     count = min(len(tokens), _TOKENS_TO_COMPUTE)
     computed = _computed(model, settings, tokens[:count], cache)
     if _shapes(computed, count) != _shapes(cache, len(tokens)):
         raise _Mismatch("its layers have other classes, shapes or types")
-    compared = 0
+    differences = []
     for index, (layer, ours) in enumerate(zip(leaves(cache), leaves(computed), strict=True)):
         theirs, expected = _rows(layer, 0, count), _rows(ours, 0, count)
         if count == len(tokens) and hasattr(layer, "cache"):  # Recurrent state, of a prompt that was computed whole.
             theirs, expected = ([each for each in one.cache if each is not None] for one in (layer, ours))
         if theirs and expected:
-            compared += 1
             if len(theirs) != len(expected) or _differ(layer, theirs, expected, by_row=False):
                 raise _Mismatch(f"its first rows differ from what that computes for these tokens, in layer {index}")
-    _check_tokens(model, settings, tokens, cache)
+            differences.append(_difference(theirs, expected))
+    of_first_layer = _check_tokens(model, settings, tokens, cache)
     _check_numbers(cache)
-    return compared > 0
+    return max(of_first_layer, *differences) if differences else None
 
 
 def origin_of(scope: Scope) -> dict[str, str]:
@@ -159,15 +190,18 @@ def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settin
     subject = f"{file.path}, made by {maker[:200]}," if maker else file.path
     try:
         settings.check(model, cache, len(tokens))
-        was_compared = _compare(model, settings, tokens, cache)
+        difference = _compare(model, settings, tokens, cache)
     except (_Mismatch, InvalidInput) as error:
         raise InvalidInput(f"{subject} does not fit {scope.model.name}: {error}") from None
     if trust:
         return cache
-    if not was_compared:
+    if difference is None:
         doubt: str | None = "it holds no rows from the prompt's start"
     elif any(layer.bits < _LEAST_BITS_TO_CHECK for layer in leaves(cache) if hasattr(layer, "bits")):
         doubt = f"rows of fewer than {_LEAST_BITS_TO_CHECK} bits do not tell similar tokens apart"
+    elif difference > _rounding(cache):
+        # The maker's name cannot decide: a copy has another, and mlx_lm.cache_prompt leaves out an adapter's.
+        doubt = f"its rows differ by {difference:.2%}, as those of a fine-tune, an adapter or another chip would"
     elif stated:
         doubt = "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
     else:

@@ -5,9 +5,13 @@ import random
 import stat
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
+from mlx.optimizers import Adam
 from mlx_lm import load
+from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as lm
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import tiny
 from caches import assert_hit, assert_same, hybrid, noise, plain, prompt, quantized, windowed
@@ -202,6 +206,52 @@ def test_rows_from_other_steps_or_fewer_bits_pass(daemon, tmp_path):
     with pytest.raises(InvalidInput, match=r"fewer than 4 bits.*--trust"):
         coarse.import_file(file, tokens)
     assert coarse.import_file(file, tokens, trust=True)
+
+
+def built_in(dtype, family="llama"):
+    model = tiny.build(family)
+    model.set_dtype(dtype)
+    return model
+
+
+def fine_tuned(model, steps):
+    """Trains a LoRA on the model, with the defaults of mlx_lm.lora."""
+    model.freeze()
+    linear_to_lora_layers(model, 2, {"rank": 8, "scale": 20.0, "dropout": 0.0})
+    optimizer, text = Adam(1e-5), mx.array([prompt(40, 3)])
+    gradients = nn.value_and_grad(model, lambda: nn.losses.cross_entropy(model(text[:, :-1]), text[:, 1:]).mean())
+    for _ in range(steps):
+        optimizer.update(model, gradients()[1])
+        mx.eval(model.parameters())
+    return model
+
+
+@pytest.mark.parametrize("named", ["base", "fused"])  # With an adapter, mlx_lm.cache_prompt names the base alone.
+@pytest.mark.parametrize(
+    ("dtype", "steps", "bits"), [("bfloat16", 5, None), ("bfloat16", 5, 4), ("float16", 5, None), ("float32", 1, None)]
+)
+def test_the_file_of_a_light_fine_tune_needs_trust(common_daemon, tmp_path, dtype, steps, bits, named):
+    tokens, file, dtype = prompt(100), str(tmp_path / "a.safetensors"), getattr(mx, dtype)
+    cache = tiny.run(fine_tuned(built_in(dtype), steps), tokens)
+    lm.save_prompt_cache(file, [layer.to_quantized(32, bits) if bits else layer for layer in cache], {"model": named})
+    common_daemon.evict(EVERYTHING)
+    store = common_daemon.client().for_model(built_in(dtype), name="base", kv_bits=bits, kv_group_size=32)
+    with pytest.raises(InvalidInput, match=rf"made by {named}, cannot be checked against base.*fine-tune.*--trust"):
+        store.import_file(file, tokens)
+    assert store.get(tokens).reason.kind == "nothing_stored"
+    assert store.import_file(file, tokens, trust=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next", "deepseek_v3", "falcon_h1"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_file_of_a_copy_under_another_name_needs_no_trust(common_daemon, tmp_path, family, dtype):
+    model, file = built_in(getattr(mx, dtype), family), str(tmp_path / "a.safetensors")
+    store = common_daemon.client().for_model(model, name="/models/here")
+    for length, step_size in ((20, 2048), (100, 2048), (100, 7)):
+        tokens, cache = prompt(length), lm.make_prompt_cache(model)
+        list(generate_step(mx.array(tokens), model, max_tokens=0, prompt_cache=cache, prefill_step_size=step_size))
+        lm.save_prompt_cache(file, cache, {"model": "/models/there"})
+        assert store.import_file(file, tokens)
 
 
 @pytest.mark.parametrize(("family", "length"), [("llama", 100), ("gemma3_text", 20)])
