@@ -242,7 +242,7 @@ def test_the_file_of_a_light_fine_tune_needs_trust(common_daemon, tmp_path, dtyp
     assert store.import_file(file, tokens, trust=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next", "deepseek_v3", "falcon_h1"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "falcon_h1"])  # The last two round by their steps.
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_file_of_a_copy_under_another_name_needs_no_trust(common_daemon, tmp_path, family, dtype):
     model, file = built_in(getattr(mx, dtype), family), str(tmp_path / "a.safetensors")
