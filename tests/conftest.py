@@ -1,3 +1,4 @@
+import gc
 import os
 import resource
 import signal
@@ -17,6 +18,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keeps the imported libraries out of every later full collection, which would otherwise walk them all."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,6 +26,8 @@ MIB = 1 << 20
 EVERYTHING = pb.EvictRequest(everything=True)
 TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent
+_COMMANDS_THAT_LOAD_MLX = {"serve", "warm", "import", "export", "demo", "doctor"}
+_IMPORTS_MLX_LM = re.compile(r"\b(from|import) ([\w.]+, )*(mlx_lm|tiny|caches)\b")
 
 
 def free_port():
@@ -53,12 +56,36 @@ def short_folder():
     return Path(tempfile.mkdtemp(prefix="kvs", dir="/tmp"))
 
 
-def python(code, *arguments, **options):
-    """Starts another worker process, which can import the test helpers."""
+def python(code, *arguments, fresh=False, **options):
+    """Starts another worker process, which can import the test helpers.
+
+    One that imports mlx-lm is a fork where it can be, unless `fresh` is set.
+    """
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path} | options.pop("env", {})
+    variables = options.pop("env", {})
+    is_fork = (
+        not fresh
+        and _IMPORTS_MLX_LM.search(code)
+        and options.keys() <= {"stderr", "bufsize"}
+        and forking.can_fork_with(forking.MLX_LM, variables)
+    )
+    options |= {
+        "env": os.environ | {"PYTHONPATH": path} | variables,
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.PIPE,
+    }
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+    if is_fork:
+        return forking.Fork(command, forking.MLX_LM, text=True, **options)
+    return subprocess.Popen(command, text=True, **options)
+
+
+def cli(*arguments, **options):
+    """Runs `kvstore-cli` to its end. It is a fork where it can be, unless `fresh=True` is given."""
+    loads_mlx = _COMMANDS_THAT_LOAD_MLX.intersection(map(str, arguments))
+    return forking.run(
+        [BIN / "kvstore-cli", *arguments], forking.MLX_LM if loads_mlx else forking.COMMAND_LINE, **options
+    )
 
 
 class Site:
@@ -107,10 +134,7 @@ class Site:
         return total
 
     def cli(self, *arguments, **options):
-        command = [BIN / "kvstore-cli", "--address", self.address, *map(str, arguments)]
-        options.setdefault("input", "")
-        options.setdefault("timeout", 200)
-        return subprocess.run(command, capture_output=True, text=True, **options)
+        return cli("--address", self.address, *arguments, **options)
 
     def remove(self):
         for client in self._clients:
@@ -129,7 +153,7 @@ class Daemon(Site):
 
     def start(self, *flags):
         with open(self.folder / "log", "a") as log:
-            self.process = forking.start(self.command(*flags), ("kvstored.listeners", "click"), log, self.env)
+            self.process = forking.start(self.command(*flags), forking.DAEMON, log, self.env)
         with Client(self.address) as client:
             until(lambda: client.wait_ready(0.2) or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log
@@ -193,8 +217,7 @@ class Home:
         self.env = os.environ | unset | ours
 
     def cli(self, *arguments, **variables):
-        command = [BIN / "kvstore-cli", *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True, env=self.env | variables, timeout=200)
+        return cli(*arguments, env=self.env | variables)
 
     def status(self):
         done = self.cli("status", "--json")

@@ -61,7 +61,7 @@ class Server:
     """Ours if given a daemon's address."""
 
     OURS, STOCK = ("serve",), (BIN / "mlx_lm.server",)
-    IMPORTS = ("mlx_lm.server", "transformers.models.auto.tokenization_auto", "grpc")
+    IMPORTS = forking.MLX_LM
 
     def __init__(self, model, *flags, address=None, env=None, stock=False):
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
@@ -134,7 +134,7 @@ class Server:
 
 class VlmServer(Server):
     OURS, STOCK = ("serve", "--engine", "mlx-vlm"), (BIN / "mlx_vlm.server", "--host", "127.0.0.1")
-    IMPORTS = (*Server.IMPORTS, "mlx_vlm.server")
+    IMPORTS = forking.MLX_VLM
     _is_loaded = False
 
     def await_listening(self):

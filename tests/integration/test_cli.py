@@ -15,19 +15,16 @@ import pytest
 from mlx_lm import load
 from mlx_lm.models import cache as lm
 
+import forking
 import tiny
 from caches import assert_hit, assert_same, hybrid, plain, prompt, reach, windowed
-from harness import BIN, Daemon
+from harness import BIN, Daemon, cli
 from kvstore.wire.addresses import TcpAddress, UnixAddress
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.options import resolve
 from kvstore.wire.text import parse_duration, parse_size
 
 HOSTILE = "\x1b[31m[bold]:smile:\n\u202e"
-
-
-def cli(*arguments, **options):
-    return subprocess.run([BIN / "kvstore-cli", *map(str, arguments)], capture_output=True, text=True, **options)
 
 
 def as_json(done):
@@ -93,7 +90,7 @@ def test_flags_beat_variables_beat_the_file(tmp_path):
 )
 def test_the_daemon_names_a_bad_option(flags, message):
     daemon = Daemon()
-    assert_refused(subprocess.run(daemon.command(*flags), capture_output=True, text=True, timeout=60), message)
+    assert_refused(forking.run(daemon.command(*flags), forking.DAEMON, timeout=60), message)
     assert not daemon.dir.exists()
     daemon.remove()
 
@@ -114,6 +111,10 @@ def test_with_no_daemon_each_command_says_how_to_start_one(tmp_path):
     commands += [("resize", "--budget", "1G"), ("warm", *model), ("import", __file__, *model), ("export", "x", *model)]
     for command in commands:
         assert_refused(cli("--address", "unix:/tmp/kvstore-none/s", *command), "Start one with `kvstored`")
+
+
+def test_the_installed_daemon_starts():
+    assert_refused(forking.run([BIN / "kvstored", "--budget", "much"], forking.DAEMON, fresh=True), "is not a size")
 
 
 def test_stats_does_not_import_mlx_or_numpy(daemon):
@@ -210,7 +211,7 @@ def test_import_and_export_from_the_command_line(daemon, tmp_path):
     folder, text, file = tiny.save("gemma3_text", tmp_path / "model"), "Remember this. " * 5, tmp_path / "a.safetensors"
     text = text.strip()
     stock = [BIN / "mlx_lm.cache_prompt", "--model", folder, "--prompt", text, "--prompt-cache-file", file]
-    subprocess.run(stock, check=True, capture_output=True)
+    forking.run(stock, forking.MLX_LM).check_returncode()
     assert_refused(daemon.cli("import", file, "--model", folder, "--prompt", text + "!"), "is at offset")
     count = as_json(daemon.cli("import", file, "--model", folder, "--prompt", text, "--json"))["tokens"]
     (tmp_path / "ids.json").write_text(json.dumps([ord(character) for character in f"[user]{text}"]))
@@ -246,7 +247,7 @@ def test_a_file_for_other_tokens_or_a_cut_one_imports_nothing(store, tmp_path):
 
 def test_the_demo_agrees_with_itself_and_cleans_up(tmp_path):
     before = set(Path("/tmp").glob("kvstore-demo-*"))
-    result = as_json(cli("demo", "--model", tiny.save("llama", tmp_path / "model"), "--json"))
+    result = as_json(cli("demo", "--model", tiny.save("llama", tmp_path / "model"), "--json", fresh=True))
     assert (result["replies_agree"], result["cold"]["reused"], result["warm"]["tier"]) == (True, 0, "ssd")
     assert result["warm"]["reused"] == result["warm"]["tokens"] - 1
     assert set(Path("/tmp").glob("kvstore-demo-*")) <= before

@@ -5,12 +5,12 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 
 import pytest
 
+import forking
 from harness import BIN, TESTS
 from kvstore.wire.options import resolve
 from servers import Server, VlmServer
@@ -35,9 +35,10 @@ def versions(*sources):
     return pytest.mark.parametrize("texts", both[:1] if is_covered else both)
 
 
-def run(command, daemon, folder):
+def run(command, daemon, folder, imports=None):
+    """Runs an example in a new process; or, given `imports`, in a fork of one that has them."""
     env = os.environ | {"KVSTORE_ADDRESS": daemon.address, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True)
+    done = forking.run(command, imports or (), fresh=not imports, env=env, cwd=folder)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -63,7 +64,7 @@ def test_the_serving_example(daemon, tmp_path, texts):
 
 
 def test_the_asyncio_worker(daemon, tmp_path):
-    run([sys.executable, "-c", *blocks("docs/engines.md", "python")], daemon, tmp_path)
+    run([sys.executable, "-c", *blocks("docs/engines.md", "python")], daemon, tmp_path, forking.MLX_LM)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mlx_vlm"), reason="mlx-vlm is not installed")
@@ -71,7 +72,7 @@ def test_the_mlx_vlm_examples(daemon, tmp_path):
     (command,), code = blocks("docs/mlx-vlm.md", "sh"), "\n".join(blocks("docs/mlx-vlm.md", "python"))
     with VlmServer(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
         server.await_listening()
-        run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path)
+        run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path, forking.MLX_VLM)
 
 
 def test_the_agents_configurations_parse():
