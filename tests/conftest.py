@@ -126,10 +126,19 @@ def saved(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def stock_answers(tmp_path_factory):
+    """Gives a folder that lasts for this run, and that its xdist workers share."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stock-answers"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture
-def launch():
+def launch(stock_answers):
     """Starts a server, which is killed after the test."""
     from servers import Server
 
     with ExitStack() as stack:
-        yield lambda *args, kind=Server, **options: stack.enter_context(kind(*args, **options))
+        yield lambda *args, kind=Server, **options: stack.enter_context(kind(*args, answers=stock_answers, **options))
