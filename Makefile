@@ -7,7 +7,7 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
-.PHONY: demo test test-oldest-mlx-lm lint bench traces soak stubs lock bytecode
+.PHONY: demo test test-oldest-mlx-lm lint bench traces soak sweep stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -36,6 +36,9 @@ traces: bytecode
 
 soak: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)
+
+sweep: bytecode
+	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
 
 # Where Python is told not to cache it, each of the tests' many processes would compile the source again.
 bytecode: .venv/.dev

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filler
 import tiny
-from common import MIB, Times, table, timed, tokens_for
+from common import Times, table, timed, tokens_for
 from harness import Daemon, private_bytes, python
 from servers import Server
 from shapes import SHAPES
@@ -74,13 +74,16 @@ class Chat:
         time.sleep(0.3)  # The tool runs.
         return seconds
 
-    def later_turns(self, server, daemon):
+    def first_turn(self, server, daemon):
         self.turn(server)
         # A real model would have taken long enough over the first prompt for the store to have caught up.
         received = None
         while received != (received := daemon.stats()["bytes_received"]):
             daemon.flush()
             time.sleep(2)
+
+    def later_turns(self, server, daemon):
+        self.first_turn(server, daemon)
         return Times(self.turn(server) for _ in range(TURNS))
 
 
@@ -106,22 +109,6 @@ def _served(folder, args, settings, opener):
             chat.turn(server)
             assert daemon.stats()["ram"]["tokens_served"] > served + FIRST
     return [*results, peak[0] / args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))]
-
-
-def serve():
-    time_rows, memory_rows = [], []
-    for name, (shape, settings) in LAYOUTS.items():
-        with saved_model(**shape) as (folder, args):
-            for opener in (False, True):
-                stock, stock_peak, ours, peak, restarted = _served(folder, args, settings, opener)
-                case = [name, "dropped" if opener else "kept"]
-                time_rows.append([*case, stock, ours, f"{stock.median / ours.median:.1f}"])
-                kv = args.kv_bytes(FIRST + TURNS * GROWTH, settings.get("kv_bits")) / MIB
-                memory_rows.append([*case, f"{kv:,.0f}", *(f"{each:.2f}" for each in (stock_peak, peak, restarted))])
-    header = ["Layout", "Reply", "mlx_lm.server", "kvstore-cli serve"]
-    table("A later turn of a 12,000-token chat, in ms", [*header, "Times as fast"], time_rows)
-    header = [*header[:2], "KV, MiB", *header[2:], "After its restart"]
-    table("The server's peak memory, over the conversation's KV", header, memory_rows)
 
 
 def shapes():

@@ -7,6 +7,7 @@ import sys
 import mlx.core as mx
 
 import chats
+import release
 import restores
 import saves
 import scale
@@ -31,9 +32,10 @@ BENCHMARKS = {
     "verbs": verbs.verbs,
     "contention": scale.contention,
     "start": scale.start,
-    "serve": serving.serve,
-    "concurrent": serving.concurrent,
-    "chat": chats.serve,
+    "serve": release.short_chats,
+    "prefill-wait": serving.beside_a_prefill,
+    "restore-wait": release.pauses,
+    "chat": release.long_chats,
     "generate": chats.generate,
     "growth": chats.growth,
     "chat-shapes": chats.shapes,

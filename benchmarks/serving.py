@@ -1,6 +1,5 @@
 """`kvstore-cli serve` beside the stock server, and the shared tier beside bare reads."""
 
-import functools
 import itertools
 import tempfile
 import time
@@ -13,7 +12,6 @@ import seaweed
 import tiny
 from common import (
     GIB,
-    MODEL,
     Times,
     build,
     getter,
@@ -30,25 +28,21 @@ from peers import bare_reads
 from servers import Server, user
 
 
-def serve():
-    first, per_token = ({"stock": Times(), "kvstore": Times()} for _ in range(2))
-    with Daemon() as daemon, Server(MODEL, stock=True) as stock, Server(MODEL, address=daemon.address) as ours:
-        for number in range(12):
-            system = f"{number} is today's number. " + "Count on from it, in words, for as long as you can. " * 4
-            messages = [{"role": "system", "content": system}, {"role": "user", "content": "Write a long story."}]
-            for name, server in [("stock", stock), ("kvstore", ours)][:: (-1) ** number]:
-                started = time.perf_counter()
-                chunks = server.create(messages, max_tokens=24, stream=True)
-                arrivals = [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
-                if number:
-                    first[name].append(arrivals[0] - started)
-                    per_token[name].append((arrivals[-1] - arrivals[0]) / (len(arrivals) - 1))
-                time.sleep(1)
-    rows = [
-        [name, times["stock"], times["kvstore"], f"{times['kvstore'].median / times['stock'].median:.3f}"]
-        for name, times in (("First token on a miss", first), ("Each further token", per_token))
-    ]
-    table("Serving SmolLM2-135M, in ms", ["", "mlx_lm.server", "kvstore-cli serve", "Ratio"], rows)
+def token_times(servers):
+    """Each server's times to the first token on a miss, and for each further token."""
+    first, per_token = ({server: Times() for server in servers} for _ in range(2))
+    for number in range(12):
+        system = f"{number} is today's number. " + "Count on from it, in words, for as long as you can. " * 4
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": "Write a long story."}]
+        for server in servers[:: (-1) ** number]:
+            started = time.perf_counter()
+            chunks = server.create(messages, max_tokens=24, stream=True)
+            arrivals = [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
+            if number:
+                first[server].append(arrivals[0] - started)
+                per_token[server].append((arrivals[-1] - arrivals[0]) / (len(arrivals) - 1))
+            time.sleep(0.3)
+    return list(first.values()), list(per_token.values())
 
 
 def _arrivals(server, text, max_tokens):
@@ -56,7 +50,7 @@ def _arrivals(server, text, max_tokens):
     return [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
 
 
-def _eight_chats(server, max_tokens, numbers):
+def eight_chats(server, max_tokens, numbers):
     texts = [f"{next(numbers)} is my number. " + "Tell a long story. " * (1 + index % 3) for index in range(8)]
     with ThreadPoolExecutor(8) as pool:
         seconds, _ = timed(lambda: list(pool.map(lambda text: _arrivals(server, text, max_tokens), texts)))
@@ -80,22 +74,15 @@ def _wait_beside_a_prefill(server, numbers):
     return max(np.diff(stream.result())), max(np.diff(steps))
 
 
-def concurrent():
-    rows, waits, numbers = [], [], itertools.count(100)
-    with tempfile.TemporaryDirectory() as folder:
-        models = {"SmolLM2-135M": (MODEL, 24, 3)}
-        for family in ("llama", "gemma3_text", "qwen3_next"):
-            models[f"tiny {family}"] = (tiny.save(family, Path(folder, family)), 200, 9)
-        for name, (model, max_tokens, rounds) in models.items():
+def beside_a_prefill():
+    waits, numbers = [], itertools.count(100)
+    for family in ("llama", "gemma3_text", "qwen3_next"):
+        with tempfile.TemporaryDirectory() as folder:
+            model = tiny.save(family, Path(folder, family))
             with Daemon() as daemon, Server(model, stock=True) as stock, Server(model, address=daemon.address) as ours:
-                chats = {each: functools.partial(_eight_chats, each, max_tokens, numbers) for each in (stock, ours)}
-                speeds = [8 * max_tokens / times.median for times in interleave(chats, rounds, 1).values()]
-                rows.append([name, *(f"{speed:,.1f}" for speed in speeds), f"{speeds[1] / speeds[0]:.0%}"])
-                if model != MODEL:
-                    cells = [_wait_beside_a_prefill(each, numbers) for each in (stock, ours)]
-                    waits.append([name, *(f"{gap * 1e3:,.0f} of {step * 1e3:,.0f}" for gap, step in cells)])
+                cells = [_wait_beside_a_prefill(each, numbers) for each in (stock, ours)]
+        waits.append([f"tiny {family}", *(f"{gap * 1e3:,.0f} of {step * 1e3:,.0f}" for gap, step in cells)])
     header = ["Model", "mlx_lm.server", "kvstore-cli serve"]
-    table("Eight short chats at once, in tokens a second", [*header, "Ratio"], rows)
     table("A stream's longest wait beside a long prompt, of that prompt's longest step, in ms", header, waits)
 
 

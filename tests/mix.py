@@ -1,8 +1,9 @@
 """Chats that add to their histories, edit them, take over each other's, and hang up."""
 
-import os
+import itertools
 import string
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from servers import assert_same_answer
 
@@ -10,7 +11,7 @@ PICTURE = "\uffff"
 
 
 def words(rng, least, most):
-    return "".join(rng.choices(string.ascii_letters + "  ", k=rng.randint(least, most)))
+    return "".join(rng.choices(string.ascii_letters + "__", k=rng.randint(least, most)))
 
 
 def cut_at(rng, messages, index):
@@ -77,7 +78,7 @@ def assert_cold(ask, answer, stock, **options):
 
 
 def rendered(ask):
-    """The prompt, whose characters are its tokens; or its part before the first picture, and a mark that matches none."""
+    """The prompt, whose characters are its tokens; with a picture, its part before that and a mark."""
     text = ""
     for message in ask.messages:
         if not isinstance(message["content"], str):
@@ -86,29 +87,40 @@ def rendered(ask):
     return text + "[assistant]" + "(..." * ask.opener
 
 
-def any_length(prompt, earlier_prompt, reply):
+class Earlier(NamedTuple):
+    prompt: str
+    reply: str
+    rounds_ago: int
+
+
+def any_length(prompt, earlier):
     """What a plain cache serves."""
-    return len(os.path.commonprefix([prompt[:-1], (earlier_prompt + reply).partition(PICTURE)[0]]))
+    pairs = zip(prompt[:-1], (earlier.prompt + earlier.reply).partition(PICTURE)[0], strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def checkpoints(prompt, earlier_prompt, reply):
-    """What windows and recurrent state serve for certain: the length before the opener, and the reply's end."""
-    shared = any_length(prompt, earlier_prompt, reply)
-    lengths = [] if PICTURE in earlier_prompt else [len(earlier_prompt) - 4, len(earlier_prompt + reply) * bool(reply)]
-    return max((length for length in lengths if length <= shared), default=0)
+def checkpoints(prompt, earlier):
+    """What windows and recurrent state serve: up to the opener, and the reply's end. Older ones may be thinned."""
+    if PICTURE in earlier.prompt or earlier.rounds_ago > 1:
+        return 0
+    lengths = [len(earlier.prompt) - 4, len(earlier.prompt + earlier.reply) if earlier.reply else 0]
+    return max((length for length in lengths if length <= any_length(prompt, earlier)), default=0)
 
 
 def assert_reuse(rounds, servable):
     """Nearly all must have been reused that earlier rounds had left. `servable` gives the rule for each model."""
-    earlier, could, did = [], 0, 0
-    for results in rounds:
+    left, could, did = [], 0, 0
+    for number, results in enumerate(rounds):
         for ask, answer in results:
             if not isinstance(answer, str):
-                assert PICTURE in rendered(ask) or len(rendered(ask)) == answer.prompt_tokens
-                lengths = (servable[ask.model](rendered(ask), *left) for model, *left in earlier if model == ask.model)
-                most = max(lengths, default=0)
+                prompt = rendered(ask)
+                assert PICTURE in prompt or len(prompt) == answer.prompt_tokens
+                earlier = [
+                    Earlier(rendered(a), reply, number - then) for a, reply, then in left if a.model == ask.model
+                ]
+                most = max((servable[ask.model](prompt, each) for each in earlier), default=0)
                 could, did = could + most, did + min(most, answer.cached_tokens)
         # One that hung up before its first token may not have been computed.
         for ask, answer in (result for result in results if result[0].hang_up_after != 0):
-            earlier.append((ask.model, rendered(ask), "" if isinstance(answer, str) else answer.text))
+            left.append((ask, "" if isinstance(answer, str) else answer.text, number))
     assert could > 2000 and did >= 0.95 * could, (did, could)

@@ -1,5 +1,6 @@
 """A prompt starts only once it fits into memory, and no request costs another its memory or its time."""
 
+import itertools
 import json
 import resource
 import socket
@@ -96,7 +97,7 @@ def test_a_prompt_that_can_never_fit_is_refused_and_costs_nobody_anything(daemon
 def test_a_prompt_is_refused_when_other_programs_have_the_memory(daemon, model, machine):
     store = daemon.client().for_model(model)
     machine(1000 * MIB, lambda: 900 * MIB)
-    with pytest.raises(InvalidInput, match="not enough memory.*this machine has room for"):
+    with pytest.raises(InvalidInput, match=r"not enough memory.*this machine has room for"):
         next(store.stream_generate(tiny.tokenizer(), prompt(3000)))
     assert next(store.stream_generate(tiny.tokenizer(), prompt(30))).prompt_tokens == 30
 
@@ -150,4 +151,4 @@ def test_streams_go_on_beside_a_request_that_is_too_large(daemon, launch, saved)
             arrivals.append(time.monotonic())
         with refused(400, "limit of 4194304"):
             asked.result()
-    assert max(b - a for a, b in zip(arrivals, arrivals[1:], strict=False)) < max(arrivals[-1] - started, 4) / 2
+    assert max(b - a for a, b in itertools.pairwise(arrivals)) < max(arrivals[-1] - started, 4) / 2

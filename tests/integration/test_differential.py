@@ -33,10 +33,11 @@ def test_every_reply_is_the_cold_one(daemon, launch, saved, family, other):
 def test_across_the_start_of_quantizing(daemon, launch, saved, family):
     whole_step = -(-QUANTIZED_FROM // STEP) * STEP
 
-    def servable(prompt, earlier_prompt, reply):
-        if len(earlier_prompt) <= whole_step:  # Its float rows are kept.
-            return rule_of(family)(prompt, earlier_prompt, reply * (len(earlier_prompt + reply) < QUANTIZED_FROM))
-        length = rule_of(family)(prompt, earlier_prompt, reply)
+    def servable(prompt, earlier):
+        if len(earlier.prompt) <= whole_step:  # Its float rows are kept.
+            is_float = len(earlier.prompt + earlier.reply) < QUANTIZED_FROM
+            return rule_of(family)(prompt, earlier if is_float else earlier._replace(reply=""))
+        length = rule_of(family)(prompt, earlier)
         return length if length >= whole_step else 0
 
     flags = ("--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", QUANTIZED_FROM)
@@ -48,11 +49,11 @@ def test_with_a_draft_model(daemon, launch, saved):
 
 
 def test_with_a_rope_that_goes_by_the_steps_end(daemon, launch, tmp_path):
-    def servable(prompt, earlier_prompt, reply):
-        is_long, was_long = (len(each) - 1 > ROPE_THRESHOLD for each in (prompt, earlier_prompt))
+    def servable(prompt, earlier):
+        is_long, was_long = (len(each) - 1 > ROPE_THRESHOLD for each in (prompt, earlier.prompt))
         if is_long and was_long:
-            return any_length(prompt, earlier_prompt[:-1], "") // STEP * STEP
-        return 0 if is_long or was_long else any_length(prompt, earlier_prompt, reply)
+            return any_length(prompt, earlier._replace(prompt=earlier.prompt[:-1], reply="")) // STEP * STEP
+        return 0 if is_long or was_long else any_length(prompt, earlier)
 
     run_mix(daemon, launch, "rope", {str(tiny.save("llama", tmp_path / "model", **tiny.DYNAMIC_ROPE)): servable})
 

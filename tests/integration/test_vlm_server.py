@@ -142,7 +142,9 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
         assert_cold(ask, answer, stock)
     rules = {models[family]: any_length if family in ("llama", "qwen3_vl") else checkpoints for family in models}
     # A reply that shared a batch is not stored.
-    assert_reuse(rounds, {model: lambda new, old, _, rule=rule: rule(new, old, "") for model, rule in rules.items()})
+    assert_reuse(
+        rounds, {model: lambda new, old, rule=rule: rule(new, old._replace(reply="")) for model, rule in rules.items()}
+    )
     assert "Traceback" not in log + server.log
 
 
