@@ -165,6 +165,11 @@ def _await_request():
 
 
 def _main():
+    if MLX_LM[0] in sys.argv:
+        # MLX wakes a thread of its own for each operation. On busy cores each wake-up would preempt the caller, which
+        # costs a third of a tiny model's time. Tests and daemons keep the usual policy: some count on prompt wake-ups.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for name in sys.argv[1:]:
         if importlib.util.find_spec(name.partition(".")[0]):  # Some come with an extra.
             importlib.import_module(name)
