@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filler
 import tiny
-from common import Times, table, timed, tokens_for
+from common import WARM_POOL_BYTES, Times, table, timed, tokens_for
 from harness import Daemon, private_bytes, python
 from servers import Server
 from shapes import SHAPES
@@ -46,7 +46,10 @@ def peak_growth(pid):
 @contextmanager
 def saved_model(**shape):
     with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder, "model"), filler.save(Path(folder, "model"), tiny.characters(), **shape)
+        yield (
+            Path(folder, "model"),
+            filler.save(Path(folder, "model"), tiny.characters(), pool_bytes=WARM_POOL_BYTES, **shape),
+        )
 
 
 def text_of(length, seed):

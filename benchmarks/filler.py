@@ -28,6 +28,8 @@ class ModelArgs(BaseModelArgs):
     value_width: int = WIDTH
     window: int = 1024
     state_bytes: int = 2 << 20
+    pool_bytes: int = 0
+    """If given, the process that loads it keeps that much in MLX's pool. Only Metal does by default."""
 
     def kv_bytes(self, num_tokens, bits=None):
         """What a conversation's cache must hold."""
@@ -43,6 +45,8 @@ class Model(nn.Module):
         self.args, self.model_type = args, args.model_type
         self.embed_tokens = nn.Embedding(VOCABULARY, args.heads * args.width)
         self.set_dtype(mx.bfloat16)
+        if args.pool_bytes:
+            mx.set_cache_limit(args.pool_bytes)
 
     @property
     def layers(self):

@@ -69,6 +69,8 @@ CONFIGS = {
     },
 }
 """A plain text model; and a window, a hybrid and a plain model with vision."""
+_LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+_OTHERS = {"phi3": _TEXT | {"original_max_position_embeddings": 256, "rope_scaling": _LONG_ROPE}}
 
 _TEMPLATE = (
     "{% if tools %}[tools]{% for tool in tools %}{{ tool | tojson }}{% endfor %}\n{% endif %}"
@@ -103,7 +105,7 @@ def _save_processor(family, folder):
 def save(family, folder, seed=0):
     """A folder that mlx_vlm.load takes. The model writes only letters, so a reply has the length asked for."""
     folder.mkdir(parents=True)
-    config = CONFIGS[family] | {"model_type": family, "eos_token_id": tiny.EOS}
+    config = (CONFIGS | _OTHERS)[family] | {"model_type": family, "eos_token_id": tiny.EOS}
     module = mlx_vlm.utils.get_model_and_args(config)[0]
     arguments = module.ModelConfig.from_dict(config)
     if "text_config" in config:

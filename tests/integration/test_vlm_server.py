@@ -246,3 +246,17 @@ def test_a_model_that_cannot_be_loaded_ends_the_server(common_daemon, launch, tm
     server = launch(tmp_path, address=common_daemon.address, kind=VlmServer)
     assert server.process.wait(20) == 1
     assert f"Error: cannot load {tmp_path}" in server.log
+
+
+def test_a_long_rope_hits_on_both_sides_of_its_threshold_and_answers_as_cold(daemon, launch, tmp_path):
+    folder, text = str(tiny_vlm.save("phi3", tmp_path / "phi3")), words(random.Random(0), 600, 600)
+    cold, reused = launch(folder, *FLAGS, kind=VlmServer, stock=True), []
+    for lengths in ([60, 400], [220, 500]):
+        server = launch(folder, *FLAGS, address=daemon.address, kind=VlmServer)
+        for length in lengths:
+            answer = server.answer([user(text[:length])], model=folder)
+            assert_same_answer(answer, cold.answer([user(text[:length])], model=folder))
+            reused.append(answer.cached_tokens)
+        server.stop()
+        daemon.restart()
+    assert reused == [0, 0, 66, 384]

@@ -103,10 +103,10 @@ class PrefillCheckpoints:
                 is_optional = planned.is_interval or planned.is_rarely_used
                 conversation.saves.add(Checkpoint(at, planned.role, states[at], is_optional))
 
-    def send(self, step_seconds: float, is_last_step: bool, will_quantize: bool) -> Parkable[None]:
+    def send(self, step_seconds: float, is_nearly_done: bool, will_quantize: bool) -> Parkable[None]:
         """Lets the daemon keep up after a step, for a small share of its time or for as long as someone waits."""
         conversation, taken = self._conversation, self._just_taken.values()
-        if not is_last_step:
+        if not is_nearly_done:
             rows_ahead = not will_quantize and self._length <= conversation.reusable_length
             yield from self._send_slices(step_seconds * _SHARE_OF_PREFILL_FOR_SAVES, rows_ahead)
         if any(each.role == pb.Checkpoint.PUT for each in taken):

@@ -54,13 +54,13 @@ def _why_unstorable(model: Any) -> str | None:
     denoises = any(getattr(config, name, None) is not None for name in ("canvas_length", "mask_token_id"))
     if denoises and hasattr(language_model, "generate") and getattr(config, "default_generation_mode", None) != "ar":
         return "it generates by diffusion, in which a token's rows depend on later tokens"
-    if _is_from(language_model, "mlx_vlm.models.unlimited_ocr") and _sets_prompt_apart(language_model):
-        return "its cache treats the first prompt otherwise than all that follows it"
+    if _is_from(language_model, "mlx_vlm.models.unlimited_ocr") and _has_reply_window(language_model):
+        return "its cache keeps all of the first prompt, and only a window of what follows"
     return None
 
 
-def _sets_prompt_apart(language_model: Any) -> bool:
-    return any(type(layer).__name__ != "KVCache" for layer in language_model.make_cache())
+def _has_reply_window(language_model: Any) -> bool:
+    return any(type(layer).__name__ == "RingSlidingKVCache" for layer in language_model.make_cache())
 
 
 def _is_from(layer: Any, package: str) -> bool:

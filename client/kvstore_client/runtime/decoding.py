@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from kvstore_client.runtime.prefill import catch_draft_up, forward, quantize_if_due
+from kvstore_client.runtime.prefill import catch_draft_up, forward, quantize_if_due, trim_pool
 from kvstore_client.runtime.sampling import Token, normalized
 from kvstore_client.runtime.sequence import Drawn, Sequence
 from kvstore_client.runtime.speculation import speculate
@@ -65,7 +65,7 @@ def sample(seqs: list[Sequence], inputs: list[mx.array], logits: mx.array, cache
         seq.reply += [token.id for token in tokens]
         outcomes.append(errors.get(index, tokens))
     if len(seqs[0].reply) % _TOKENS_BETWEEN_POOL_CLEARS == 1:
-        mx.clear_cache()
+        trim_pool(cache)
     return outcomes
 
 

@@ -11,11 +11,24 @@ from kvstore_client.caching.parking import Parkable
 from kvstore_client.caching.scope import TOKENS_TO_MEASURE
 from kvstore_client.runtime.sequence import Sequence
 from kvstore_client.tensors import layers
+from kvstore_client.tensors.layers import Cache
 from kvstore_client.tensors.room import room_for
 
 log = logging.getLogger("kvstore_client")
 
 _POOL_BYTES = 64 * MIB
+_TOKENS_OF_AN_OPENER = 16
+"""With so few left, a save would only delay the first token."""
+
+
+def trim_pool(cache: Cache) -> None:
+    """Empties MLX's pool of buffers, most of which fit no later step, once it is large.
+
+    It may hold one copy of the recurrent state, which every step writes to new buffers of the same sizes.
+    """
+    state = [layer for layer in layers.leaves(cache) if not (layers.keeps_all_rows(layer) or layers.is_ring(layer))]
+    if mx.get_cache_memory() > _POOL_BYTES + layers.size_of(state):
+        mx.clear_cache()
 
 
 def attach_models(seq: Sequence) -> None:
@@ -88,9 +101,8 @@ def prefill_step(seq: Sequence) -> Parkable[None]:
     seconds = time.monotonic() - started
     life.scope.note_prefill(start, end, seconds)
     quantize_if_due(seq)
-    if mx.get_cache_memory() > _POOL_BYTES:
-        mx.clear_cache()  # The next step's buffers have other sizes, so these would only pile up.
-    return life.prefill.send(seconds, end >= seq.prefill_end, will_quantize and life.is_float)
+    trim_pool(seq.cache)
+    return life.prefill.send(seconds, end + _TOKENS_OF_AN_OPENER >= seq.prefill_end, will_quantize and life.is_float)
 
 
 def measure_speed(seq: Sequence) -> None:

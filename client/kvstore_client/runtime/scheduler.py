@@ -183,7 +183,7 @@ class Scheduler:
             self._advance(seq)
 
     def _check_replies(self) -> bool:
-        """Waits for the decoding so far, so that a failure of the next step casts no doubt on tokens that were sent."""
+        """Waits for the decoding so far, so that a later failure casts no doubt on the tokens that were sent."""
         try:
             if self._has_sent_unchecked_tokens:
                 device.synchronize()
@@ -214,9 +214,8 @@ class Scheduler:
                 self._fail(seq, outcome)
             elif not self._certain_failure and (unread := self._deliver(seq, outcome)) is not None:
                 ended[seq] = unread
-        self._decoder.remove(list(ended))
-        for seq, unread in ended.items():
-            self._finish(seq, unread)
+        if ended:
+            self._finish(ended)
         self._restart_untrusted()
 
     def _begin_reply(self, seq: Sequence) -> None:
@@ -225,7 +224,7 @@ class Scheduler:
             seq.stage = Stage.DECODING
             self._decoder.add(seq)
         else:
-            self._finish(seq)
+            self._finish({seq: 0})
 
     def _deliver(self, seq: Sequence, tokens: list[Token]) -> int | None:
         """Gives the listener the tokens. If that ends the reply, returns how many were left over."""
@@ -246,9 +245,14 @@ class Scheduler:
         for seq in seqs:
             self._end(seq, unread, was_cancelled=True)
 
-    def _finish(self, seq: Sequence, unread: int = 0) -> None:
-        self._end(seq, unread)
-        seq.listener.on_end(self._certain_failure)  # Only now is it known that the device computed the last tokens.
+    def _finish(self, unread: dict[Sequence, int]) -> None:
+        """Ends sequences that are complete. Their listeners hear of it before the caches are put away."""
+        self._check_replies()
+        for seq in unread:
+            seq.listener.on_end(self._certain_failure)
+        self._decoder.remove(list(unread))
+        for seq, count in unread.items():
+            self._end(seq, count)
 
     def _fail(self, seq: Sequence, error: Exception) -> None:
         if seq.is_in_step or device.is_certain_failure(error):
