@@ -31,7 +31,8 @@ def _release_env():
         archive = subprocess.run(["git", "archive", RELEASE], cwd=TESTS.parent, capture_output=True, check=True)
         folder.mkdir()
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": os.pathsep.join(str(folder / part) for part in ("", "daemon", "client"))}
+    path = os.pathsep.join(str(folder / part) for part in ("", "daemon", "client"))
+    return {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}  # Or `python -m` would look in this folder first.
 
 
 @contextmanager

@@ -107,7 +107,7 @@ def checkpoints(prompt, earlier):
     return max((length for length in lengths if length <= any_length(prompt, earlier)), default=0)
 
 
-def assert_reuse(rounds, servable):
+def assert_reuse(rounds, servable, rendered=rendered):
     """Nearly all must have been reused that earlier rounds had left. `servable` gives the rule for each model."""
     left, could, did = [], 0, 0
     for number, results in enumerate(rounds):

@@ -10,7 +10,7 @@ import pytest
 
 import tiny_vlm
 from harness import until
-from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, words
+from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, rendered, words
 from servers import VlmServer, anthropic_api, assert_same_answer, assistant, system, user
 
 pytestmark = pytest.mark.xdist_group("vlm")
@@ -143,7 +143,11 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
     rules = {models[family]: any_length if family in ("llama", "qwen3_vl") else checkpoints for family in models}
     # A reply that shared a batch is not stored.
     assert_reuse(
-        rounds, {model: lambda new, old, rule=rule: rule(new, old._replace(reply="")) for model, rule in rules.items()}
+        rounds,
+        {model: lambda new, old, rule=rule: rule(new, old._replace(reply="")) for model, rule in rules.items()},
+        lambda ask: rendered(ask).replace(
+            "\n", "" if ask.model == models["qwen3_5"] else "\n"
+        ),  # It has no such token.
     )
     assert "Traceback" not in log + server.log
 
