@@ -1,1 +1,1 @@
-"""HTTP: who may ask, and the servers that answer."""
+"""HTTP: access checks, and one module for each protocol."""

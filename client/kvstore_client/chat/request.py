@@ -103,6 +103,8 @@ class ChatRequest:
     allowed_tools: tuple[str, ...] | None = None
     """The tools that may be called, if not all. With REQUIRED, one name forces that tool."""
     parallel_tool_calls: bool = True
+    tool_parser: str | None = None
+    """The name of the parser for the model's calls, in place of the one that its template suggests."""
     response_schema: dict[str, Any] | Literal["json_object"] | None = None
 
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
