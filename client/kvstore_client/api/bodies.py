@@ -43,7 +43,7 @@ def _as_list(value: Any) -> Any:
 
 
 _Item = TypeVar("_Item")
-Many = Annotated[list[_Item], pydantic.FailFast(), pydantic.BeforeValidator(_as_list)]
+Many = Annotated[list[_Item], pydantic.Field(fail_fast=True), pydantic.BeforeValidator(_as_list)]
 """A list, for which one text may stand. It stops at its first bad item: a million errors would fill the memory."""
 
 
