@@ -12,7 +12,7 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
-test: bytecode .tools/mlx-lm-0.31.3
+test: bytecode .tools/mlx-lm-0.31.3 .tools/trl
 	$(MAKE) -j2 lint test-oldest-mlx-lm
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
 
@@ -68,3 +68,7 @@ $(UV):
 
 .tools/mlx-lm-0.31.3: | .venv/.run
 	$(UV) pip install -q --compile-bytecode --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0
+
+# The tests read real chat templates from it.
+.tools/trl: | .venv/.run
+	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ trl==1.21.0

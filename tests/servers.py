@@ -83,7 +83,7 @@ class Server:
     IMPORTS = forking.MLX_LM
 
     def __init__(self, model, *flags, address=None, env=None, stock=False, answers=None):
-        self._answers = answers
+        self._answers, self._is_stock = answers, stock
         self._digest = _digest_of_cold_server(model, flags) if answers and stock and not env else None
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), *self.OURS]
@@ -176,9 +176,9 @@ class VlmServer(Server):
     _is_loaded = False
 
     def await_listening(self):
-        """It listens at once, and refuses requests until its model is loaded."""
+        """The stock one listens at once, and refuses requests until its model is loaded."""
         super().await_listening()
-        if not self._is_loaded:
+        if self._is_stock and not self._is_loaded:
             until(lambda: self.api.get(f"http://127.0.0.1:{self.port}/health", cast_to=object)["loaded_model"], 120)
             until(lambda: "model ready" in self.log.lower() or "--log-level" in self.process.args)
             self._is_loaded = True

@@ -25,7 +25,7 @@ BASE = {
     "head_dim": 32,
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 1 << 20,  # Some replies go on until their test hangs up.
     "tie_word_embeddings": False,
 }
 _LLAMA4_TEXT = BASE | {
@@ -133,7 +133,7 @@ _WITH_SINKS = {
     }
 }
 _WITHOUT_ROPE = {"smollm3": {"no_rope_layer_interval": 2}}
-DYNAMIC_ROPE = {"max_position_embeddings": 200, "rope_scaling": {"type": "dynamic", "factor": 8.0}}
+DYNAMIC_ROPE = {"max_position_embeddings": 200, "rope_scaling": {"type": "dynamic", "factor": 16.0}}
 """For the llama. Past 200 tokens, its rotation goes by where the step ends."""
 THINK, END_THINK, EOS = 1, 2, 128
 TEMPLATE = (

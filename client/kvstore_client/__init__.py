@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvstore_client.codecs import AttributeCodec, Codec, register_codec
     from kvstore_client.codecs.classes import BatchQuantizedKVCache, ShortRotatingKVCache
     from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
-    from kvstore_client.runtime.batching import make_batchable
+    from kvstore_client.models.mlx_lm import make_batchable
     from kvstore_client.store import ModelStore
     from kvstore_client.tokens import Image, with_images
 
@@ -40,7 +40,7 @@ __all__ = [
 # Loaded on first use, so that the command line starts without MLX.
 _MODULES = {
     "codecs.classes": ("BatchQuantizedKVCache", "ShortRotatingKVCache"),
-    "runtime.batching": ("make_batchable",),
+    "models.mlx_lm": ("make_batchable",),
     "client": ("Client",),
     "codecs": ("AttributeCodec", "Codec", "register_codec"),
     "adapters.prompt_cache": ("StorePromptCache",),

@@ -116,7 +116,9 @@ def test_the_server_gives_unused_room_back_and_outlives_a_prompt_past_its_limit(
     ours.complete("Hello")
     before, body = private_bytes(ours.process.pid), json.dumps({"prompt": "b" * 8000, "stream": True}).encode()
     with socket.create_connection(("127.0.0.1", ours.port)) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
         until(lambda: "progress: 70/" in ours.log)
     until(lambda: private_bytes(ours.process.pid) < before + 4000 * TOKEN_BYTES, 10)
     limit = psutil.Process(ours.process.pid).memory_info().data + 2048 * MIB

@@ -34,7 +34,7 @@ def refused(status, cause):
     with pytest.raises(openai.APIStatusError) as refusal:
         yield
     assert refusal.value.status_code == status
-    assert cause in refusal.value.response.json()["error"]
+    assert cause in refusal.value.response.json()["error"]["message"]
 
 
 def read(chunks, count):
@@ -164,7 +164,9 @@ def test_a_prefill_that_was_hung_up_on_is_kept(daemon, launch, saved, family, st
     ours.await_listening()
     body = json.dumps({"prompt": text, "stream": stream}).encode()
     with socket.create_connection(("127.0.0.1", ours.port)) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
         until(lambda: "progress: 350/" in ours.log)
     ours.stop()
     reported = int(ours.log.rsplit("progress: ", 1)[1].partition("/")[0])
@@ -205,15 +207,6 @@ def test_a_dropped_opener_needs_no_daemon(launch, saved, tmp_path, family):
         assert_same_answer(answer, stock.answer(messages, **options))
         assert answer.cached_tokens == previous - 4
         messages, previous = [*messages, assistant(answer.text), user("More.")], answer.prompt_tokens
-
-
-def test_a_stream_goes_on_between_the_steps_of_a_long_prefill(daemon, launch, saved):
-    ours = launch(saved("llama"), "--prefill-step-size", 100, "--log-level", "DEBUG", address=daemon.address)
-    with ours.create([user("Talk.")], max_tokens=10**6, stream=True) as chunks:
-        read(chunks, 1)
-        assert ours.complete(letters(3000)).prompt_tokens == 3000
-    during = ours.log.split("progress: 100/3000")[1].split("progress: 2900/3000")[0]
-    assert during.count(" - DEBUG - ") >= 20  # The handler logs each token. There are 28 steps.
 
 
 @pytest.mark.parametrize("draft", [False, True])

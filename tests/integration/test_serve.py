@@ -9,19 +9,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import openai
 import PIL.Image
 import psutil
 import pytest
-from mlx_lm import server as lm_server
 from mlx_lm.models import cache as lm
 
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import python, until
-from kvstore_client import InvalidInput, StorePromptCache
-from kvstore_client.api import mlx_lm_engine
+from kvstore_client import StorePromptCache
 from servers import anthropic_api, assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
@@ -185,10 +182,8 @@ def test_what_a_person_would_try(daemon, launch, saved):
     replies = {ours.chat([user("Hello")], model=name)[0] for name in ("default_model", "gpt-4o", "mine")}
     assert (len(replies), "--budget had no effect" in ours.log) == (1, True)
     assert [model.id for model in ours.api.models.list()][:3] == ["default_model", "mine", str(saved("llama"))]
-    with pytest.raises(anthropic.BadRequestError, match="--engine mlx-vlm"):
-        anthropic_api(ours).beta.messages.create(model="any", max_tokens=1, messages=[user("x" * 2_000_000)])
-    with pytest.raises(openai.BadRequestError, match="--engine mlx-vlm"):
-        ours.api.responses.create(model="any", input="Hello")
+    assert anthropic_api(ours).messages.create(model="claude-x", max_tokens=1, messages=[user("Hello")]).content
+    assert ours.api.responses.create(model="mine", input="Hello", max_output_tokens=16).output_text
 
 
 def test_the_help_is_true_of_our_server(daemon):
@@ -202,13 +197,6 @@ def test_without_the_extra_one_line_says_what_to_install():
     code = f"{hide}; from kvstore_client.cli.main import main; main(['serve', '--engine', 'mlx-vlm'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, len(done.stderr.splitlines()), "pip install '.[vlm]'" in done.stderr) == (1, 1, True)
-
-
-def test_a_version_that_does_not_fit_is_named(monkeypatch):
-    mlx_lm_engine.check_version()
-    monkeypatch.setattr(lm_server.ResponseGenerator, "_tokenize", lambda self, request: None)
-    with pytest.raises(InvalidInput, match=r"does not fit mlx-lm.*_tokenize"):
-        mlx_lm_engine.check_version()
 
 
 def test_the_adapter_alone(common_daemon):

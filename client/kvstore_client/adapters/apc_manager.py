@@ -21,7 +21,6 @@ from kvstore_client.adapters.vlm_batches import (
     StoredModel,
     StoredPrompt,
     joined_salt,
-    unknown_classes,
 )
 from kvstore_client.caching.checkpoints import Checkpoint, state_of
 from kvstore_client.caching.cold_run import ColdRun
@@ -31,8 +30,9 @@ from kvstore_client.caching.planning import CheckpointPlan, Prompt, opener_start
 from kvstore_client.caching.save_queue import SaveQueue
 from kvstore_client.caching.scope import Scope
 from kvstore_client.engines import MLX_VLM, engine_of, new_cache
-from kvstore_client.models.media import as_one_piece, digest_of_call, media_spans
-from kvstore_client.models.mlx_vlm import give_each_row_its_features, takes_text_in_chunks
+from kvstore_client.models.mlx_vlm.caches import unknown_classes
+from kvstore_client.models.mlx_vlm.media import as_one_piece, digest_of_call, media_spans
+from kvstore_client.models.mlx_vlm.prompts import give_each_row_its_features, takes_text_in_chunks
 from kvstore_client.runtime.options import ids_of_rows
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
 from kvstore_client.store import ModelStore

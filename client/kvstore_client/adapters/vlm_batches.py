@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 from mlx_vlm.generate import ar
 
@@ -27,13 +26,12 @@ from kvstore_client.caching.parking import POLL_SECONDS, Task, run_blocking
 from kvstore_client.caching.planning import TOKENS_WORTH_A_BRANCH, Prompt
 from kvstore_client.caching.scope import Scope
 from kvstore_client.caching.settings import Settings
-from kvstore_client.codecs.registry import has_codec
-from kvstore_client.engines import new_cache
-from kvstore_client.models.mlx_vlm import PromptBatchFeed, as_batch_of_one, settings_text, single_cache, splittable
+from kvstore_client.models.mlx_vlm.caches import as_batch_of_one, settings_text, single_cache
+from kvstore_client.models.mlx_vlm.prompts import PromptInputs, end_outside_images, splittable
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors import device
-from kvstore_client.tensors.layers import Cache, leaves
+from kvstore_client.tensors.layers import Cache
 from kvstore_client.tensors.room import room_for
 from kvstore_client.tokens import common_length
 
@@ -67,7 +65,7 @@ class _Row:
     splits_images: bool
     cold_cache: Cache
     """What mlx-vlm would have computed it on."""
-    feed: PromptBatchFeed | None = None
+    inputs: PromptInputs | None = None
     length: int = 0
     reply: list[int] = field(default_factory=list)
 
@@ -77,11 +75,6 @@ def joined_salt(outer: str | None, inner: str | None) -> str | None:
     if inner and "\n" in inner:
         raise InvalidInput("a tenant's salt cannot hold a line break")
     return "\n".join(filter(None, (outer, inner))) or None
-
-
-def unknown_classes(model: Any) -> list[str]:
-    """Returns the names of the model's cache classes that have no codec."""
-    return sorted({type(layer).__name__ for layer in leaves(new_cache(model)) if not has_codec(type(layer))})
 
 
 class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
@@ -135,7 +128,9 @@ class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
                     time.sleep(0 if len(self._generation_batch) else POLL_SECONDS)
                     return []
                 row.opening, row.length = None, len(row.life.conversation.ids)
-                row.feed = PromptBatchFeed(batch, row.life.prompt.ids, row.splits_images, row.length)
+                row.inputs = PromptInputs(batch)
+                row.inputs.skip_to(batch, row.life.prompt.tokens, row.length)
+                batch._cached_tokens_per_row, batch._suffix_lens = [row.length], [len(row.life.prompt.ids) - row.length]
                 self.stored.running.append(row.life.conversation)
             if row.length >= row.life.cold.prefill_end:
                 return self._take_last_token(row)
@@ -145,18 +140,19 @@ class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
         return []
 
     def _prefill_row(self, row: _Row) -> None:
-        life, feed, start, started = row.life, row.feed, row.length, time.monotonic()
-        assert feed
+        life, batch, start, started = row.life, self._prompt_batch, row.length, time.monotonic()
+        assert row.inputs
         ids, cold = life.prompt.ids, life.cold
         for queued in self.prompts.values():  # So that they can start from where they part from this one.
             shared = min(common_length(ids, queued.prompt.ids), len(queued.prompt.ids) - 1, len(ids) - 1)
             if (queued.salt or "") == life.scope.model.salt and shared >= start + TOKENS_WORTH_A_BRANCH:
                 life.keep_checkpoint_for_another(shared)
-        if cold.threshold is None:
-            feed.step_limit = self._prefill_chunk_size(1) or feed.step_limit
-        end = feed.step_end(start, life.prefill.step_end(min(cold.step_end(start, False), cold.prefill_end)))
+        end = life.prefill.step_end(min(cold.step_end(start, False), cold.prefill_end))
+        end = end if row.splits_images else end_outside_images(ids, end)
+        batch.prompt_cache, batch.prefill_step_size = list(life.conversation.cache), end - start
         with room_for(life.conversation.cache, len(ids)):
-            feed.forward(mx.array(life.prompt.tokens[start:end]), start, life.conversation.cache)
+            batch.prompt_step()
+        row.inputs.skip_to(batch, life.prompt.tokens, end)
         row.length = end
         life.prefill.complete_step(end)
         seconds = time.monotonic() - started
@@ -165,7 +161,7 @@ class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
 
     def _take_last_token(self, row: _Row) -> Any:
         batch, cache = self._prompt_batch, list(row.life.conversation.cache)
-        row.feed = None  # It holds the prompt's embeddings.
+        row.inputs = None  # It holds the prompt's embeddings.
         # Drafts and quantized batches need mlx-vlm's batch classes, even for one reply.
         needs_batch_classes = self.draft_model is not None or self.kv_bits is not None
         stays_alone = not (needs_batch_classes or len(self._generation_batch))

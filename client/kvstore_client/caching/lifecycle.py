@@ -200,8 +200,8 @@ class CacheLifecycle:
             mx.async_eval([layer.state for layer in state if layer])
             self._reply_checkpoints.append(Checkpoint(length, pb.Checkpoint.REPLY, state))
 
-    def release_to_batch(self) -> Cache:
-        """Saves what has been computed, and gives the cache up until the batch returns a new one."""
+    def release(self) -> Cache:
+        """Saves what has been computed, and gives the cache up: to a batch, or to a library's own decoding."""
         conversation = self.conversation
         self._claim.close_after(conversation.save_without_copy(self._check))
         cache, conversation.cache = conversation.cache, []
@@ -212,6 +212,10 @@ class CacheLifecycle:
     def finish(self, ids: Tokens, role: pb.Checkpoint.Role, was_cancelled: bool, keeps_live: bool) -> Cache:
         """Saves the cache, which holds `ids`, and returns it. With `keeps_live` it belongs to the live caches."""
         conversation = self.conversation
+        if not self.cold.is_storable:
+            device.synchronize()
+            self._close()
+            return conversation.cache
         self.quantize_if_due(ids)
         conversation.ids, conversation.is_decoding = ids, False
         conversation.kept_by_next_turn = min(self.prompt.opener, len(ids))

@@ -1,6 +1,5 @@
-"""serve: an engine's own server, and a daemon for it if there is none."""
+"""serve: the HTTP server, and a daemon for it if there is none."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +8,7 @@ from kvstore.wire import options
 from kvstore.wire.addresses import UnixAddress
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
-from kvstore_client.api.access import AllowedOrigins
+from kvstore_client.api.backend import flags as flags_of_serve
 from kvstore_client.cli.common import new_client
 
 if TYPE_CHECKING:
@@ -40,23 +39,16 @@ def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> st
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
 @click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm", help="Default: mlx-lm.")
 @click.option("--alias", "aliases", metavar="NAME", multiple=True, help="Another name for --model; may be repeated.")
-@click.option(
-    "--allowed-origins",
-    metavar="LIST",
-    default="",
-    help="Web origins and host names that may use the server besides loopback's, with commas between; or *.",
-)
 @click.option("--budget", metavar="SIZE", help="RAM for the daemon, if this starts one.")
 @click.option("--disk-budget", metavar="SIZE", help="Its SSD space.")
 @click.option("--dir", metavar="PATH", help="Its store's directory.")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="--model MODEL [ENGINE'S OPTIONS]")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="--model MODEL [FURTHER OPTIONS]")
 @click.pass_context
 def serve(
     context: click.Context,
     /,
     engine: str,
     aliases: tuple[str, ...],
-    allowed_origins: str,
     arguments: tuple[str, ...],
     **daemon_flags: Any,
 ) -> None:
@@ -66,8 +58,11 @@ def serve(
     a hosted model's name such as gpt-4o.
     """
     if {"-h", "--help"} & set(arguments):
-        click.echo(f"{context.get_help()}\n")  # The engine goes on with its own.
-    origins = AllowedOrigins(allowed_origins)
+        click.echo(
+            f"{context.get_help()}\n\nWith --engine {engine}, further {flags_of_serve.help_text(engine).lstrip()}"
+        )
+        return
+    serving = flags_of_serve.parse_flags(engine, arguments, aliases)
     client, given = new_client(), context.find_root().params
     flags = {name: value for name, value in daemon_flags.items() if value is not None}
     if flags:
@@ -77,17 +72,10 @@ def serve(
         if message := _find_daemon(client, flags, may_start=given["address"] is None or bool(flags)):
             click.echo(printable(message), err=True)
 
-    if engine == "mlx-vlm":
+    if engine == flags_of_serve.MLX_VLM:
         from kvstore_client.engines import check_mlx_vlm
 
         check_mlx_vlm()
-        from kvstore_client.api import mlx_vlm_server
+    from kvstore_client.api.backend import run
 
-        # With --reload the server is another process, so its client finds these where any client looks.
-        os.environ |= {f"KVSTORE_{name.upper()}": value for name, value in given.items() if value}
-        mlx_vlm_server.serve(list(arguments), list(aliases), allowed_origins, find_daemon)
-    else:
-        from kvstore_client.api import mlx_lm_engine, mlx_lm_server
-
-        mlx_lm_engine.check_version()
-        mlx_lm_server.serve(client, list(arguments), list(aliases), origins, find_daemon)
+    run.serve(client, serving, find_daemon)

@@ -1,5 +1,6 @@
 """Checks that put caches into a private daemon and get them back, on MLX's default device."""
 
+import importlib
 import itertools
 import time
 from collections.abc import Callable
@@ -11,10 +12,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as lm
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import InvalidInput, KVStoreError
+from kvstore.wire.errors import KVStoreError
 from kvstore.wire.limits import GIB, MIB
 from kvstore.wire.text import format_size
-from kvstore_client.api.mlx_lm_engine import check_version
 from kvstore_client.client import Client
 from kvstore_client.doctor.findings import Doubt
 from kvstore_client.store import ModelStore
@@ -46,9 +46,9 @@ def device() -> str:
 
 def server() -> str:
     try:
-        check_version()
-    except InvalidInput as error:
-        raise Doubt(str(error)) from None
+        importlib.import_module("kvstore_client.models.mlx_lm_loading")
+    except ImportError as error:
+        raise Doubt(f"it needs a newer mlx-lm: {error}") from None
     return "fits this version of mlx-lm"
 
 

@@ -35,3 +35,10 @@ class SamplingOptions:
     typical_p: float | None = None
     diffusion: dict[str, Any] = field(default_factory=dict)
     """The fields of mlx-vlm's for diffusion models, such as max_denoising_steps."""
+
+
+def penalties(options: SamplingOptions) -> dict[str, Any]:
+    """Returns the arguments of either library's `make_logits_processors` that the request has set."""
+    kinds = ("repetition", "presence", "frequency")
+    names = ["logit_bias", *(f"{kind}_{part}" for kind in kinds for part in ("penalty", "context_size"))]
+    return {name: value for name in names if (value := getattr(options, name)) is not None}

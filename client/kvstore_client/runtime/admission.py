@@ -15,6 +15,7 @@ from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import Parkable, Pause, WaitingFor, off_thread
 from kvstore_client.runtime import memory
 from kvstore_client.runtime.memory import Footprint, Supply
+from kvstore_client.runtime.prefill import trace
 from kvstore_client.runtime.sequence import Sequence
 
 # A prompt that takes less is not worth the check, and runs even beside a model that is over the GPU's limit by itself.
@@ -25,6 +26,11 @@ _SLACK_BYTES = 256 * MIB
 
 class InsufficientMemory(InvalidInput):
     """Refuses one prompt, whose cache does not fit."""
+
+    def __init__(self, message: str, most_tokens: int) -> None:
+        super().__init__(message)
+        self.most_tokens = most_tokens
+        """About how many tokens would have fitted."""
 
 
 def _num_heads(module: Any) -> int:
@@ -38,11 +44,11 @@ def footprint_of(seq: Sequence) -> Footprint:
     """Returns the footprint of a sequence's models, for which their Python runs once, on one token."""
     known, key = seq.spec.scope.link.footprints, (seq.spec.scope.model.id, seq.spec.scope.model.settings)
     if key not in known:
-        cache, token = seq.spec.new_cache(), mx.zeros(1, mx.int32)
+        cache = seq.spec.new_cache()
         num_layers = len(seq.model.new_cache()) if seq.draft else len(cache)
-        seq.model.feed(None, 0).forward(token, 0, cache[:num_layers])
+        trace(seq.model, cache[:num_layers], 1)
         if seq.draft:
-            seq.draft.feed(None, 0).forward(token, 0, cache[num_layers:])
+            trace(seq.draft, cache[num_layers:], 1)
         known[key] = Footprint.of(cache, _num_heads(seq.model.module))
     footprint: Footprint = known[key]
     return footprint
@@ -121,4 +127,8 @@ class Admission:
             f"a prompt of {len(self._seq.prompt.ids):,} tokens needs {format_size(self._needed_bytes + _SLACK_BYTES)}"
         )
         has = f"{supply.name} has room for {format_size(max(supply.free_bytes, 0))}" if supply else "a rank has less"
-        return InsufficientMemory(f"not enough memory: {needs}, and {has}")
+        share = max(supply.free_bytes - _SLACK_BYTES, 0) / self._needed_bytes if supply else 1
+        num_tokens = len(self._seq.prompt.ids)
+        return InsufficientMemory(
+            f"not enough memory: {needs}, and {has}", min(int(num_tokens * share), num_tokens - 1)
+        )

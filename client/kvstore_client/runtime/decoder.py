@@ -21,7 +21,7 @@ class BatchFailure(NamedTuple):
 
 
 def _is_due_for_a_checkpoint(seq: Sequence) -> bool:
-    is_wanted = seq.options is not None and seq.options.may_miss_tokens and not seq.draft
+    is_wanted = seq.options is not None and seq.options.may_miss_tokens and not (seq.draft or seq.own_decoding)
     return is_wanted and bool(seq.reply) and len(seq.reply) % _TOKENS_BETWEEN_REPLY_CHECKPOINTS == 0
 
 
@@ -85,7 +85,7 @@ class Decoder:
             if its_batch or seq in self._failed or not can_batch(seq):
                 continue
             batch = next((batch for batch, others in joining.items() if batch.accepts(seq, others)), None)
-            joining.setdefault(batch or Batch(seq.model, seq.life.is_float), []).append(seq)
+            joining.setdefault(batch or Batch(seq), []).append(seq)
         for batch, seqs in joining.items():
             if not seqs or len(batch.seqs) + len(seqs) < 2:
                 continue
@@ -128,7 +128,7 @@ class Decoder:
         except Exception as error:
             return error
         seq.is_in_step = False
-        if (is_first_step and not seq.draft) or was_float != seq.life.is_float:
+        if (is_first_step and not (seq.draft or seq.own_decoding)) or was_float != seq.life.is_float:
             self._is_arranged = False
         return tokens
 

@@ -16,15 +16,15 @@ Outcome = list[Token] | Exception
 
 
 def next_input(seq: Sequence) -> mx.array:
-    """Returns the token that the next step feeds to the model."""
-    return seq.drawn.token if seq.drawn else seq.inputs(seq.length, seq.length + 1)
+    """Returns what the next step feeds to the model: the token that was drawn, or what the prefill has left."""
+    return seq.drawn.token if seq.drawn else seq.inputs(seq.length, max(seq.length + 1, len(seq.prompt.ids)))
 
 
 def _processed(seq: Sequence, fed: mx.array, logits: mx.array) -> mx.array:
     """Applies the logits processors. As on a cold run, they see the whole prompt."""
     if not seq.sampler.processors:
         return logits
-    earlier = seq.inputs(0, seq.length - 1) if seq.context is None else seq.context
+    earlier = seq.inputs(0, seq.length - len(fed)) if seq.context is None else seq.context
     seq.context = mx.concatenate([earlier, fed])
     return seq.sampler.process(seq.context, logits)
 
@@ -69,13 +69,24 @@ def sample(seqs: list[Sequence], inputs: list[mx.array], logits: mx.array, cache
     return outcomes
 
 
+def _decode_in_its_own_way(seq: Sequence) -> list[Token]:
+    assert seq.own_decoding
+    if seq.own_tokens is None:
+        seq.own_tokens = seq.own_decoding(seq.life.release())
+    tokens = next(seq.own_tokens)
+    seq.reply += tokens
+    return [Token(token, mx.zeros(0)) for token in tokens]
+
+
 def decode_alone(seq: Sequence) -> list[Token]:
     """Computes a sequence's next tokens in place, on its own cache."""
+    if seq.own_decoding:
+        return _decode_in_its_own_way(seq)
     if seq.speculates:
         tokens = speculate(seq, next_input(seq))
     else:
         fed = next_input(seq)
-        (outcome,) = sample([seq], [fed], forward(seq, fed, seq.length + 1)[:, -1], seq.cache)
+        (outcome,) = sample([seq], [fed], forward(seq, fed, seq.length + len(fed))[:, -1], seq.cache)
         if isinstance(outcome, Exception):
             raise outcome
         tokens = outcome

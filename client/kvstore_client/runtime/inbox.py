@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import queue
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,13 +21,13 @@ class Request:
     body: Any
     """For the engine."""
     number: int = field(default_factory=lambda: next(_numbers))
-    events: "queue.SimpleQueue[Any] | None" = field(default_factory=queue.SimpleQueue)
+    deliver: Callable[[Any], None] | None = None
     """None on the ranks that have no connection."""
 
     def send(self, event: Any) -> None:
         """Passes an event to the connection."""
-        if self.events is not None:
-            self.events.put(event)
+        if self.deliver:
+            self.deliver(event)
 
 
 class InboxBatch(NamedTuple):
@@ -81,7 +80,7 @@ class Inbox:
             return InboxBatch(requests, cancelled, self.is_stopping)
         stop = self._ranks.any(self.is_stopping)
         if self._ranks.any(bool(requests or cancelled)):
-            copies = [dataclasses.replace(request, events=None) for request in requests]
+            copies = [dataclasses.replace(request, deliver=None) for request in requests]
             copies, cancelled = self._ranks.from_first((copies, cancelled))
             requests = requests if self._ranks.rank == 0 else copies
         return InboxBatch(requests, cancelled, stop)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import psutil
+from mlx.utils import tree_flatten
 
 from kvstore.ram import memory
 from kvstore_client.caching.cold_run import ColdRun
@@ -43,8 +44,8 @@ def supplies() -> list[Supply]:
 
 
 def _row_bytes(layer: Any) -> int:
-    rows = layer.keys if isinstance(layer.keys, mx.array) else layer.keys[0]
-    return size_of([layer]) // int(rows.shape[2])
+    named: Any = tree_flatten(layer.keys)  # Quantized keys are several arrays.
+    return size_of([layer]) // int(named[0][1].shape[2])
 
 
 @dataclass(frozen=True)

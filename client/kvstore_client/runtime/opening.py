@@ -47,7 +47,7 @@ class Opener:
         """Waits for a slot, for a leader that shares the prompt's prefix, for memory, and for the cache."""
         led_to = 0
         while True:
-            while self._num_prefilling() >= self._max_prefills:
+            while self._num_prefilling() >= self._max_prefills or (seq.model.runs_alone and self._admitted()):
                 yield Pause(WaitingFor.SLOT)
             if not (shared := (yield from self._follow(seq))):
                 break

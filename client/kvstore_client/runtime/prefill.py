@@ -4,11 +4,13 @@ import logging
 import time
 
 import mlx.core as mx
+import numpy as np
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MIB
 from kvstore_client.caching.parking import Parkable
 from kvstore_client.caching.scope import TOKENS_TO_MEASURE
+from kvstore_client.models.protocol import Model
 from kvstore_client.runtime.sequence import Sequence
 from kvstore_client.tensors import layers
 from kvstore_client.tensors.layers import Cache
@@ -36,11 +38,15 @@ def attach_models(seq: Sequence) -> None:
     seq.length = seq.draft_length = len(seq.life.conversation.ids)
     if seq.draft and seq.prompt.media is not None:
         raise InvalidInput("speculative decoding does not take images or input_embeddings")
-    seq.feed = seq.model.feed(seq.prompt.media, seq.length)
+    seq.feed.begin(seq.length)
+    seq.own_decoding, seq.own_tokens = seq.feed.own_decoding(), None
     if seq.options is None:  # It ends in a checkpoint that needs no copy.
         seq.life.prefill.planned.pop(len(seq.prompt.ids), None)
     if seq.draft:
-        seq.draft_feed, seq.num_layers = seq.draft.feed(None, seq.length), len(seq.model.new_cache())
+        seq.draft_feed, seq.num_layers = (
+            seq.draft.feed(seq.prompt.tokens, seq.prompt.ids, None),
+            len(seq.model.new_cache()),
+        )
         if not seq.speculates:
             log.info("generating without the draft model: these caches cannot take back a rejected draft")
 
@@ -105,10 +111,19 @@ def prefill_step(seq: Sequence) -> Parkable[None]:
     return life.prefill.send(seconds, end + _TOKENS_OF_AN_OPENER >= seq.prefill_end, will_quantize and life.is_float)
 
 
+def trace(model: Model, cache: Cache, num_tokens: int) -> None:
+    """Runs a model's Python on an empty cache, for a prompt of zeros. MLX computes nothing until it is asked to."""
+    tokens = np.zeros(num_tokens + 1, np.int64)
+    feed = model.feed(tokens, tokens, None)
+    feed.begin(0)
+    if feed.ids is not None:
+        feed.forward(mx.zeros(num_tokens, mx.int32), 0, cache)
+
+
 def measure_speed(seq: Sequence) -> None:
     """Times the prefill of a few tokens, on a cache of their own."""
     started, cache = time.monotonic(), seq.model.new_cache()
-    seq.model.feed(None, 0).forward(mx.zeros(TOKENS_TO_MEASURE, mx.int32), 0, cache)
+    trace(seq.model, cache, TOKENS_TO_MEASURE)
     layers.evaluate(cache)
     scope = seq.life.scope
     scope.link.prefill_speeds[scope.model.id] = TOKENS_TO_MEASURE / (time.monotonic() - started)

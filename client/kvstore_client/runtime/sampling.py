@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-Sample = Callable[[mx.array], mx.array]
+from kvstore_client.models.protocol import Sample
+
 Processor = Callable[[mx.array, mx.array], mx.array]
 
 
@@ -35,8 +36,14 @@ class Sampler:
     """Draws one request's tokens. With a seed it has a random state of its own, which no other request's draws move."""
 
     def __init__(
-        self, sample: Sample | None = None, processors: Sequence[Processor] | None = None, seed: int | None = None
+        self,
+        sample: Sample | None = None,
+        processors: Sequence[Processor] | None = None,
+        seed: int | None = None,
+        sample_at: Callable[[mx.array, int], mx.array] | None = None,
     ) -> None:
+        """`sample_at` is a seeded sampler that is told the token's position in the reply, and keeps no state."""
+        self._sample_at, self._position = sample_at, 0
         self._sample = sample or (lambda logprobs: mx.argmax(logprobs, axis=-1))
         self.processors = processors or ()
         self.is_seeded = seed is not None
@@ -50,6 +57,9 @@ class Sampler:
 
     def draw(self, logprobs: mx.array) -> mx.array:
         """Returns one token for each row, lazily."""
+        if self._sample_at:
+            self._position += 1
+            return self._sample_at(logprobs, self._position - 1).astype(mx.int32)
         # mlx-lm's samplers draw from the global state.
         others = mx.random.state[0] if self._key is None else _swap_random_state(self._key)  # type: ignore[index]
         try:
@@ -65,4 +75,4 @@ class Sampler:
 
     def undo_draw(self) -> None:
         """Makes the next draw repeat the last one, whose token was never used."""
-        self._key = self._key_before
+        self._key, self._position = self._key_before, self._position - 1

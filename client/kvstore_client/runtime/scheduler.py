@@ -23,6 +23,7 @@ from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.lifecycle import CacheLifecycle
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import Task, run_blocking
+from kvstore_client.models.step_rules import StepRule
 from kvstore_client.ranks import Ranks
 from kvstore_client.runtime.decoder import BatchFailure, Decoder
 from kvstore_client.runtime.opening import Opener
@@ -81,7 +82,15 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         """Queues a sequence."""
-        spec, num_tokens = seq.spec, len(seq.prompt.ids)
+        prompt = seq.prompt
+        seq.feed = seq.model.feed(prompt.tokens, prompt.ids, prompt.media)
+        if seq.feed.ids is None:
+            seq.spec = dataclasses.replace(
+                seq.spec, rule=StepRule(unstorable="the model takes this prompt in one piece")
+            )
+        else:
+            seq.prompt = dataclasses.replace(prompt, ids=seq.feed.ids)
+        spec, num_tokens = seq.spec, len(prompt.ids)
         seq.cold = ColdRun.of(
             spec.rule, spec.settings, spec.new_cache(), self._limits.step_size, num_tokens, seq.options is not None
         )

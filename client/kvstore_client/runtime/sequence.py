@@ -1,6 +1,7 @@
 """A request in the scheduler's hands. It is data: the scheduler and its steps act on it."""
 
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from kvstore_client.caching.lifecycle import CacheLifecycle, CacheSpec
 from kvstore_client.caching.parking import Task
 from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.resuming import Reuse
-from kvstore_client.models.protocol import Feed, Model
+from kvstore_client.models.protocol import Feed, Model, OwnDecoding
 from kvstore_client.runtime.sampling import Sampler, Token
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Tokens
@@ -85,6 +86,8 @@ class Sequence:
     life: CacheLifecycle = field(init=False)
     feed: Feed = field(init=False)
     draft_feed: Feed | None = None
+    own_decoding: OwnDecoding | None = None
+    own_tokens: Iterator[list[int]] | None = None
     length: int = 0
     """The tokens that the model's layers hold."""
     draft_length: int = 0
@@ -105,8 +108,8 @@ class Sequence:
 
     @property
     def prefill_end(self) -> int:
-        """A reply's first step takes the prompt's last token."""
-        return len(self.prompt.ids) - (self.options is not None)
+        """A reply's first step takes the prompt's last token; or all of a prompt that cannot be split."""
+        return 0 if self.feed.ids is None else len(self.prompt.ids) - (self.options is not None)
 
     @property
     def sampler(self) -> Sampler:

@@ -5,10 +5,9 @@ import logging
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from http import HTTPStatus
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from kvstore.wire.errors import InvalidInput
+from kvstore.wire.errors import Unavailable
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import POLL_SECONDS
 from kvstore_client.ranks import Ranks
@@ -24,31 +23,17 @@ _RANKS_POLL_SECONDS = 0.001  # Rank 0 is not woken when another rank's work is d
 _STEPS_BETWEEN_RANKS_INBOX = 8
 
 
-class Failure(NamedTuple):
-    """Ends a request with an error. It holds no exception, whose traceback would keep a model alive."""
-
-    status: HTTPStatus
-    message: str
-
-    @classmethod
-    def of(cls, error: Exception, status: HTTPStatus | None = None) -> "Failure":
-        """Describes an error. One that is neither the caller's nor has a `status` is logged."""
-        if status is None:
-            is_the_callers = isinstance(error, InvalidInput)
-            log.error("a request failed: %s", error, exc_info=None if is_the_callers else error)
-            status = HTTPStatus.BAD_REQUEST if is_the_callers else HTTPStatus.INTERNAL_SERVER_ERROR
-        error.__traceback__ = None
-        return cls(status, str(error).strip() or type(error).__name__)
-
-
 class Engine(Protocol):
     """Loads models, and turns requests into sequences for the one that is loaded."""
 
     def load(self, model: Hashable) -> None:
         """Frees the model that is loaded, and loads this one."""
 
-    def prepare(self, request: Request) -> Callable[[], Sequence]:
-        """Renders and tokenizes a request, on any thread. The model's thread calls the result."""
+    def prepare(self, request: Request) -> Callable[[], Sequence | None]:
+        """Renders and tokenizes a request, on any thread. The model's thread calls the result, for what is to run."""
+
+    def refuse(self, request: Request, error: Exception) -> None:
+        """Tells a request that it could not be started, or was ended by a stop."""
 
 
 class ServingLoop:
@@ -69,7 +54,7 @@ class ServingLoop:
         self._scheduler = Scheduler(live, limits, ranks, self._threads, inbox.wake)
         self._model: Hashable | None = None
         self._queued: deque[Request] = deque()
-        self._tokenizing: dict[Request, Future[Callable[[], Sequence]]] = {}
+        self._tokenizing: dict[Request, Future[Callable[[], Sequence | None]]] = {}
         self._running: dict[Request, Sequence] = {}
 
     def load(self, model: Hashable) -> None:
@@ -89,7 +74,7 @@ class ServingLoop:
             self._scheduler.step()
             self._running = {request: seq for request, seq in self._running.items() if seq.stage != Stage.ENDED}
         for request in [*self._queued, *self._tokenizing, *self._running]:
-            request.send(Failure(HTTPStatus.SERVICE_UNAVAILABLE, "the server is stopping"))
+            self._engine.refuse(request, Unavailable("the server is stopping"))
         self._scheduler.cancel(list(self._running.values()))
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -125,7 +110,7 @@ class ServingLoop:
                     self.load(request.model)
             except Exception as error:
                 log.warning("%s", error)
-                request.send(Failure.of(error, HTTPStatus.NOT_FOUND))
+                self._engine.refuse(request, error)
                 continue
             self._tokenizing[request] = self._scheduler.submit(functools.partial(self._engine.prepare, request))
         self._scheduler.await_quick_work()
@@ -136,9 +121,8 @@ class ServingLoop:
                 continue
             del self._tokenizing[request]
             try:
-                seq = work.result()()
-                self._scheduler.add(seq)
+                if seq := work.result()():
+                    self._scheduler.add(seq)
+                    self._running[request] = seq
             except Exception as error:  # Templates and image decoders raise what they like.
-                request.send(Failure.of(error, HTTPStatus.BAD_REQUEST))
-            else:
-                self._running[request] = seq
+                self._engine.refuse(request, error)

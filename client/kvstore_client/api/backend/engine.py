@@ -1,0 +1,227 @@
+"""Turns a `ChatRequest` into a sequence of the model that is loaded, and that sequence's news into events."""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import gc
+import importlib
+import json
+import logging
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from huggingface_hub import hf_hub_download
+
+from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore.wire.limits import MAX_TOKENS
+from kvstore_client.api.backend.defaults import with_defaults
+from kvstore_client.api.backend.flags import MLX_LM
+from kvstore_client.caching.lifecycle import CacheSpec
+from kvstore_client.caching.planning import Prompt
+from kvstore_client.caching.resuming import Reuse
+from kvstore_client.chat import events
+from kvstore_client.chat.constraints import make_processors
+from kvstore_client.chat.events import ErrorKind, PromptTooLong, RequestError
+from kvstore_client.chat.prompts import prepare_prompt
+from kvstore_client.chat.replies import Reply
+from kvstore_client.chat.request import ChatRequest
+from kvstore_client.client import Client
+from kvstore_client.codecs.registry import has_codec
+from kvstore_client.models.loaded import LoadedModel, ModelPaths, context_length, first_line
+from kvstore_client.models.options import Media
+from kvstore_client.models.step_rules import StepRule
+from kvstore_client.runtime.admission import InsufficientMemory
+from kvstore_client.runtime.inbox import Request
+from kvstore_client.runtime.prefill import trace
+from kvstore_client.runtime.sampling import Sampler, Token
+from kvstore_client.runtime.sequence import DecodeOptions, Sequence
+from kvstore_client.store import ModelStore
+from kvstore_client.tensors.layers import leaves
+
+log = logging.getLogger("kvstore_client")
+
+
+class Body(NamedTuple):
+    """Holds what a connection asks of the engine."""
+
+    chat: ChatRequest
+    only_counts: bool = False
+
+
+def _as_request_error(error: Exception, is_the_callers: bool) -> RequestError:
+    """Returns the error for the client. It holds no traceback, which would keep a model alive."""
+    if isinstance(error, RequestError):
+        return error.with_traceback(None)
+    message = str(error).strip() or type(error).__name__
+    if isinstance(error, Unavailable):
+        return RequestError(ErrorKind.UNAVAILABLE, message)
+    if is_the_callers or isinstance(error, InvalidInput):
+        return RequestError(ErrorKind.INVALID, message)  # It may quote the prompt, so it is not logged.
+    log.error("a request failed: %s", error, exc_info=error)
+    error.__traceback__ = None
+    return RequestError(ErrorKind.INTERNAL, message)
+
+
+class _Listener:
+    def __init__(self, request: Request, reply: Reply, num_tokens: int) -> None:
+        self._request, self._reply, self._num_tokens = request, reply, num_tokens
+
+    def on_progress(self, done: int) -> None:
+        log.info("Prompt processing progress: %d/%d", done, self._num_tokens)
+        self._request.send(events.Progress(min(done, self._num_tokens), self._num_tokens))
+
+    def on_start(self, reuse: Reuse) -> None:
+        self._request.send(events.Started(reuse.length))
+
+    def on_token(self, token: Token) -> bool:
+        return self._reply.on_token(token)
+
+    def on_end(self, error: Exception | None) -> None:
+        if isinstance(error, InsufficientMemory):
+            log.warning("%s", error)
+            error = PromptTooLong(self._num_tokens, error.most_tokens, str(error))
+        self._request.send(_as_request_error(error, is_the_callers=False) if error else None)
+
+
+class ChatEngine:
+    """Loads models with the library that --engine names, and prepares their requests.
+
+    A request gets events, and then None or a RequestError; one that only counts gets the count in place of events.
+    """
+
+    def __init__(self, flags: argparse.Namespace, client: Client) -> None:
+        self._flags, self._client = flags, client
+        name = "mlx_lm_loading" if flags.engine == MLX_LM else "mlx_vlm.loading"
+        self._library = importlib.import_module(f"kvstore_client.models.{name}")
+        self.paths: ModelPaths | None = None
+        self.context_length: int | None = None
+        self._loaded: tuple[LoadedModel, ModelStore] | None = None
+
+    def check_files(self, paths: ModelPaths) -> None:
+        """Raises RequestError unless a model's files are there, so that a wrong name costs no swap."""
+        try:
+            self._library.check_files(paths)
+        except Exception as error:  # The hub, the file system and the model's own code each have their own errors.
+            raise _cannot_load(paths, error) from None
+
+    def context_length_of(self, name: str) -> int | None:
+        """Returns a model's context from its configuration, if that is on this machine."""
+        if self._flags.max_context:
+            return int(self._flags.max_context)
+        try:
+            file = Path(name, "config.json")
+            found = file if file.exists() else Path(hf_hub_download(name, file.name, local_files_only=True))
+            return context_length(json.loads(found.read_text()))
+        except (OSError, ValueError):
+            return None
+
+    def load(self, model: Hashable) -> None:
+        assert isinstance(model, ModelPaths)
+        self.paths = self._loaded = None
+        gc.collect()
+        mx.clear_cache()
+        load = self._library.LoadedMlxLm if self._flags.engine == MLX_LM else self._library.LoadedMlxVlm
+        try:
+            loaded: LoadedModel = load(model, self._flags)
+        except Exception as error:  # As above.
+            raise _cannot_load(model, error) from None
+        name = " + ".join(filter(None, (model.model, model.adapter)))
+        store = self._client.for_model(loaded.model.module, name=name, **loaded.store_options)
+        store.identity.note_tokenizer(loaded.tokenizer)
+        self.context_length = self._flags.max_context or loaded.context_length
+        self.paths, self._loaded = model, (loaded, store)
+
+    def check_quantizing(self) -> None:
+        """Raises InvalidInput if the loaded model cannot run on the quantized cache that the flags ask for."""
+        assert self._loaded
+        loaded, store = self._loaded
+        for model in filter(None, (loaded.model, loaded.draft)):
+            try:
+                own = loaded.cache_format(MAX_TOKENS)
+                cache = own[0] if own else model.new_cache()
+                trace(model, cache, 2)
+                if not own:
+                    trace(model, [store.settings.quantized(layer) for layer in cache], 1)
+            except Exception as error:
+                flags = f"--kv-bits {self._flags.kv_bits:g} with --kv-group-size {self._flags.kv_group_size}"
+                raise InvalidInput(f"this model cannot run on {flags}: {first_line(error)}") from None
+
+    def refuse(self, request: Request, error: Exception) -> None:
+        request.send(_as_request_error(error, is_the_callers=True))
+
+    def prepare(self, request: Request) -> Callable[[], Sequence | None]:
+        assert self._loaded
+        loaded, store = self._loaded
+        chat = _with_media_expanded(with_defaults(request.body.chat, self._flags), loaded)
+        prompt = prepare_prompt(chat, loaded)
+        num_tokens = len(prompt.ids)
+        if request.body.only_counts:
+            request.send(num_tokens)
+            return lambda: request.send(None)
+        room = (self.context_length or MAX_TOKENS) - num_tokens
+        if room < 1:
+            most = num_tokens + room - 1
+            raise PromptTooLong(num_tokens, most, f"this model's context holds {most + 1:,} tokens, with the reply's")
+        _check_vocabulary(chat, prompt, loaded.vocabulary_size)
+        assert chat.max_tokens is not None
+        is_bound = not 0 <= chat.max_tokens <= room
+        max_tokens = room if is_bound else chat.max_tokens
+        listener = _Listener(request, Reply(chat, loaded, prompt, request.send, max_tokens, is_bound), num_tokens)
+        constraints = make_processors(chat, loaded, prompt)
+
+        def sequence() -> Sequence:
+            sampling = loaded.sampling(chat.sampling)
+            sampler = Sampler(
+                sampling.sample, [*sampling.processors, *constraints], chat.sampling.seed, sampling.sample_at
+            )
+            needs_logits = bool(sampler.processors) or chat.top_logprobs is not None
+            media = loaded.media_for(prompt.media, chat.sampling, sampling, max_tokens, needs_logits)
+            options = DecodeOptions(sampler, max_tokens, chat.num_draft_tokens or 0, chat.is_streamed)
+            spec = _cache_spec(loaded, store.with_salt(chat.salt), num_tokens)
+            request.send(events.Accepted(num_tokens))
+            return Sequence(
+                loaded.model, spec, dataclasses.replace(prompt, media=media), options, listener, loaded.draft
+            )
+
+        return sequence
+
+
+def _cannot_load(paths: ModelPaths, error: Exception) -> RequestError:
+    return RequestError(ErrorKind.NOT_FOUND, f"cannot load {', '.join(filter(None, paths))}: {first_line(error)}")
+
+
+def _with_media_expanded(chat: ChatRequest, loaded: LoadedModel) -> ChatRequest:
+    def expanded(message: Any) -> Any:
+        if not any(isinstance(part, Media) and part.kind == "video" for part in message.content):
+            return message
+        parts = (
+            each for part in message.content for each in (loaded.expand(part) if isinstance(part, Media) else [part])
+        )
+        return dataclasses.replace(message, content=tuple(parts))
+
+    return dataclasses.replace(chat, messages=tuple(map(expanded, chat.messages)))
+
+
+def _check_vocabulary(chat: ChatRequest, prompt: Prompt, size: int) -> None:
+    """Refuses ids that the model lacks. MLX does not check indices, so one could reach another request's logits."""
+    sampling = chat.sampling
+    if outside := [token for token in sampling.logit_bias or () if not 0 <= token < size]:
+        raise InvalidInput(f"logit_bias has the token {outside[0]}, and this model's are 0 to {size - 1}")
+    if isinstance(chat.prompt, tuple) and not 0 <= prompt.tokens.min() <= prompt.tokens.max() < size:
+        raise InvalidInput(f"the prompt has a token outside this model's, which are 0 to {size - 1}")
+    if sampling.temperature and (sampling.top_k or 0) >= size:
+        raise InvalidInput(f"top_k must be less than this model's {size} tokens")
+
+
+def _cache_spec(loaded: LoadedModel, store: ModelStore, num_tokens: int) -> CacheSpec:
+    """Returns how a prompt's cache is made and stored. The server's model never changes, so nothing checks for that."""
+    scope, rule = store.scope, store.step_rule
+    if not (own := loaded.cache_format(num_tokens)):
+        return CacheSpec(scope, store.settings, rule, functools.partial(store.settings.new_cache, loaded.model.module))
+    empty, scope.model.settings = own
+    if unknown := [type(layer).__name__ for layer in leaves(empty) if not has_codec(type(layer))]:
+        rule = StepRule(unstorable=f"there is no codec for its {unknown[0]}")
+    return CacheSpec(scope, store.settings, rule, lambda: copy.deepcopy(empty))

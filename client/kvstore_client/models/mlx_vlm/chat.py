@@ -1,0 +1,130 @@
+"""Renders and tokenizes prompts with the processor of one of mlx-vlm's models."""
+
+import io
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm.utils
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_vlm import prompt_utils, utils
+from mlx_vlm.generate.video import processor_handles_video, resolve_video_inputs
+
+from kvstore_client.models.loaded import Encoded
+from kvstore_client.models.mlx_vlm.media import ids_of_request
+from kvstore_client.models.mlx_vlm.model import Inputs
+from kvstore_client.models.options import Media
+from kvstore_client.tokens import as_tokens
+
+# These take one text and no chat.
+_WITHOUT_CHATS = ("paligemma", "florence2", "falcon_ocr")
+
+
+def _count(message: dict[str, Any], kind: str) -> int:
+    content = message.get("content")
+    return sum(part.get("type") == kind for part in content) if isinstance(content, list) else 0
+
+
+def _as_file(media: Media, stack: ExitStack) -> str:
+    """Writes media to a private file, since mlx-vlm's decoder of videos takes only a path."""
+    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    file.write(media.data)
+    file.flush()
+    return file.name
+
+
+class VlmChatModel:
+    """Turns messages into text, and text and media into a model's inputs. `_lock` guards the processor."""
+
+    def __init__(self, module: Any, processor: Any, folder: Path, trust_remote_code: bool) -> None:
+        self._config, self._processor, self._lock = module.config, processor, threading.Lock()
+        own = getattr(processor, "tokenizer", processor)
+        self._renderer = next((each for each in (processor, own) if getattr(each, "chat_template", None)), None)
+        ends = utils.resolve_eos_token_ids(getattr(self._config, "eos_token_id", None), own)
+        self.end_tokens = frozenset([*ends, *getattr(processor, "additional_eos_token_ids", ())])
+        # A second one, since the processor changes its own one's padding, which no other thread may then use.
+        options = {"trust_remote_code": trust_remote_code, "chat_template": self.chat_template(has_tools=True)}
+        try:
+            self.tokenizer = mlx_lm.utils.load_tokenizer(folder, options, eos_token_ids=self.end_tokens)
+        except Exception:  # Some processors bring a tokenizer that transformers does not know.
+            self.tokenizer = TokenizerWrapper(own, eos_token_ids=self.end_tokens)
+        text_config = getattr(self._config, "text_config", None) or self._config
+        self.vocabulary_size: int = getattr(text_config, "vocab_size", None) or len(own)
+        is_multimodal = self._config.model_type.lower() in prompt_utils.MODEL_CONFIG and processor is not own
+        self.takes_media = frozenset(["image", "video", "audio"] if is_multimodal else [])
+
+    def chat_template(self, has_tools: bool) -> str | None:
+        source = getattr(self._renderer, "chat_template", "")
+        if isinstance(source, dict):
+            source = source.get("tool_use" if has_tools else "default") or source["default"]
+        return source if isinstance(source, str) else ""  # mlx-vlm lays a chat out by itself if there is none.
+
+    def _formatted(self, messages: list[dict[str, Any]]) -> list[Any]:
+        """Gives each message the form that this architecture's template reads. Its media stay its own."""
+        model_type, formatted, num_images = self._config.model_type.lower(), [], 0
+        for message in messages:
+            is_about_tools = message.get("tool_calls") or message["role"] == "tool"
+            if is_about_tools or model_type not in prompt_utils.MODEL_CONFIG or _count(message, "video"):
+                formatted.append(message)
+            else:
+                images, audios = _count(message, "image"), _count(message, "audio")
+                made = prompt_utils.get_message_json(
+                    model_type,
+                    message.get("content") or "",
+                    message["role"],
+                    skip_image_token=not images,
+                    skip_audio_token=not audios,
+                    num_images=images,
+                    num_audios=audios,
+                    image_offset=num_images,
+                )
+                formatted.append(message | made if isinstance(made, dict) else made)
+            num_images += _count(message, "image")
+        return formatted
+
+    def apply_template(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        formatted, arguments = self._formatted(messages), arguments | {"tokenize": False}
+        if self._config.model_type in _WITHOUT_CHATS:
+            return str(formatted[-1])
+        if self._renderer is None:
+            return str(prompt_utils.get_chat_template(self._processor, formatted, **arguments))
+        # mlx-vlm's own call would sort each tool's keys by name, which undoes our order.
+        if "thinking_mode" in (self.chat_template(False) or "") and "enable_thinking" in arguments:
+            arguments.setdefault("thinking_mode", "enabled" if arguments["enable_thinking"] else "disabled")
+        return str(self._renderer.apply_chat_template(formatted, **arguments))
+
+    def expand(self, media: Media) -> list[Media]:
+        if media.kind != "video" or processor_handles_video(self._processor):
+            return [media]
+        with ExitStack() as stack:
+            frames = resolve_video_inputs(self._processor, [_as_file(media, stack)]).images
+        files = [io.BytesIO() for _ in frames]
+        for frame, file in zip(frames, files, strict=True):
+            frame.save(file, "BMP")
+        return [Media("image", file.getvalue()) for file in files]
+
+    def encode(self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool) -> Encoded:
+        with ExitStack() as stack:
+            images = [utils.load_image(io.BytesIO(each.data)) for each in media if each.kind == "image"]
+            audio = [_as_file(each, stack) for each in media if each.kind == "audio"]
+            videos = [_as_file(each, stack) for each in media if each.kind == "video"]
+            stack.enter_context(self._lock)
+            made = utils.prepare_inputs(
+                self._processor,
+                images=images or None,
+                audio=audio or None,
+                videos=videos or None,
+                prompts=text,
+                image_token_index=getattr(self._config, "image_token_index", None),
+                add_special_tokens=utils.should_add_special_tokens(self._config.model_type, self._processor),
+                **(options if media else {}),
+            )
+        mx.eval(list(made.values()))  # The model's thread could not.
+        tokens = as_tokens(made["input_ids"])
+        ids = ids_of_request(self._config, made, len(images), bool(audio or videos))
+        arrays = {name: value for name, value in made.items() if name != "input_ids"}
+        return Encoded(tokens, tokens if ids is None else ids, Inputs(arrays, has_ids=ids is not None))
