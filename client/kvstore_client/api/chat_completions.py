@@ -124,12 +124,9 @@ class ChatReply(ChunkedReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT, NO_CONTENT = "chatcmpl-", "chat.completion", "chat.completion.chunk", '"delta":{}'
     _call_index = -1
 
-    def _joined(self, kind: BlockKind) -> str:
-        return "".join(block.text for block in self.blocks if block.kind is kind)
-
     def content(self) -> Json:
-        message: Json = {"role": "assistant", "content": self._joined(BlockKind.TEXT)}
-        if reasoning := self._joined(BlockKind.REASONING):
+        message: Json = {"role": "assistant", "content": self.joined(BlockKind.TEXT)}
+        if reasoning := self.joined(BlockKind.REASONING):
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if calls := [_call_json(block) for block in self.blocks if block.kind is BlockKind.CALL]:
             message |= {"content": message["content"] or None, "tool_calls": calls}

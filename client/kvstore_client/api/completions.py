@@ -9,7 +9,7 @@ from kvstore_client.api.bodies import Many
 from kvstore_client.api.chunks import ChunkedReply, StreamOptions
 from kvstore_client.api.errors import invalid
 from kvstore_client.api.fields import CommonFields, Count, TopLogprobs, common_request, wanted_logprobs
-from kvstore_client.api.reply import Block, Json, logprob_json, quote
+from kvstore_client.api.reply import Block, BlockKind, Json, logprob_json, quote
 from kvstore_client.chat.events import Logprob
 from kvstore_client.chat.request import ChatRequest
 
@@ -54,7 +54,7 @@ class CompletionReply(ChunkedReply):
     _offset = 0
 
     def content(self) -> Json:
-        return {"text": "".join(block.text for block in self.blocks)}
+        return {"text": self.joined(BlockKind.TEXT)}
 
     def logprobs_json(self, logprobs: list[Logprob]) -> Json:
         """Returns OpenAI's four lists, and the `content` that mlx-lm's clients read."""

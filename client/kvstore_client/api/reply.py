@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import pydantic_core
+
 from kvstore_client.api.aliases import DEFAULT_MODEL
 from kvstore_client.chat import events
 from kvstore_client.chat.request import ChatRequest
@@ -24,6 +26,11 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 def new_id(prefix: str) -> str:
     """Returns an id that cannot be guessed."""
     return prefix + secrets.token_hex(12)
+
+
+def named_event(data: Json) -> str:
+    """Returns a server-sent event that is named after its data's type."""
+    return f"event: {data['type']}\ndata: {to_json(data)}\n\n"
 
 
 def logprob_json(logprob: events.Logprob) -> Json:
@@ -58,6 +65,15 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def arguments(self) -> Json:
+        """A call's arguments, which are empty if it was cut short."""
+        try:
+            arguments = pydantic_core.from_json(self.text, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
+
 
 class Reply(abc.ABC):
     """Turns one request's events into an API's stream, or into its whole body.
@@ -71,6 +87,7 @@ class Reply(abc.ABC):
         self.open_block: Block | None = None
         self.logprobs: list[events.Logprob] = []
         self.prompt_tokens = self.cached_tokens = 0
+        self.has_started = False
         self.finished: events.Finished | None = None
         self._has_begun = False
         self._unclaimed: list[events.Logprob] = []
@@ -98,7 +115,7 @@ class Reply(abc.ABC):
                 case events.Progress() if self.request.is_streamed:
                     self.on_progress(event)
                 case events.Started():
-                    self.cached_tokens = event.cached_tokens
+                    self.has_started, self.cached_tokens = True, event.cached_tokens
                 case events.Finished():
                     self._finish(event)
         return self._take_output()
@@ -118,6 +135,10 @@ class Reply(abc.ABC):
     def streams_error(self, error: events.RequestError) -> bool:
         """Returns whether an error belongs in the stream even while it could still have an HTTP status."""
         return False
+
+    def joined(self, kind: BlockKind) -> str:
+        """Returns the text of all blocks of one kind."""
+        return "".join(block.text for block in self.blocks if block.kind is kind)
 
     def take_logprobs(self) -> list[events.Logprob]:
         """Returns the log-probabilities that no piece has been given yet."""

@@ -1,0 +1,127 @@
+"""Keeps finished responses in memory, for `previous_response_id` and the routes that read them."""
+
+import json
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from kvstore.wire.limits import MIB
+from kvstore_client.api.errors import invalid
+from kvstore_client.api.reply import Json
+from kvstore_client.api.responses.items import Transcript
+from kvstore_client.chat.events import ErrorKind, RequestError
+from kvstore_client.models.options import Media
+
+MAX_STORED_BYTES = 256 * MIB
+_BYTES_PER_OBJECT = 256
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """Returns the id of an item of a response. The response can be found from it."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+@dataclass(eq=False)
+class StoredResponse:
+    """Holds one link of a chain: only what its request and its reply added, so a chain's size is linear."""
+
+    id: str
+    salt: str | None
+    previous: "StoredResponse | None"
+    added: Transcript
+    body: bytes
+    input_items: bytes
+    size: int = 0
+    holders: int = 0
+    """The store's index and the later links that keep it in memory."""
+
+    def chain(self) -> list[Transcript]:
+        """Returns the conversation up to and with this response."""
+        transcripts = []
+        link: StoredResponse | None = self
+        while link:
+            transcripts.append(link.added)
+            link = link.previous
+        return transcripts[::-1]
+
+
+def _estimate_size(response: StoredResponse) -> int:
+    messages = response.added.messages
+    parts = [part for message in messages for part in message.content]
+    objects = len(messages) + len(parts) + len(response.added.tools) + sum(len(each.tool_calls) for each in messages)
+    media = sum(len(part.data) for part in parts if isinstance(part, Media))
+    # Text is held twice, as JSON and in messages.
+    return 2 * (len(response.body) + len(response.input_items)) + media + objects * _BYTES_PER_OBJECT
+
+
+class ResponseStore:
+    """Holds the most recently used responses, each for its own salt alone. Any thread may use it.
+
+    A response that was evicted or deleted counts against the bytes for as long as a later one goes on from it.
+    """
+
+    def __init__(self, max_responses: int, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self._max_responses, self._max_bytes = max_responses, max_bytes
+        self._by_id: OrderedDict[str, StoredResponse] = OrderedDict()
+        self._lock = threading.RLock()
+        self.held_bytes = 0
+
+    def add(self, response: StoredResponse) -> None:
+        """Keeps a response, and evicts others to make room."""
+        response.size = _estimate_size(response)
+        with self._lock:
+            self._by_id[response.id] = response
+            self._hold(response)
+            while self._by_id and (len(self._by_id) > self._max_responses or self.held_bytes > self._max_bytes):
+                self._release(self._by_id.popitem(last=False)[1])
+
+    def get(self, response_id: str, salt: str | None) -> StoredResponse:
+        """Returns a response. Another tenant's gets the same error as one that never was."""
+        with self._lock:
+            response = self._by_id.get(response_id)
+            if response is None or response.salt != salt:
+                raise RequestError(ErrorKind.NOT_FOUND, f"there is no stored response {response_id}")
+            self._by_id.move_to_end(response_id)
+            return response
+
+    def delete(self, response_id: str, salt: str | None) -> None:
+        """Forgets a response."""
+        with self._lock:
+            self._release(self._by_id.pop(self.get(response_id, salt).id))
+
+    def resolve(self, items: list[Json], salt: str | None) -> list[Json]:
+        """Returns the items, with each `item_reference` replaced by the stored output item that it names."""
+        resolved, seen = [], set()
+        for item in items:
+            if item.get("type") == "item_reference" or item.keys() == {"id"}:
+                wanted = str(item.get("id"))
+                if wanted in seen:  # A small body could otherwise stand for any amount of text.
+                    raise invalid(f"the item {wanted} is referred to twice")
+                seen.add(wanted)
+                item = self._output_item(wanted, salt)
+            resolved.append(item)
+        return resolved
+
+    def _output_item(self, wanted: str, salt: str | None) -> Json:
+        response = self.get("resp_" + wanted.partition("_")[2].partition("_")[0], salt)
+        output: list[Json] = json.loads(response.body)["output"]
+        for item in output:
+            if item["id"] == wanted:
+                return item
+        raise RequestError(ErrorKind.NOT_FOUND, f"there is no stored item {wanted}")
+
+    def _hold(self, link: StoredResponse | None) -> None:
+        while link:
+            link.holders += 1
+            if link.holders > 1:
+                return
+            self.held_bytes += link.size
+            link = link.previous
+
+    def _release(self, link: StoredResponse | None) -> None:
+        while link:
+            link.holders -= 1
+            if link.holders:
+                return
+            self.held_bytes -= link.size
+            link = link.previous
