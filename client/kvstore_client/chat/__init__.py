@@ -1,1 +1,1 @@
-"""Chats as prompts."""
+"""Messages to tokens and checkpoints, and a model's output to reasoning, text and calls."""

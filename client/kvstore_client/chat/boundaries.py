@@ -1,73 +1,127 @@
 """Where in a chat's prompt the next request is likely to part from it, found by trying its template."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.caching.planning import CheckpointPlan, PlannedCheckpoint
-from kvstore_client.tokens import common_length
+from kvstore_client.chat.per_model import per_model
+from kvstore_client.chat.templates import TemplateMessage
+from kvstore_client.models.loaded import ChatModel
+from kvstore_client.tokens import Tokens, common_length
 
-Messages = Sequence[dict[str, Any]]
+Messages = Sequence[TemplateMessage]
 
 _OTHER_TEXT = "\uffff"
 _LONGEST_HEADER_CHARS = 64
 _MOST_CHARS_IN_A_TOKEN = 16  # On average over a stretch of text.
 
 
-@dataclass(frozen=True)
-class Chat:
-    """Finds where a chat's messages begin among its tokens. It tokenizes only the text's end, which is far quicker."""
+@per_model
+def _added_tokens(model: ChatModel) -> dict[int, str]:
+    added = getattr(model.tokenizer, "added_tokens_decoder", {})
+    return {token: str(text) for token, text in added.items() if str(text).strip()}
 
+
+def _last_of(role: str, messages: Messages) -> int | None:
+    return next((index for index in reversed(range(len(messages))) if messages[index]["role"] == role), None)
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """Finds where a chat's messages begin among its tokens, without tokenizing the chat again."""
+
+    model: ChatModel
     messages: Messages
-    num_tokens: int
     render: Callable[[Messages, bool], str]
     """Applies the template, with or without the generation prompt."""
-    count_tokens: Callable[[str], int]
+    text: str
+    tokens: Tokens
+    first_transient: int | None = None
 
-    def _shared_chars(self, text: str, messages: Messages) -> int | None:
+    def system_end(self, num_messages: int) -> int:
+        """Returns how many tokens any other chat with these first messages and these tools begins with."""
+        chars = self._shared_chars(self.text, [*self.messages[:num_messages], {"role": "user", "content": _OTHER_TEXT}])
+        return self._by_added_token(chars) or self._from_the_front(chars)
+
+    def checkpoints(self, start: int) -> CheckpointPlan:
+        """Returns those past `start`: before the last message, after the last user turn, and before a transient one."""
+        most_chars = (len(self.tokens) - start) * _MOST_CHARS_IN_A_TOKEN
+        places = [
+            (self._message_start(len(self.messages) - 1), PlannedCheckpoint(is_rarely_used=True)),
+            (self._last_user_turn(most_chars), PlannedCheckpoint(pb.Checkpoint.USER, is_rarely_used=True)),
+            (self._message_start(self.first_transient or 0), PlannedCheckpoint()),
+        ]
+        plan = {
+            self._by_added_token(chars) or self._from_the_back(chars) or self._from_the_front(chars): checkpoint
+            for chars, checkpoint in places
+            if chars and len(self.text) - chars <= most_chars
+        }
+        return {at: checkpoint for at, checkpoint in plan.items() if at > start}
+
+    def _rendered(self, messages: Messages, opens_reply: bool) -> str:
         try:
-            other = self.render(messages, False)
-        except Exception:  # Templates raise what they like.
-            return None
-        return common_length(
-            *(np.frombuffer(each.encode("utf-32-le", "surrogatepass"), "<u4") for each in (text, other))
-        )
+            return self.render(messages, opens_reply)
+        except InvalidInput:
+            return ""
 
-    def _last_message(self, text: str) -> int | None:
-        *earlier, last = self.messages
-        content = self._shared_chars(text, [*earlier, {**last, "content": _OTHER_TEXT}])
-        if not (earlier and content):
-            return None
+    def _shared_chars(self, text: str, messages: Messages) -> int:
+        other = self._rendered(messages, False)
+        first, second = (np.frombuffer(each.encode("utf-32-le"), "<u4") for each in (text[: len(other)], other))
+        return common_length(first, second)
+
+    def _start_in(self, text: str, earlier: Messages, message: TemplateMessage) -> int:
+        content = self._shared_chars(text, [*earlier, {**message, "content": _OTHER_TEXT}])
         # Some templates write the last reply of a chat otherwise, which puts this much too early.
-        header = self._shared_chars(text, earlier) or 0
-        return header if 0 < content - header <= _LONGEST_HEADER_CHARS else content - 1
+        header = self._shared_chars(text, earlier)
+        return header if 0 < content - header <= _LONGEST_HEADER_CHARS else max(content - 1, 0)
 
-    def _last_user_turn(self, text: str) -> int | None:
+    def _message_start(self, index: int) -> int:
+        """Tries the template on the latest exchange alone, if it ends as the whole chat does."""
+        if not index:
+            return 0
+        earlier, later = self.messages[:index], self.messages[index:]
+        reply = _last_of("assistant", earlier)
+        question = _last_of("user", earlier[:reply]) if reply else None
+        if question is not None:
+            exchange = [earlier[question], *earlier[reply:]]
+            text = self._rendered([*exchange, *later], True)
+            if (chars := self._start_in(text, exchange, later[0])) and self.text.endswith(text[chars:]):
+                return len(self.text) - len(text) + chars
+        return self._start_in(self.text, earlier, later[0])
+
+    def _last_user_turn(self, most_chars: int) -> int:
         """Where a tool loop will change when the user speaks again, as its reasoning is dropped."""
-        if self.messages[-1].get("role") == "user":
-            return None
+        loop = self.messages[(_last_of("user", self.messages) or 0) + 1 :]
+        if not loop or sum(len(each["content"]) for each in loop) > most_chars:
+            return 0
         more = [{"role": role, "content": _OTHER_TEXT} for role in ("assistant", "user")]
-        return self._shared_chars(text, [*self.messages, *more])
+        chars = self._shared_chars(self.text, [*self.messages, *more])
+        return chars if len(self.text) - chars > _LONGEST_HEADER_CHARS else 0
 
-    def _end_of_system_prompt(self, text: str) -> int | None:
-        system = list(itertools.takewhile(lambda each: each.get("role") in ("system", "developer"), self.messages))
-        return self._shared_chars(text, [*system, {"role": "user", "content": _OTHER_TEXT}])
+    def _encode(self, text: str) -> Tokens:
+        return self.model.encode(text, (), {}, True).tokens
 
-    def checkpoints(self, start: int, finds_system_prompt: bool = False) -> CheckpointPlan:
-        """Returns the checkpoints past `start`: before the last message, and after the last user turn."""
-        text, plan = self.render(self.messages, True), {}
-        for chars, role in (
-            (self._last_message(text), pb.Checkpoint.TURN),
-            (self._last_user_turn(text), pb.Checkpoint.USER),
-        ):
-            is_ahead = chars and len(text) - chars <= (self.num_tokens - start) * _MOST_CHARS_IN_A_TOKEN
-            if is_ahead and len(text[chars:]) > (_LONGEST_HEADER_CHARS if role == pb.Checkpoint.USER else 0):
-                plan[self.num_tokens - self.count_tokens(text[chars:])] = PlannedCheckpoint(role, is_rarely_used=True)
-        if finds_system_prompt and (chars := self._end_of_system_prompt(text)) and chars > start:
-            # Counted from the front, since images may follow. Its last token may join what comes next.
-            plan[self.count_tokens(text[:chars]) - 1] = PlannedCheckpoint(pb.Checkpoint.BRANCH)
-        return plan
+    def _by_added_token(self, chars: int) -> int:
+        """Counts from a mark of the template just before. Its nth place in the text is its nth among the tokens."""
+        added = _added_tokens(self.model)
+        nearby = self._encode(self.text[max(chars - _LONGEST_HEADER_CHARS, 0) : chars]) if chars else self.tokens[:0]
+        for index in reversed(range(len(nearby))):
+            if mark := added.get(int(nearby[index])):
+                places, before = np.flatnonzero(self.tokens == nearby[index]), self.text.count(mark, 0, chars)
+                if before and len(places) == self.text.count(mark):  # An image's mark has become many tokens.
+                    at = int(places[before - 1])
+                    return at + common_length(nearby[index:], self.tokens[at:])
+        return 0
+
+    def _from_the_back(self, chars: int) -> int:
+        """Returns 0 if media follow, since they have more tokens than their text."""
+        tail = self._encode(self.text[chars:])
+        at = len(self.tokens) - len(tail)
+        return at if at > 0 and np.array_equal(tail[1:], self.tokens[at + 1 :]) else 0
+
+    def _from_the_front(self, chars: int) -> int:
+        return common_length(self._encode(self.text[:chars]), self.tokens) if chars else 0
