@@ -22,7 +22,7 @@ log = logging.getLogger("kvstore_client")
 
 
 def as_dict(message: Any) -> dict[str, Any]:
-    """A message as plain values. Protobuf's own JSON would turn every 64-bit number into text."""
+    """Returns a protobuf message as plain values. Protobuf's own JSON would turn every 64-bit number into text."""
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
@@ -44,7 +44,10 @@ def _path(given: str | os.PathLike[str] | None, variable: str) -> Path | None:
 
 
 class Client:
-    """Connects on first use, and again whenever it must. Threads may share one."""
+    """Opens the stores of models on one daemon.
+
+    Connects on first use, and again whenever it must. Threads may share one.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Client:
 
     @property
     def misses(self) -> Counter[str]:
-        """This client's misses, by `Reason.kind`."""
+        """Returns this client's counts of misses, by `Reason.kind`."""
         return self.link.misses
 
     def __enter__(self) -> Self:
@@ -119,7 +122,7 @@ class Client:
         quantized_kv_start: int | None = None,
         group: Any = None,
     ) -> "ModelStore":
-        """The store of a loaded model. It reads all the weights once, and later those that change."""
+        """Returns the store of a loaded model. It reads all the weights once, and later those that change."""
         from kvstore_client.caching.settings import Settings
         from kvstore_client.identity.models import ModelIdentity
         from kvstore_client.ranks import Ranks
@@ -128,13 +131,14 @@ class Client:
         return self._store(ModelIdentity(model, name, Ranks(group)), salt, settings)
 
     def for_id(self, model_id: str, *, salt: str | None = None) -> "ModelStore":
-        """The store under an id of the caller's, who vouches that equal tokens give equal rows under it."""
+        """Returns the store under an id of the caller's, who vouches that equal tokens give equal rows under it."""
         from kvstore_client.caching.settings import Settings
         from kvstore_client.identity.models import Identity
 
         return self._store(Identity(model_id), salt, Settings())
 
     def wait_ready(self, timeout: float = 10.0) -> bool:
+        """Returns True once the daemon answers, or False after `timeout` seconds."""
         return self.connection.wait_ready(timeout)
 
     def flush(self, timeout: float = 3600.0) -> bool:
@@ -150,6 +154,9 @@ class Client:
         return not problem
 
     def stats(self) -> dict[str, Any]:
-        """As `kvstore-cli stats --json` prints them. Raises Unavailable if the daemon is away."""
+        """Returns the daemon's statistics, as `kvstore-cli stats --json` prints them.
+
+        Raises Unavailable if the daemon is away.
+        """
         self.link.reporter.drain()
         return as_dict(self.link.stats())

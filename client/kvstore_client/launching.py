@@ -27,7 +27,7 @@ Process = subprocess.Popen[bytes]
 
 
 def arguments_for(flags: Mapping[str, Any]) -> list[str]:
-    """Those of the daemon as this shell would start it, for a start without its variables or its directory."""
+    """Returns the daemon's arguments as this shell would start it, for a start without its variables or directory."""
     resolved, arguments = options.resolve(flags), []
     for name in options.NAMES:
         value = flags.get(name) or os.environ.get(f"KVSTORE_{name.upper()}")
@@ -40,11 +40,12 @@ def arguments_for(flags: Mapping[str, Any]) -> list[str]:
 
 
 def with_log_file(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """For a daemon that has no terminal."""
+    """Returns the flags with a log file set, for a daemon that has no terminal."""
     return {**flags, "log_file": str(options.resolve(flags).log_file or default_log_file())}
 
 
 def answers_soon(client: Client, process: Process) -> bool:
+    """Returns True once a daemon answers, or False if none has when the process exits or about a minute passes."""
     for _ in range(_START_SECONDS * 5):
         if client.wait_ready(0.2):
             return True
@@ -78,7 +79,10 @@ def _spawn(arguments: list[str]) -> Process:
 
 
 def start(client: Client, flags: Mapping[str, Any]) -> int | None:
-    """Returns its pid; None if another program has just started one. Raises KVStoreError with its last words."""
+    """Starts a daemon that outlives this process, and returns its pid; None if another program has just started one.
+
+    Raises KVStoreError with its last words.
+    """
     resolved = options.resolve(flags)
     flags = with_log_file(flags) | {"dir": str(resolved.dir), "listen": tuple(map(str, resolved.listen))}
     process = _spawn([*arguments_for(flags), "--watched"])
@@ -92,7 +96,10 @@ def start(client: Client, flags: Mapping[str, Any]) -> int | None:
 
 
 def restart_after_crashes(address: UnixAddress) -> None:
-    """For as long as this process lives. A daemon that was stopped, or that someone else started, is left alone."""
+    """Starts a thread that restarts the daemon after each crash, for as long as this process lives.
+
+    A daemon that was stopped, or that someone else started, is left alone.
+    """
 
     def watch() -> None:
         pause = _WATCH_SECONDS
@@ -114,7 +121,7 @@ def restart_after_crashes(address: UnixAddress) -> None:
 
 @contextmanager
 def private_child(*command: str, **popen_options: Any) -> Iterator[Process]:
-    """A process that none of the user's own kvstore settings reach."""
+    """Yields a child process that none of the user's own kvstore settings reach, and terminates it on exit."""
     with subprocess.Popen(command, env=_without_options(), **popen_options) as process:
         try:
             yield process
@@ -124,7 +131,10 @@ def private_child(*command: str, **popen_options: Any) -> Iterator[Process]:
 
 @contextmanager
 def private_daemon(directory: str, *flags: str) -> Iterator[tuple[str, Process]]:
-    """Yields its address and its process at once; see `answers_soon`."""
+    """Runs a daemon on a temporary socket, and terminates it on exit.
+
+    Yields its address and its process at once; see `answers_soon`.
+    """
     # Not $TMPDIR: on macOS that is too long for a socket's path.
     with tempfile.TemporaryDirectory(prefix="kvstore-socket-", dir="/tmp") as folder:
         address = f"unix:{folder}/socket"

@@ -16,7 +16,7 @@ _RANGES = 64
 
 
 class Ranks:
-    """The processes that one model is sharded over. With one process, nothing is exchanged."""
+    """Exchanges values among the processes that one model is sharded over. With one process, nothing is exchanged."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -24,25 +24,29 @@ class Ranks:
         self.rank: int = 0 if group is None else group.rank()
 
     def gather(self, numbers: Sequence[int]) -> NDArray[np.int32]:
-        """Each rank's numbers, one row per rank."""
+        """Returns each rank's numbers, one row per rank."""
         if self.size == 1:
             return np.array([numbers], np.int32)
         return np.array(mx.distributed.all_gather(mx.array([list(numbers)], mx.int32), group=self._group))
 
     def least(self, number: int) -> int:
+        """Returns the smallest number that any rank gave."""
         return int(self.gather([number]).min())
 
     def all(self, condition: bool) -> bool:
+        """Returns True if the condition holds on every rank."""
         return bool(self.least(condition))
 
     def any(self, condition: bool) -> bool:
+        """Returns True if the condition holds on at least one rank."""
         return not self.all(not condition)
 
     def same_or_zero(self, number: int) -> int:
+        """Returns the number if every rank gave the same, and 0 otherwise."""
         return number if (self.gather([number]) == number).all() else 0
 
     def from_first(self, value: T) -> T:
-        """The value that rank 0 gave."""
+        """Returns the value that rank 0 gave."""
         if self.size == 1:
             return value
         data = pickle.dumps(value) if self.rank == 0 else b""
@@ -52,7 +56,7 @@ class Ranks:
         return result
 
     def longest_common(self, match: Match) -> int:
-        """The longest length that every rank can restore."""
+        """Returns the longest length that every rank can restore."""
         mine = [bound for lengths in match.lengths[-_RANGES:] for bound in (lengths.start, lengths.stop)]
         rows = self.gather([*mine, *[0] * (2 * _RANGES - len(mine))])
         starts, stops = rows[:, 0::2], rows[:, 1::2]

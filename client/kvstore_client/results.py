@@ -7,7 +7,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 
 
 class Reason(str):
-    """A sentence for people, with a `kind` for programs, such as "diverged"."""
+    """Explains a hit or a miss in a sentence for people, with a `kind` for programs, such as "diverged"."""
 
     kind: str
 
@@ -18,20 +18,24 @@ class Reason(str):
 
     @classmethod
     def of(cls, message: pb.Reason) -> "Reason":
+        """Converts the daemon's message, giving its kind in lower case."""
         return cls(message.text, pb.Reason.Kind.Name(message.kind).lower())
 
     @classmethod
     def hit(cls, length: int) -> "Reason":
+        """Returns the reason for a restore of all the `length` tokens that were asked for."""
         return cls(f"restored all {length} tokens that were asked for", "hit")
 
     @property
     def is_miss(self) -> bool:
-        """Whether something other than the prompt's being new held the hit back."""
+        """Returns True if something other than the prompt's being new held the hit back."""
         return self.kind not in ("hit", "new_tokens")
 
 
 @dataclass(frozen=True)
 class Hit:
+    """Holds the cache that a get restored, and the tokens left to compute. It is false if none were restored."""
+
     cache: Any = field(repr=False)
     """The caller's own, to change at will; None on a miss."""
     length: int
@@ -48,6 +52,8 @@ class Hit:
 
 @dataclass(frozen=True)
 class Match:
+    """Tells how many leading tokens a lookup matched, and which lengths can be restored."""
+
     matched: int
     lengths: tuple[range, ...]
     """The lengths that can be restored, ascending."""
@@ -63,6 +69,8 @@ class Match:
 
 @dataclass(frozen=True)
 class Saved:
+    """Tells how much of a cache was stored. It is false if there was a problem."""
+
     length: int
     """The most of the tokens that a get can restore."""
     sent_bytes: int
@@ -75,6 +83,8 @@ class Saved:
 
 @dataclass(frozen=True)
 class Evicted:
+    """Tells how many records and bytes an eviction removed."""
+
     records: int
     bytes: int
     shared_objects: int | None = None

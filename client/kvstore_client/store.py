@@ -38,7 +38,9 @@ _CHANGED = "the model has changed since this store last saw it, so the cache may
 
 
 class ModelStore:
-    """Made by `Client.for_model` or `Client.for_id`. Only the caller's own mistakes raise.
+    """Saves and restores the prompt caches of one model, under one salt and one set of cache settings.
+
+    Made by `Client.for_model` or `Client.for_id`. Only the caller's own mistakes raise.
 
     Each call first looks whether the model has changed, and goes on under its new identity if it has.
     """
@@ -58,18 +60,18 @@ class ModelStore:
         check_model(self.scope.model)
 
     def with_salt(self, salt: str | None) -> "ModelStore":
-        """The same model for another tenant, without reading its weights again."""
+        """Returns the same model's store for another tenant, without reading its weights again."""
         return ModelStore(self._link, self._live, self.identity, salt, self.settings, self._draft)
 
     def with_settings(self, **changes: Any) -> "ModelStore":
-        """The same model under other cache settings, without reading its weights again."""
+        """Returns the same model's store under other cache settings, without reading its weights again."""
         settings = dataclasses.replace(self.settings, **changes)
         draft = self._draft if settings.draft_model is self.settings.draft_model else None
         return ModelStore(self._link, self._live, self.identity, self.salt, settings, draft)
 
     @property
     def scope(self) -> Scope:
-        """For the model as it was when last looked at."""
+        """Returns the scope of the model as it was when last checked for changes."""
         identity, settings = self.identity, self.settings
         text = settings.text(self._draft.value if self._draft else None)
         try:
@@ -87,6 +89,7 @@ class ModelStore:
         return Scope(self._link, model, identity.ranks, settings.start if settings.kv_bits else 0)
 
     def current_scope(self) -> Scope:
+        """Checks the model and its draft model for changes, and returns their scope as it is now."""
         self.identity.refresh()
         if self._draft:
             self._draft.current()
@@ -104,7 +107,7 @@ class ModelStore:
 
     @property
     def step_rule(self) -> StepRule:
-        """Whether this model's rows, or its draft model's, depend on a prefill's steps."""
+        """Returns the rule for whether this model's rows, or its draft model's, depend on a prefill's steps."""
         rules = [self.identity.step_rule, *([self._draft.step_rule] if self._draft else [])]
         thresholds = [rule.threshold for rule in rules if rule.threshold is not None]
         return StepRule(min(thresholds, default=None), rules[0].unstorable or rules[-1].unstorable)
@@ -122,12 +125,12 @@ class ModelStore:
     # ---- Reading ----
 
     def lookup(self, tokens: Any, *, like: Any = None) -> Match:
-        """How far the tokens match, and which lengths can be restored. Moves no rows."""
+        """Returns how far the tokens match, and which lengths can be restored. Moves no rows."""
         ids, scope = as_tokens(tokens), self.current_scope()
         return scope.lookup(scope.query(ids, len(ids), like))
 
     def get(self, tokens: Any, *, allow_full: bool = False, length: int | None = None, like: Any = None) -> Hit:
-        """The longest prefix that every layer can serve; or exactly `length` tokens, or a miss."""
+        """Restores the longest prefix that every layer can serve; with `length`, exactly that many tokens or none."""
         started, ids, scope = time.perf_counter(), as_tokens(tokens), self.current_scope()
 
         def room_after(restored: int) -> int:
@@ -205,6 +208,7 @@ class ModelStore:
         return self._pin(tokens, int(seconds))
 
     def unpin(self, tokens: Any = None) -> int:
+        """Releases the pins of a prompt; without tokens, those of the whole model. Returns the bytes."""
         return self._pin(tokens, 0)
 
     def _pin(self, tokens: Any, seconds: int) -> int:
@@ -232,7 +236,10 @@ class ModelStore:
     def stream_generate(
         self, tokenizer: Any, prompt: Any, max_tokens: int = 256, **options: Any
     ) -> Generator[generate.Response, None, None]:
-        """mlx-lm's `stream_generate`, less the model: resumes, prefills the rest, generates and saves."""
+        """Resumes from the store, prefills the rest, yields the generated responses and saves the cache.
+
+        It is called as mlx-lm's `stream_generate` is, less the model.
+        """
         model = self._model_to_run(options.pop("model", None))
         self.identity.note_tokenizer(tokenizer)
         store = self.with_settings(**{name: options.pop(name) for name in SETTING_NAMES if name in options})

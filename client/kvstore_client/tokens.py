@@ -15,7 +15,7 @@ Tokens = NDArray[np.int64]
 
 
 def as_tokens(tokens: Any) -> Tokens:
-    """A private copy of a list, NumPy array or MLX array of integers, flat or as a batch of one."""
+    """Returns a private int64 copy of a list, NumPy array or MLX array of integers, flat or as a batch of one."""
     if isinstance(tokens, str | bytes) or not hasattr(tokens, "__len__"):
         raise InvalidInput(f"tokens must be integer ids, not {type(tokens).__name__}; tokenize the prompt first")
     try:
@@ -34,10 +34,13 @@ def as_tokens(tokens: Any) -> Tokens:
 
 
 def negative_id(digest: bytes) -> int:
+    """Returns an id made from the digest's first 8 bytes, negative so that no real token has it."""
     return -1 - (int.from_bytes(digest[:8]) >> 1)
 
 
 class Image(NamedTuple):
+    """Locates one image's placeholder tokens in a prompt, and identifies the image by a digest."""
+
     digest: bytes | str
     """Anything that changes when the image, or the way it is processed, does."""
     start: int
@@ -45,7 +48,7 @@ class Image(NamedTuple):
 
 
 def with_images(tokens: Any, images: Iterable[Image]) -> list[int]:
-    """The tokens with each image's placeholders replaced by a run of one negative id."""
+    """Returns the tokens with each image's placeholders replaced by a run of one negative id."""
     ids, taken = as_tokens(tokens), 0
     for digest, start, length in sorted(images, key=lambda image: image[1]):
         if not digest or not isinstance(digest, bytes | str):

@@ -173,13 +173,16 @@ def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> fl
 
 
 def origin_of(scope: Scope) -> dict[str, str]:
-    """For the metadata of an export."""
+    """Returns the metadata by which an export identifies the model and settings that made it."""
     identity = hashlib.sha256(repr((scope.model.id, scope.model.settings)).encode()).hexdigest()
     return {"kvstore_model": identity, "kvstore_model_name": scope.model.name}
 
 
 def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settings, scope: Scope, trust: bool) -> Cache:
-    """Raises InvalidInput for a file that the model did not compute; and, without `trust`, if that cannot be told."""
+    """Returns the file's cache, after checking it against the model.
+
+    Raises InvalidInput for a file that the model did not compute; and, without `trust`, if that cannot be told.
+    """
     check_vocabulary(model, tokens)
     cache = file.cache(lambda: _computed(model, settings, np.zeros(2, np.int64)))
     stated, ours = file.metadata.get("kvstore_model"), origin_of(scope)["kvstore_model"]

@@ -35,13 +35,14 @@ prompt_id_option = click.option("--prompt", metavar="ID", help="Only this prompt
 
 
 def messages() -> Any:
-    """Imported when a command runs, so that --help and completion stay quick."""
+    """Returns the protobuf module, imported only when a command runs so that --help and completion stay quick."""
     from kvstore.v1 import kvstore_pb2
 
     return kvstore_pb2
 
 
 def new_client() -> "Client":
+    """Returns a client for the command's connection options, which is closed when the command ends."""
     from kvstore_client.client import Client
 
     context = click.get_current_context()
@@ -49,7 +50,7 @@ def new_client() -> "Client":
 
 
 def connect() -> "Client":
-    """A client whose daemon has just answered."""
+    """Returns a client whose daemon has just answered, or raises KVStoreError."""
     client = new_client()
     if problem := client.connection.problem():
         raise KVStoreError(f"no daemon answers at {client.connection.address} ({problem}). {START_ADVICE}")
@@ -57,12 +58,13 @@ def connect() -> "Client":
 
 
 def report(as_json: bool, facts: Any, sentence: str) -> None:
+    """Prints `facts` as JSON if `as_json` is set, and `sentence` otherwise."""
     click.echo(json.dumps(facts, indent=2) if as_json else printable(sentence))
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of (done, total). The bar goes to standard error."""
+    """Shows a progress bar on standard error, and yields a function of (done, total) that updates it."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -100,7 +100,10 @@ def start(as_json: bool, **flags: Any) -> None:
 
 
 def flush_before_stopping(client: "Client") -> str | None:
-    """Why not all is durable. Done here, where it can be reported, and no service manager cuts it short."""
+    """Flushes a running daemon's SSD tier, and returns why not all is durable, or None.
+
+    It is done here, where it can be reported, and no service manager cuts it short.
+    """
     with suppress(Unavailable):
         if client.wait_ready(0) and client.link.stats().ssd.budget_bytes:
             return client.link.flush().problem or None

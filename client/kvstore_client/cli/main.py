@@ -26,7 +26,7 @@ _SECTIONS = {
 }
 
 
-class _Group(click.Group):
+class _SectionedGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -42,7 +42,7 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group,
+    cls=_SectionedGroup,
     params=[click.Option([flag], metavar=what, help=text) for flag, (what, text) in _CONNECTION_OPTIONS.items()],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

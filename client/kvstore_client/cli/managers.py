@@ -38,6 +38,8 @@ def _control(*command: str, check: bool = True) -> bool:
 
 
 class Launchd:
+    """Controls the daemon as a launchd agent of this user."""
+
     label = "kvstore.kvstored"
 
     @property
@@ -53,6 +55,7 @@ class Launchd:
         return [target for target in targets if _control("launchctl", "print", target, check=False)]
 
     def render(self, command: list[str], environment: Mapping[str, str], is_installing: bool) -> str:
+        """Returns the property list of an agent that runs `command` at login and after a failure."""
         agent = {
             "Label": self.label,
             "ProgramArguments": command,
@@ -75,15 +78,20 @@ class Launchd:
             raise KVStoreError(f"{self.path} is not a valid property list ({error}); mend or remove it") from None
 
     def installed_variables(self) -> dict[str, str]:
+        """Returns the environment variables in the installed property list, if there is one."""
         return dict(self._installed().get("EnvironmentVariables", {}))
 
     def start(self) -> None:
+        """Loads the installed agent, after unloading any that is loaded."""
         self.stop()
         domain = "user" if self._installed().get("LimitLoadToSessionType") == "Background" else "gui"
         _control("launchctl", "bootstrap", f"{domain}/{os.getuid()}", str(self.path))
 
     def stop(self) -> None:
-        """`bootout` returns before the job is gone, and a `bootstrap` would fail until it is."""
+        """Unloads the agent, and waits until it is gone.
+
+        `bootout` returns before the job is gone, and a `bootstrap` would fail until it is.
+        """
         for target in self._loaded_as():
             _control("launchctl", "bootout", target, check=False)
         deadline = time.monotonic() + _STOP_SECONDS
@@ -93,17 +101,21 @@ class Launchd:
             time.sleep(0.1)
 
     def halt(self) -> None:
-        """Until the next login or start."""
+        """Stops the daemon until the next login or start."""
         self.stop()
 
     def is_loaded(self) -> bool:
+        """Returns True if launchd has the agent in the `gui` or the `user` domain."""
         return bool(self._loaded_as())
 
     def pid(self) -> int | None:
+        """Returns the pid of the agent's process, or None if it is not running."""
         return next((_pid_in("launchctl", "print", target) for target in self._loaded_as()), None)
 
 
 class Systemd:
+    """Controls the daemon as a systemd user unit."""
+
     unit = "kvstored.service"
 
     @property
@@ -115,6 +127,7 @@ class Systemd:
         return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
     def render(self, command: list[str], environment: Mapping[str, str], is_installing: bool) -> str:
+        """Returns the text of a unit that runs `command` at login and after a failure."""
         words = [f":{command[0]}", *command[1:]]  # The colon stops systemd from expanding $.
         lines = [
             "[Unit]",
@@ -134,24 +147,31 @@ class Systemd:
         return "\n".join(lines) + "\n"
 
     def installed_variables(self) -> dict[str, str]:
-        """`systemctl edit` keeps additions in a file of their own, which a reinstall leaves alone."""
+        """Returns no variables, since a reinstall has none to carry over.
+
+        `systemctl edit` keeps additions in a file of their own, which a reinstall leaves alone.
+        """
         return {}
 
     def start(self) -> None:
+        """Reloads the unit files, then enables and restarts the unit."""
         for words in (["daemon-reload"], ["enable", self.unit], ["restart", self.unit]):
             _control("systemctl", "--user", *words)
 
     def stop(self) -> None:
+        """Stops the unit and disables it, so that it does not start at the next login."""
         _control("systemctl", "--user", "disable", "--now", self.unit, check=False)
 
     def halt(self) -> None:
-        """Until the next login or start."""
+        """Stops the daemon until the next login or start."""
         _control("systemctl", "--user", "stop", self.unit, check=False)
 
     def is_loaded(self) -> bool:
+        """Returns True if the unit is active."""
         return _control("systemctl", "--user", "is-active", self.unit, check=False)
 
     def pid(self) -> int | None:
+        """Returns the unit's main pid: 0 if it is not running, or None if systemd reports none."""
         return _pid_in("systemctl", "--user", "show", "--property=MainPID", self.unit)
 
 
@@ -161,4 +181,5 @@ NATIVE = "launchd" if sys.platform == "darwin" else "systemd"
 
 
 def native_manager() -> Manager:
+    """Returns launchd's manager on macOS, and systemd's elsewhere."""
     return MANAGERS[NATIVE]

@@ -19,6 +19,7 @@ _NO_TOKENIZER = "These are token ids. For the text, give --tokenizer with the mo
 
 
 def console() -> Console:
+    """Returns a console that prints text literally, without markup, emoji or highlighting."""
     # Names come from clients: nothing in them is markup.
     return Console(markup=False, emoji=False, highlight=False)
 
@@ -81,6 +82,7 @@ def _problems(problems: list[str]) -> list[tuple[str, RenderableType]]:
 
 
 def stats(facts: dict[str, Any]) -> RenderableType:
+    """Renders the time saved, the hit rate, the tiers and each model's savings."""
     size = {name: format_size(value) for name, value in facts.items() if "bytes" in name}
     since, today = time.strftime("%Y-%m-%d", time.localtime(facts["counted_since"])), facts["today"]
     saved = f"{_duration(facts['seconds_saved'])} since {since}; {_duration(today['seconds_saved'])} today"
@@ -128,10 +130,12 @@ def _by_model(rows: list[dict[str, Any]], describe: Callable[[dict[str, Any]], s
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:
+    """Renders each stored model's name, id, engine, size and last use."""
     return _by_model(rows, _contents_of)
 
 
 def prompts(facts: dict[str, Any]) -> RenderableType:
+    """Renders each stored prompt's id, size and last use, above the end of its text."""
     lines, room = [], max(console().width - 3, 20)
     for row in facts["prompts"]:
         sizes = f"{row['tokens']:,} tokens", format_size(row["bytes"]), f"used {_ago(row['last_used'])}"
@@ -159,6 +163,7 @@ def _sides(fork: dict[str, Any]) -> list[tuple[str, RenderableType]]:
 
 
 def misses(rows: list[dict[str, Any]]) -> RenderableType:
+    """Renders each group of misses with its cost, the text at which it diverged, and advice."""
     lines: list[RenderableType] = []
     for row in rows:
         times = f"{row['count']:,} requests, the last" if row["count"] > 1 else "1 request,"
@@ -176,6 +181,7 @@ def misses(rows: list[dict[str, Any]]) -> RenderableType:
 
 
 def status(facts: dict[str, Any]) -> RenderableType:
+    """Renders the daemon's process, paths, tiers, workers and problems."""
     rows: list[tuple[str, RenderableType]] = [
         ("Daemon", f"pid {facts['pid']}, version {printable(facts['version'])}, up {_span(facts['uptime_seconds'])}"),
         ("Folder", printable(facts["directory"])),
@@ -193,6 +199,7 @@ def status(facts: dict[str, Any]) -> RenderableType:
 
 
 def watch(client: Client) -> None:
+    """Redraws the stats each second until interrupted, and waits for a daemon that is away."""
     with Live(console=console(), auto_refresh=False) as live:
         while True:
             try:

@@ -13,7 +13,7 @@ _BUFFER_STEP = 256
 
 
 class Run(NamedTuple):
-    """The rows of `length` tokens from `position` on lie in the buffers from row `row` on."""
+    """Maps `length` tokens from `position` on to the buffers' rows from `row` on."""
 
     position: int
     row: int
@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 @dataclass
 class Parts:
-    """One cache object, taken apart. Nothing is copied."""
+    """Holds the arrays and settings of one cache object that a codec has taken apart. Nothing is copied."""
 
     offset: int | None = None
     """How many tokens it has seen, if it knows."""
@@ -47,7 +47,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Stored:
-    """What is known of a layer that is being restored."""
+    """Describes a layer that is being restored, for a codec's `place` and `build`."""
 
     length: int
     params: Mapping[str, int]
@@ -61,30 +61,36 @@ class Stored:
 
 
 class Codec(ABC):
+    """Converts the cache objects of one class to storable parts and back."""
+
     kind: str
     """Names the class in the store and on the wire."""
     fields: frozenset[str]
     """Every attribute that an object may have. One with others is refused."""
 
     def unknown_fields(self, cache: Any) -> set[str]:
-        """The attributes that a round trip would lose."""
+        """Returns the attributes of `cache` that a round trip would lose."""
         return set(getattr(cache, "__dict__", ())) - self.fields
 
     @abstractmethod
     def take_apart(self, cache: Any, length: int) -> Parts:
-        """Must not change `cache`. Raises InvalidInput for one that cannot be stored."""
+        """Returns the parts of a cache of `length` tokens.
+
+        Must not change `cache`. Raises InvalidInput for one that cannot be stored.
+        """
 
     def place(self, stored: Stored) -> tuple[int, list[Run]]:
-        """How many rows the buffers get, and where each token's row goes. Raises ValueError on bad scalars."""
+        """Returns how many rows the buffers get, and where each token's row goes. Raises ValueError on bad scalars."""
         capacity = -(-(stored.length + max(stored.room, 1)) // _BUFFER_STEP) * _BUFFER_STEP
         return capacity, [Run(0, 0, stored.length)]
 
     @abstractmethod
     def build(self, stored: Stored, arrays: Mapping[str, mx.array], children: list[Any]) -> Any:
-        """`arrays` holds the row buffers and the state, by name."""
+        """Returns a cache object made from `arrays`, which holds the row buffers and the state by name."""
 
 
 def check_single(cache: Any, arrays: Sequence[mx.array]) -> None:
+    """Raises InvalidInput if the arrays hold a batch of more than one prompt."""
     if batch := max((array.shape[0] for array in arrays if array.ndim > 1 and array.shape[0] != 1), default=0):
         raise InvalidInput(
             f"this {type(cache).__name__} holds a batch of {batch} prompts; put each prompt's own cache instead"

@@ -20,6 +20,7 @@ _QUANTIZED_NAMES = ("packed", "scales", "biases")
 
 
 def pair(cache: Any) -> dict[str, mx.array]:
+    """Returns the cache's keys and values by name, or nothing if it is empty. Raises InvalidInput for a batch."""
     if cache.keys is None:
         return {}
     check_single(cache, [cache.keys, cache.values])
@@ -27,19 +28,21 @@ def pair(cache: Any) -> dict[str, mx.array]:
 
 
 def filled(cache: Any, stored: Stored, arrays: Mapping[str, mx.array]) -> Any:
+    """Sets the cache's keys, values and offset from a restore, and returns the cache."""
     if arrays:  # Or else it is a member of a CacheList that the model never uses.
         cache.keys, cache.values, cache.offset = arrays["keys"], arrays["values"], stored.length
     return cache
 
 
 class ClassCodec(Codec):
-    """It builds `cls`. Another engine gives its own class, and a kind to tell it by."""
+    """Builds objects of the class `cls`. Another engine gives its own class, and a kind to tell it by."""
 
     cls: Any
     memo_prefixes: tuple[str, ...] = ()
     """Of the attributes in which a model keeps what it can work out again."""
 
     def for_class(self, cls: type, kind: str, memo_prefixes: tuple[str, ...]) -> Self:
+        """Binds this codec to another engine's class and kind, and returns the codec."""
         self.cls, self.kind, self.memo_prefixes = cls, kind, memo_prefixes
         return self
 
@@ -48,6 +51,8 @@ class ClassCodec(Codec):
 
 
 class PlainCodec(ClassCodec):
+    """Stores a KVCache as one row of keys and one of values for each token."""
+
     cls, kind, fields = lm.KVCache, "KVCache", KV_FIELDS
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -58,6 +63,8 @@ class PlainCodec(ClassCodec):
 
 
 class ConcatenateCodec(PlainCodec):
+    """Stores a ConcatenateKVCache, and restores it with no spare rows."""
+
     cls, kind = lm.ConcatenateKVCache, "ConcatenateKVCache"
 
     def place(self, stored: Stored) -> tuple[int, list[Run]]:
@@ -65,6 +72,8 @@ class ConcatenateCodec(PlainCodec):
 
 
 class QuantizedCodec(ClassCodec):
+    """Stores a QuantizedKVCache's packed rows, scales and biases without dequantizing them."""
+
     cls, kind, fields = lm.QuantizedKVCache, "QuantizedKVCache", KV_FIELDS | {"bits", "group_size"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -103,8 +112,10 @@ def _ring_runs(offset: int, rows: int, index: int, size: int, keep: int) -> list
 
 
 class RotatingCodec(ClassCodec):
-    """After a step of several tokens a ring is longer than its window. Nothing reads that front again, and
-    mlx-lm's batches leave padding in it. So it is stored as state, which serves this length and no other.
+    """Stores a RotatingKVCache's ring buffer by token position.
+
+    After a step of several tokens a ring is longer than its window. Nothing reads that front again, and mlx-lm's
+    batches leave padding in it. So it is stored as state, which serves this length and no other.
     """
 
     cls, kind, fields = lm.RotatingKVCache, "RotatingKVCache", KV_FIELDS | {"keep", "max_size", "_idx"}
@@ -153,6 +164,8 @@ class RotatingCodec(ClassCodec):
 
 
 class ChunkedCodec(ClassCodec):
+    """Stores the rows that a ChunkedKVCache still holds, as a window of its chunk size."""
+
     cls, kind, fields = lm.ChunkedKVCache, "ChunkedKVCache", KV_FIELDS | {"chunk_size", "start_position"}
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -171,6 +184,8 @@ class ChunkedCodec(ClassCodec):
 
 
 class ArraysCodec(ClassCodec):
+    """Stores an ArraysCache's recurrent state whole, at each length that is put."""
+
     cls, kind, fields = lm.ArraysCache, "ArraysCache", frozenset({"cache", "left_padding", "lengths"})
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -190,6 +205,8 @@ class ArraysCodec(ClassCodec):
 
 
 class ListCodec(ClassCodec):
+    """Stores a CacheList by passing each member to its own codec."""
+
     cls, kind, fields = lm.CacheList, "CacheList", frozenset({"caches"})
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -200,12 +217,16 @@ class ListCodec(ClassCodec):
 
 
 class StackedCodec(Codec):
-    """A NamedTuple of `k` and `v`, each (layers, batch, max_seq_len, kv_heads, head_dim), with no position."""
+    """Stores a NamedTuple of `k` and `v` that holds every layer, and no position.
+
+    Each has the shape (layers, batch, max_seq_len, kv_heads, head_dim).
+    """
 
     kind, fields = "StackedKV", frozenset[str]()
 
     @staticmethod
     def serves(cache: Any) -> bool:
+        """Returns True for any NamedTuple; `take_apart` checks its fields."""
         return isinstance(cache, tuple) and hasattr(cache, "_fields")
 
     def take_apart(self, cache: Any, length: int) -> Parts:

@@ -12,7 +12,7 @@ Quantized = tuple[mx.array, ...]
 
 
 class ShortRotatingKVCache(lm.RotatingKVCache):  # type: ignore[misc]
-    """A ring that is past its window and yet holds fewer rows. It fills up by appending."""
+    """Acts as a ring buffer that is past its window and yet holds fewer rows. It fills up by appending."""
 
     offset: int
 
@@ -39,11 +39,14 @@ class ShortRotatingKVCache(lm.RotatingKVCache):  # type: ignore[misc]
 
 
 class BatchableQuantizedKVCache(lm.QuantizedKVCache):  # type: ignore[misc]
+    """Adds the `size` and `merge` that a QuantizedKVCache needs to join a batch."""
+
     def size(self) -> int:
         return int(self.offset)
 
     @classmethod
     def merge(cls, caches: Sequence[Any]) -> "BatchQuantizedKVCache":
+        """Returns one left-padded batch of the caches, which must be quantized alike."""
         return BatchQuantizedKVCache.merge(caches)
 
 
@@ -55,7 +58,10 @@ def _check_alike(caches: Sequence[Any]) -> None:
 
 
 class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
-    """Left-padded like its base class, whose masks, padding and trimming it keeps. Rows stay quantized."""
+    """Holds a batch of caches whose rows stay quantized.
+
+    It is left-padded like its base class, whose masks, padding and trimming it keeps.
+    """
 
     keys: Any
     values: Any
@@ -72,6 +78,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
         return tuple(map(change, self.keys)), tuple(map(change, self.values))
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Quantized, Quantized]:
+        """Quantizes and appends the new rows, and returns all the keys and values so far."""
         new = [tuple(mx.quantize(rows, group_size=self.group_size, bits=self.bits)) for rows in (keys, values)]
         start, end = self._idx, self._idx + keys.shape[2]
         if self.keys is None:
@@ -85,6 +92,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Quantized, Quantized]:
+        """Returns the filled rows of the keys and of the values, each as (packed, scales, biases)."""
         return self._apply(lambda part: part[:, :, : self._idx])
 
     def finalize(self) -> None:
@@ -108,6 +116,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
         return 0 if self.keys is None else sum(part.nbytes for part in (*self.keys, *self.values))
 
     def filter(self, batch_indices: Any) -> None:
+        """Keeps only the sequences at `batch_indices`, and drops the padding that they all share."""
         self.offset, self.left_padding = self.offset[batch_indices], self.left_padding[batch_indices]
         if self.keys is not None:
             spare = min(int(self.left_padding.min()), self._idx)
@@ -115,6 +124,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
             self._idx, self.left_padding = self._idx - spare, self.left_padding - spare
 
     def extend(self, other: "BatchQuantizedKVCache") -> None:
+        """Appends the sequences of another batch, which must be quantized alike."""
         _check_alike([self, other])
         self._join([self, other])
 
@@ -138,6 +148,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
         self.offset, self._idx = mx.concatenate([batch.offset for batch in batches]), end
 
     def extract(self, idx: int) -> BatchableQuantizedKVCache:
+        """Returns a copy of one sequence's cache, without its padding."""
         cache = BatchableQuantizedKVCache(self.group_size, self.bits)
         if self.keys is not None:
             start = int(self.left_padding[idx])
@@ -147,6 +158,7 @@ class BatchQuantizedKVCache(lm.BatchKVCache):  # type: ignore[misc]
 
     @classmethod
     def merge(cls, caches: Sequence[Any]) -> "BatchQuantizedKVCache":
+        """Returns one left-padded batch of the caches, which must be quantized alike."""
         _check_alike(caches)
         singles = [cls([0], cache.group_size, cache.bits) for cache in caches]
         for single, cache in zip(singles, caches, strict=True):

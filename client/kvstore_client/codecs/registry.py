@@ -10,7 +10,10 @@ BY_KIND: dict[str, Codec] = {}
 
 
 def register_codec(cls: type, codec: Codec) -> None:
-    """The codec serves exactly this class, not its subclasses."""
+    """Makes `codec` serve exactly this class, not its subclasses.
+
+    Raises InvalidInput if its kind already stands for another class and codec.
+    """
     rival = next((c for c, known in _by_class.items() if known.kind == codec.kind and c is not cls), None)
     if rival and _by_class[rival] is not codec:
         raise InvalidInput(f"the kind {codec.kind!r} already stands for {rival.__module__}.{rival.__qualname__}")
@@ -18,15 +21,17 @@ def register_codec(cls: type, codec: Codec) -> None:
 
 
 def has_codec(cls: type) -> bool:
+    """Returns True if a codec is registered for exactly this class."""
     return cls in _by_class
 
 
 def is_served_by(cache: Any, *codecs: type[Codec]) -> bool:
-    """Whether the object has the shape of one of these codecs, whichever engine its class is from."""
+    """Returns True if the object has the shape of one of these codecs, whichever engine its class is from."""
     return type(_by_class.get(type(cache))) in codecs
 
 
 def codec_for(cache: Any) -> Codec:
+    """Returns the object's codec, or raises InvalidInput if it has none or one that would lose a field."""
     cls = type(cache)
     codec = _by_class.get(cls)
     if codec is None and cls.__name__.startswith("Batch"):

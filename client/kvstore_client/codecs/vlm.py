@@ -16,6 +16,8 @@ from kvstore_client.codecs.registry import has_codec, register_codec
 
 
 class SimpleCodec(builtin.ConcatenateCodec):
+    """Stores a SimpleKVCache, which keeps its offset in `cache_length`."""
+
     fields = frozenset({"keys", "values", "cache_length"})
 
     def take_apart(self, cache: Any, length: int) -> Parts:
@@ -29,7 +31,10 @@ class SimpleCodec(builtin.ConcatenateCodec):
 
 
 class SinkCodec(ClassCodec):
-    """Rows in order of position, up to `_end`. The row after those must be zero, as every spare row is."""
+    """Stores an AttentionSinkKVCache, whose rows lie in order of position up to `_end`.
+
+    The row after those must be zero, as every spare row is.
+    """
 
     fields = KV_FIELDS | {"max_size", "_end", "_written"}
 
@@ -53,7 +58,10 @@ class SinkCodec(ClassCodec):
 
 
 class TurboQuantCodec(ClassCodec):
-    """Its quantizers follow from the bits and the seed, and its next update makes them again."""
+    """Stores a TurboQuantKVCache's quantized rows, without its quantizers.
+
+    Its quantizers follow from the bits and the seed, and its next update makes them again.
+    """
 
     fields = KV_FIELDS | {"bits", "key_bits", "value_bits", "seed", "key_codec", "value_codec"}
     _BITS = ("bits", "key_bits", "value_bits")
@@ -165,7 +173,10 @@ _MEMO_PREFIXES = ("_left_padding", "_lengths", "_speculation", "metadata_revisio
 
 
 def register_loaded_classes() -> None:
-    """A model's own classes are registered once its module has been imported, and never by a name from the store."""
+    """Registers a codec for each of mlx-vlm's classes in `CODECS` that has been imported.
+
+    A model's own classes are registered once its module has been imported, and never by a name from the store.
+    """
     for path, codec in CODECS.items():
         module, _, name = f"mlx_vlm.{path}".rpartition(".")
         cls = getattr(sys.modules.get(module), name, None)

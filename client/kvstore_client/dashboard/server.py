@@ -36,13 +36,16 @@ _HEADERS = {
 
 
 class Dashboard(socketserver.ThreadingTCPServer):
-    """Not `http.server`'s own, which looks its host's name up as it starts. On a Mac that can take seconds."""
+    """Serves the dashboard's page and calls on loopback, under a secret link.
+
+    It is not `http.server`'s own server, which looks its host's name up as it starts. On a Mac that can take seconds.
+    """
 
     daemon_threads = allow_reuse_address = True
 
     def __init__(self, client: Client, port: int) -> None:
         try:
-            super().__init__((_HOST, port), _Handler)
+            super().__init__((_HOST, port), _DashboardHandler)
         except OSError as error:
             raise KVStoreError(f"cannot listen on port {port}: {error.strerror}") from None
         self.client, self.token = client, secrets.token_urlsafe(24)
@@ -51,7 +54,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.unused_codes: list[str] = []
 
     def one_time_link(self) -> str:
-        """For a browser's command line, which other users can read."""
+        """Returns a link that works once, for a browser's command line, which other users can read."""
         self.unused_codes.append(code := secrets.token_urlsafe(24))
         return f"http://{self.hosts[0]}/{code}"
 
@@ -60,12 +63,12 @@ def _is_same(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(), secret.encode())
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _DashboardHandler(BaseHTTPRequestHandler):
     server: Dashboard
     timeout = 30
 
     def log_message(self, *_: Any) -> None:
-        """Every path holds the token."""
+        """Logs nothing, since every path holds the token."""
 
     def handle(self) -> None:
         with suppress(ConnectionError):

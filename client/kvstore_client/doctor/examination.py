@@ -66,7 +66,10 @@ def _with_mlx(directory: Path) -> Iterator[Finding]:
 
 
 def examine(client: Client) -> Iterator[Finding]:
-    """`client` is for the user's own daemon, which is only asked about itself."""
+    """Runs every check, and yields each finding as it is made.
+
+    `client` is for the user's own daemon, which is only asked about itself.
+    """
     directory, address = _store_directory(client), client.connection.address
     yield run_check("System", machine.system)
     yield run_check("Packages", machine.packages)

@@ -7,17 +7,22 @@ from kvstore.wire.errors import KVStoreError
 
 
 class Finding(NamedTuple):
+    """Holds one check's verdict, and the detail that the report prints beside it."""
+
     name: str
     verdict: Literal["ok", "warn", "FAIL"]
     detail: str
 
 
 class Doubt(Exception):
-    """The store works, but not as well as it could."""
+    """Signals from a check that the store works, but not as well as it could."""
 
 
 def run_check(name: str, check: Callable[[], str]) -> Finding:
-    """A check returns what it found, or raises."""
+    """Runs a check, and returns its finding: "ok" if it returns, "warn" for Doubt, and "FAIL" for other errors.
+
+    A check returns what it found, or raises.
+    """
     try:
         return Finding(name, "ok", check())
     except Doubt as doubt:

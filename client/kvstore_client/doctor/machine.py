@@ -24,6 +24,7 @@ _LEAST_FREE_BYTES = 10 * GIB
 
 
 def system() -> str:
+    """Returns the OS, processor and Python version, or raises KVStoreError on a Mac that cannot run MLX."""
     macos = platform.mac_ver()[0]
     name = f"macOS {macos}" if macos else f"{platform.system()} {platform.release()}"
     text = f"{name} on {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
@@ -35,11 +36,13 @@ def system() -> str:
 
 
 def packages() -> str:
+    """Returns the installed versions of kvstore and its main dependencies."""
     found = ((name, next(iter(importlib.metadata.distributions(name=name)), None)) for name in _PACKAGES)
     return ", ".join(f"{name} {package.version}" for name, package in found if package)
 
 
 def memory() -> str:
+    """Returns how much RAM is available, or raises Doubt if that is too little for the RAM tier."""
     usage = psutil.virtual_memory()
     text = f"{format_size(usage.available)} available of {format_size(usage.total)}"
     if usage.available < min(usage.total // 10, 2 * GIB):
@@ -48,6 +51,7 @@ def memory() -> str:
 
 
 def open_files() -> str:
+    """Returns a note on the limit of open files, or raises Doubt if the hard limit is too low."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY and hard < _LEAST_OPEN_FILES:
         raise Doubt(f"a process may have only {hard}, which limits the daemon's clients; see `ulimit -Hn`")
@@ -55,11 +59,15 @@ def open_files() -> str:
 
 
 def nearest_existing(path: Path) -> Path:
+    """Returns the path if it exists, or else its closest ancestor that does."""
     return next(each for each in (path, *path.parents) if each.exists())
 
 
 def permissions(path: Path) -> str:
-    """Of the store's directory or of a socket, which may not have been made yet."""
+    """Checks that the store's directory or a socket is writable and private, and returns what it found.
+
+    The path may not have been made yet.
+    """
     existing = nearest_existing(path)
     if not os.access(existing, os.W_OK):
         raise KVStoreError(f"{existing} cannot be written to")
@@ -74,6 +82,7 @@ def permissions(path: Path) -> str:
 
 
 def free_space(directory: Path) -> str:
+    """Returns the free space on the directory's drive, or raises Doubt if it is under 10 GiB."""
     usage = shutil.disk_usage(nearest_existing(directory))
     text = f"{format_size(usage.free)} of {format_size(usage.total)}"
     if usage.free < _LEAST_FREE_BYTES:
@@ -82,7 +91,10 @@ def free_space(directory: Path) -> str:
 
 
 def own_daemon(client: Client) -> str:
-    """It names no model, worker or bucket."""
+    """Returns the version and budgets of the user's daemon, or raises Doubt if it is away or has problems.
+
+    It names no model, worker or bucket.
+    """
     if not client.wait_ready(0):
         raise Doubt("none answers; `kvstore-cli start` starts one")
     facts = daemon_status(client)

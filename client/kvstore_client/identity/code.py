@@ -22,7 +22,9 @@ def _is_stock_module(name: str | None) -> bool:
 
 
 def is_custom_function(value: Any) -> bool:
-    """It goes by where the code was written, since a wrapper often takes the name of what it wraps.
+    """Returns True for a function from outside the standard library, MLX, mlx-lm and mlx-vlm.
+
+    It goes by where the code was written, since a wrapper often takes the name of what it wraps.
 
     Methods and the results of `mx.compile` pass for the functions inside them.
     """
@@ -33,10 +35,12 @@ def is_custom_function(value: Any) -> bool:
 
 
 def is_custom_class(cls: type) -> bool:
+    """Returns True for a class from outside the standard library, MLX, mlx-lm and mlx-vlm."""
     return not _is_stock_module(cls.__module__)
 
 
 def is_custom_module(module: types.ModuleType) -> bool:
+    """Returns True for a module outside the standard library, MLX, mlx-lm and mlx-vlm."""
     return not _is_stock_module(module.__name__)
 
 
@@ -50,19 +54,23 @@ def _constant(value: Any) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def fingerprint(code: types.CodeType) -> str:
-    """Of the instructions and their constants. The file's path, its comments and its layout do not count."""
+    """Returns a hash of the code's instructions and their constants.
+
+    The file's path, its comments and its layout do not count.
+    """
     parts = [code.co_code, code.co_names, code.co_varnames, [_constant(value) for value in code.co_consts]]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=4096)
 def names_used(code: types.CodeType) -> frozenset[str]:
+    """Returns the global and attribute names that the code refers to, nested code included."""
     inner = (names_used(value) for value in code.co_consts if isinstance(value, types.CodeType))
     return frozenset(code.co_names).union(*inner)
 
 
 def patches(classes: Iterable[type], engine: str) -> dict[str, Any]:
-    """The functions that someone has put into these stock classes, into the cache classes, or into their modules."""
+    """Returns the functions patched into these stock classes, the cache classes, or their modules, by name."""
     caches = (value for value in vars(sys.modules[f"{engine}.models.cache"]).values() if isinstance(value, type))
     arguments = [BaseModelArgs] if engine == "mlx_lm" else []
     bases = {base for each in (*classes, *caches, *arguments) for base in each.__mro__}
@@ -78,7 +86,10 @@ def patches(classes: Iterable[type], engine: str) -> dict[str, Any]:
 
 @functools.cache
 def version(engine: str) -> str:
-    """With a digest of the files in the engine's models folder that are not as they were installed, if any."""
+    """Returns the engine's name and version, with a digest of any edits.
+
+    The digest covers the files in the engine's models folder that are not as they were installed.
+    """
     name, module = engine.replace("_", "-"), sys.modules[engine]
     installed = {str(file): file.hash.value for file in importlib.metadata.files(name) or () if file.hash}
     package = Path(str(module.__file__)).parent

@@ -42,7 +42,7 @@ def _trace_a_turn(model: Any, prompt_tokens: int) -> None:
 
 
 class ModelDigest:
-    """The digest of one model. Threads may share it.
+    """Computes the digest of one model's weights, settings and code, and keeps it up to date. Threads may share it.
 
     Some models rewrite their own attributes as they run. What a first step sets up, such as a weight in
     another type, counts as it is after that step. What changes at every step, such as a counter, does not count.
@@ -70,7 +70,10 @@ class ModelDigest:
             self.value = hashlib.sha256(f"{self.value} {_STEPS_REVISION}".encode()).hexdigest()
 
     def current(self) -> str:
-        """Looks the model over. Only arrays that have been replaced or written to are read again."""
+        """Checks the model for changes, and returns its digest.
+
+        Only arrays that have been replaced or written to are read again.
+        """
         with self._lock:
             survey = Survey(self._model, self._patches, self._restless, self._survey)
             if survey.is_same_as(self._survey):
@@ -92,7 +95,7 @@ def _batches_may_have_spoiled(model: Any) -> bool:
 
 
 class Identity:
-    """An id that the caller vouches for."""
+    """Identifies a model by an id that the caller vouches for."""
 
     model: Any = None
     step_rule = StepRule()
@@ -103,7 +106,10 @@ class Identity:
         self.is_name_guessed, self.engine, self.tokenizer = False, "", ""
 
     def note_tokenizer(self, tokenizer: Any) -> None:
-        """Its folder lets the store's owner read the prompts, and names a model that nobody has named."""
+        """Records where the tokenizer was loaded from.
+
+        Its folder lets the store's owner read the prompts, and names a model that nobody has named.
+        """
         self.tokenizer = names.folder_of(tokenizer) or self.tokenizer
         if self.is_name_guessed and self.tokenizer:
             self.name, self.is_name_guessed = self._of_this_rank(names.name_of_folder(self.tokenizer)), False
@@ -116,7 +122,7 @@ class Identity:
 
 
 class ModelIdentity(Identity):
-    """The id of a loaded model, or of this rank's shard of it."""
+    """Identifies a loaded model, or this rank's shard of it, by its digest."""
 
     def __init__(self, model: Any, name: str | None, ranks: Ranks) -> None:
         self._digest = ModelDigest(model)

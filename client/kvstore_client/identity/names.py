@@ -20,7 +20,7 @@ def _num_weights(module: Any) -> int:
 
 
 def guess_name(model: nn.Module) -> str:
-    """Such as llama-135M, or qwen3-8.2B-4bit."""
+    """Returns a name from the model's type, size and bits, such as llama-135M or qwen3-8.2B-4bit."""
     described = model if hasattr(model, "model_type") else getattr(model, "config", None)
     modules = model.modules()
     count = sum(map(_num_weights, modules))
@@ -30,13 +30,13 @@ def guess_name(model: nn.Module) -> str:
 
 
 def folder_of(tokenizer: Any) -> str:
-    """Where it was loaded from; empty if it does not say."""
+    """Returns where the tokenizer was loaded from, or an empty string if it does not say."""
     place = str(getattr(tokenizer, "name_or_path", ""))
     place = os.path.abspath(place) if os.path.isdir(place) else place
     return place if place.isprintable() and len(place) < MAX_TEXT_CHARS // 2 else ""
 
 
 def name_of_folder(folder: str) -> str:
-    """What a person would have given to load it: its repository, if it was downloaded."""
+    """Returns what a person would have given to load the folder: its repository, if it was downloaded."""
     found = _IN_THE_HUB_CACHE.search(folder)
     return found[1].replace("--", "/") if found else folder

@@ -121,7 +121,7 @@ def _members(value: Any) -> dict[str, Any]:
 
 
 class Survey:
-    """What a model was at one moment. It keeps none of the model alive.
+    """Records a model's arrays, settings and custom code at one moment. It keeps none of the model alive.
 
     Comparing two surveys is quick, and an array is read only if an `earlier` survey did not have it.
     """
@@ -173,11 +173,14 @@ class Survey:
         return _Reference(number)
 
     def is_same_as(self, other: "Survey") -> bool:
-        """If not, the digests may still be equal: an object may have been replaced by its like."""
+        """Returns True if both surveys found the same objects with the same members.
+
+        If not, the digests may still be equal: an object may have been replaced by its like.
+        """
         return self._roots == other._roots and self._objects == other._objects
 
     def differences(self, other: "Survey") -> set[Place]:
-        """The members that differ, of the objects that both surveys have."""
+        """Returns the members that differ, of the objects that both surveys have."""
         absent = object()
         return {
             (number, key)
@@ -214,6 +217,7 @@ class Survey:
                 yield from self._facts(members[key], (*enclosing, value.id), told)
 
     def digest(self, version: str) -> str:
+        """Returns the SHA-256, in hex, of the engine's `version` and of all that the survey recorded."""
         told: set[int] = set()
         facts = [fact for root in self._roots for fact in self._facts(root, (), told)]
         total = hashlib.sha256(repr([version, *(fact for fact in facts if isinstance(fact, str))]).encode())

@@ -37,7 +37,7 @@ def _hash(rows: Any) -> bytes:
 
 
 class Weight:
-    """The value of one array. Two are equal if their arrays' types, shapes and bits are.
+    """Stands for the value of one array, by its hashes. Two are equal if their arrays' types, shapes and bits are.
 
     `weight[3] = 0` changes an array and leaves the Python object the same. To notice that, this holds a
     second handle on the buffer, which makes MLX write the result elsewhere. The handle goes with the array.
@@ -54,6 +54,7 @@ class Weight:
         self.handle = None
 
     def describes(self, array: mx.array) -> bool:
+        """Returns True if this was hashed from that very array, which has not been written to since."""
         return self._original() is array and self.address == _address(array)
 
     def __eq__(self, other: object) -> bool:
@@ -61,7 +62,7 @@ class Weight:
 
 
 class Weights:
-    """The arrays that were met in one walk over a model."""
+    """Collects the arrays met in one walk over a model, and reuses an earlier walk's hashes of unchanged ones."""
 
     def __init__(self, earlier: "Weights | None" = None) -> None:
         self._earlier = earlier._by_id if earlier else {}
@@ -69,7 +70,7 @@ class Weights:
         self._new: list[tuple[Weight, mx.array]] = []
 
     def of(self, array: mx.array) -> Weight:
-        """The weight has its hashes only after `hash_new`."""
+        """Returns the array's Weight, which has its hashes only after `hash_new` if it is new."""
         weight = self._by_id.get(id(array))
         if weight is None:
             weight = self._earlier.get(id(array))
@@ -80,6 +81,7 @@ class Weights:
         return weight
 
     def hash_new(self) -> None:
+        """Hashes the arrays that are new or changed, evaluating about a GiB of them at a time."""
         group: list[tuple[Weight, mx.array]] = []
         group_bytes = 0
         for weight, array in self._new:

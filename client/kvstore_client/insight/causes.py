@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
+    """Names a reason for which two prompts diverge, with advice on avoiding it."""
+
     name: str
     advice: str
 
@@ -44,7 +46,10 @@ def _lies_across(pattern: str, text: str, position: int) -> bool:
 
 
 def cause_of(before: str, asked: str, stored: str, rejoins: bool, is_reordered: bool) -> Cause:
-    """`asked` and `stored` each follow `before`, and differ in their first character."""
+    """Returns the likely reason for which two prompts diverge.
+
+    `asked` and `stored` each follow `before`, and differ in their first character.
+    """
     for cause, pattern in _PATTERNS.items():
         # A header that only one of the two has is to blame as well.
         sides = any if cause == BILLING_HEADER else all

@@ -6,7 +6,7 @@ from typing import Any
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.client import Client, as_dict
 from kvstore_client.insight.causes import cause_of
-from kvstore_client.insight.text import Decoder
+from kvstore_client.insight.text import Detokenizer
 
 _SHOWN_CHARS = 120
 _ADVICE = {
@@ -25,20 +25,20 @@ def _explain(group: pb.MissesResponse.Group, tokenizer: str | None) -> dict[str,
     row |= {"model_id": group.model_id, "cause": None, "advice": _ADVICE.get(kind, ""), "fork": None}
     if not group.asked:
         return row
-    decoder = Decoder(group.tokenizers, tokenizer)
+    detokenizer = Detokenizer(group.tokenizers, tokenizer)
     # Each side is decoded with what precedes it, since a character may be spread over several tokens.
-    asked, stored = decoder.text(group.before + group.asked), decoder.text(group.before + group.stored)
+    asked, stored = detokenizer.text(group.before + group.asked), detokenizer.text(group.before + group.stored)
     before = os.path.commonprefix([asked, stored])  # noqa: RUF071
-    if not decoder.has_tokenizer:
-        before = decoder.text(group.before)
+    if not detokenizer.has_tokenizer:
+        before = detokenizer.text(group.before)
     asked, stored = asked[len(before) :], stored[len(before) :]
     row["fork"] = {
         "before": before[-_SHOWN_CHARS:],
         "asked": asked[:_SHOWN_CHARS],
         "stored": stored[:_SHOWN_CHARS],
-        "is_text": decoder.has_tokenizer,
+        "is_text": detokenizer.has_tokenizer,
     }
-    texts = (before, asked, stored) if decoder.has_tokenizer else ("", "", "")
+    texts = (before, asked, stored) if detokenizer.has_tokenizer else ("", "", "")
     cause = cause_of(*texts, group.rejoins, group.is_reordered)
     # A missing checkpoint is the lesser cause if the two parted by mistake.
     if kind == "diverged" or (kind == "no_checkpoint" and cause.name != "new_text"):
@@ -47,5 +47,5 @@ def _explain(group: pb.MissesResponse.Group, tokenizer: str | None) -> dict[str,
 
 
 def explained_misses(client: Client, count: int, tokenizer: str | None = None) -> list[dict[str, Any]]:
-    """Those that lost most tokens first."""
+    """Returns up to `count` groups of misses with their causes and advice, those that lost most tokens first."""
     return [_explain(group, tokenizer) for group in client.link.miss_groups().groups[:count]]

@@ -7,6 +7,7 @@ from kvstore_client.client import Client, as_dict
 
 
 def problems_in(stats: dict[str, Any]) -> list[str]:
+    """Returns a message for each tier that has a problem, and one if damage was found."""
     tiers = {"RAM": stats["ram"], "SSD": stats["ssd"], "Shared tier": stats["shared"]}
     problems = [f"{name}: {tier['problem']}" for name, tier in tiers.items() if tier and tier["problem"]]
     if stats["damaged"]:
@@ -15,6 +16,7 @@ def problems_in(stats: dict[str, Any]) -> list[str]:
 
 
 def daemon_status(client: Client) -> dict[str, Any]:
+    """Returns the daemon's process, workers, tiers and problems, as plain values."""
     facts, stats = as_dict(client.link.status()), client.stats()
     facts["workers"] = [seen.pop("worker") | seen for seen in facts["workers"]]
     facts |= {name: stats[name] for name in ("uptime_seconds", "ram", "ssd", "shared")}

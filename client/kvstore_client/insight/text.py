@@ -38,8 +38,8 @@ def _load(path: Path) -> Any:
         return None
 
 
-class Decoder:
-    """Without a tokenizer it gives the token ids."""
+class Detokenizer:
+    """Turns token ids into text with a local tokenizer; without one, it gives the ids."""
 
     def __init__(self, places: Iterable[str], chosen: str | None = None) -> None:
         files = filter(None, map(_file_at, [chosen] if chosen else places))
@@ -52,6 +52,7 @@ class Decoder:
         return self._tokenizer is not None
 
     def text(self, tokens: bytes) -> str:
+        """Returns the text of tokens packed as little-endian int64, with "[image]" in place of images."""
         ids = (each for (each,) in struct.iter_unpack("<q", tokens))
         pieces = []
         for is_text, group in itertools.groupby(ids, lambda each: 0 <= each <= _MAX_TOKEN_ID):

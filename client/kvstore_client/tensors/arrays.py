@@ -20,13 +20,17 @@ _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
 def dtype_number(dtype: mx.Dtype) -> Any:
+    """Returns the protocol's number for an MLX dtype, or raises InvalidInput if it has none."""
     if dtype not in _NUMBERS:
         raise InvalidInput(f"arrays of {dtype} cannot be stored")
     return _NUMBERS[dtype]
 
 
 def device_for(dtype: mx.Dtype) -> Any:
-    """For `stream=`. Metal has no float64, and raises even where it would only be copied."""
+    """Returns the `stream=` for arrays of this dtype: the CPU for float64, and otherwise None.
+
+    Metal has no float64, and raises even where it would only be copied.
+    """
     return mx.cpu if dtype == mx.float64 else None
 
 
@@ -52,7 +56,10 @@ def raw_views(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
 
 
 def as_matrix(view: NDArray[Any], outer: int) -> Bytes:
-    """Bytes of shape (outer, rest), contiguous along the rest. Copies only what is laid out otherwise."""
+    """Returns the view as bytes of shape (outer, rest), contiguous along the rest.
+
+    Copies only what is laid out otherwise.
+    """
     matrix = view.reshape(outer, view.size // max(outer, 1))
     if matrix.strides[1] != matrix.itemsize:
         matrix = np.ascontiguousarray(matrix)
@@ -60,12 +67,12 @@ def as_matrix(view: NDArray[Any], outer: int) -> Bytes:
 
 
 def writable_bytes(fresh: mx.array) -> Bytes:
-    """The buffer of an array that was just made and evaluated, and that nothing else uses yet."""
+    """Returns a writable view of an array that was just made and evaluated, and that nothing else uses yet."""
     return np.frombuffer(fresh, np.uint8)  # type: ignore[call-overload, no-any-return]
 
 
 def from_bytes(data: Bytes, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """An evaluated copy."""
+    """Returns an evaluated MLX array that holds a copy of the bytes."""
     device = device_for(dtype)
     if data.size:
         array = mx.array(data.view(f"u{dtype.size}").reshape(shape)).view(dtype, stream=device)

@@ -53,15 +53,17 @@ def _clear(views: list[Bytes]) -> None:
         views.pop()[...] = 0
 
 
-class _Layer(NamedTuple):
+class _PendingLayer(NamedTuple):
     codec: Codec
     stored: Stored
     buffers: dict[str, _Buffer]
     num_children: int
 
 
-class Assembly:
-    """Raises Damage for a plan that does not describe a cache.
+class CacheAssembler:
+    """Allocates the buffers that a plan describes, and builds the cache once they are filled.
+
+    Raises Damage for a plan that does not describe a cache.
 
     The layers of track 0 come back with the rows from the plan's `first_row` on, as if those were all.
     """
@@ -70,7 +72,7 @@ class Assembly:
         self._plan, self._like = plan, like
         self.parts = list(plan.parts)
         self.tracks: Tracks = {}
-        self._layers: list[_Layer] = []
+        self._layers: list[_PendingLayer] = []
         try:
             states = plan.checkpoint.layers or [pb.LayerState()] * len(plan.layout.layers)
             for layer, state in zip(plan.layout.layers, states, strict=True):
@@ -113,7 +115,7 @@ class Assembly:
         for array in state.arrays:
             shape = tuple(array.shape)
             buffers[array.name] = self._allocate(STATE, shape, array.dtype, 1, math.prod(shape), [Run(0, 0, 1)])
-        self._layers.append(_Layer(codec, stored, buffers, layer.num_children))
+        self._layers.append(_PendingLayer(codec, stored, buffers, layer.num_children))
 
     def _allocate(
         self, track: int, shape: Sequence[int], dtype: Any, outer: int, row_items: int, runs: list[Run]
@@ -124,7 +126,7 @@ class Assembly:
         return buffer
 
     def finish(self) -> Any:
-        """Only once every byte of the parts has been copied."""
+        """Builds and returns the cache. Call it only once every byte of the parts has been copied."""
         if self._clearing:
             self._clearing.result()
         self.tracks.clear()
@@ -135,7 +137,7 @@ class Assembly:
             raise Damage(f"a stored layer is inconsistent: {error}") from error
         return cache if self._like is None else cache[0]
 
-    def _build(self, layer: _Layer, rest: Iterator[_Layer]) -> Any:
+    def _build(self, layer: _PendingLayer, rest: Iterator[_PendingLayer]) -> Any:
         arrays = {name: buffer.finish() for name, buffer in layer.buffers.items()}
         return layer.codec.build(
             layer.stored, arrays, [self._build(next(rest), rest) for _ in range(layer.num_children)]

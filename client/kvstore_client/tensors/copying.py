@@ -23,6 +23,7 @@ _TASK_BYTES = 8 * MIB
 
 @functools.cache
 def threads() -> ThreadPoolExecutor:
+    """Returns the process's thread pool for copying and hashing, which is made on first use."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "kvstore-copy")
 
 
@@ -31,6 +32,8 @@ os.register_at_fork(after_in_child=threads.cache_clear)
 
 @dataclass
 class Tensor:
+    """Describes one array of a cache as a matrix of bytes, with where each token's row lies in it."""
+
     outer: int
     row_bytes: int
     runs: Sequence[Run]
@@ -43,7 +46,7 @@ Tracks = dict[int, list[Tensor]]
 
 @dataclass
 class Stretch:
-    """Some bytes of one part; or several whole parts of one size that follow each other."""
+    """Holds some bytes of one part, or several whole parts of one size that follow each other."""
 
     track: int
     start: int
@@ -55,6 +58,7 @@ class Stretch:
 
     @classmethod
     def of(cls, part: pb.Part, offset: int, data: Bytes) -> "Stretch":
+        """Returns the stretch for `data`, which starts `offset` bytes into the part."""
         if part.state:
             return cls(STATE, 0, 1, (0, 1), offset, data[None])
         return cls(part.track, part.start, part.end - part.start, (part.use_start, part.use_end), offset, data[None])
@@ -91,7 +95,10 @@ def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 def leased_stretches(
     tracks: Tracks, parts: Sequence[pb.Part], lease: pb.Lease, segment: Callable[[int], Any]
 ) -> list[Stretch]:
-    """Blocks at even distances in a segment become one stretch, which NumPy copies in one call per tensor."""
+    """Returns views of a lease's spans in shared memory, as stretches.
+
+    Blocks at even distances in a segment become one stretch, which NumPy copies in one call per tensor.
+    """
     seams = {track: {run.position for t in tensors for run in t.runs} for track, tensors in tracks.items()}
     series: list[list[pb.Span]] = []
     open_series: dict[int, list[pb.Span]] = {}
@@ -165,7 +172,10 @@ def _run(pairs: list[tuple[Bytes, Bytes]], into_cache: bool) -> None:
 
 
 def copy(tracks: Tracks, stretches: Sequence[Stretch], into_cache: bool) -> None:
-    """Array by array, in tasks of a few MiB."""
+    """Copies the stretches into the cache's tensors, or the other way without `into_cache`.
+
+    It goes array by array, in tasks of a few MiB.
+    """
     running: list[Future[None]] = []
     task: list[tuple[Bytes, Bytes]] = []
     task_bytes = 0

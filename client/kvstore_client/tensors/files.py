@@ -32,7 +32,7 @@ def _ruby_layers(arrays: dict[str, mx.array]) -> Cache:
 
 
 class CacheFile:
-    """Its arrays stay on the disk until `cache` is asked for."""
+    """Reads a prompt-cache file, whose arrays stay on the disk until `cache` is called."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
@@ -52,13 +52,16 @@ class CacheFile:
 
     @property
     def length(self) -> int | None:
-        """None if it has recurrent state alone, and we did not export it."""
+        """Returns how many tokens the file holds; None if it has recurrent state alone, and we did not export it."""
         if self.metadata.get("kvstore_length", "").isdecimal():
             return int(self.metadata["kvstore_length"])
         return max((layer.offset for layer in leaves(self._layers) if hasattr(layer, "offset")), default=None)
 
     def tokens_of(self, ids: Tokens) -> Tokens:
-        """An export may hold only the start of the prompt that was asked for, and knows which."""
+        """Returns the leading `ids` that the file is for, or raises InvalidInput if it was exported for others.
+
+        An export may hold only the start of the prompt that was asked for, and knows which.
+        """
         if "kvstore_length" not in self.metadata:
             return ids
         if self.length is None or self.length > len(ids):
@@ -68,14 +71,17 @@ class CacheFile:
         return ids[: self.length]
 
     def is_for(self, tokens: Any) -> bool:
-        """As far as the file itself can tell."""
+        """Returns True if the file is for these tokens, as far as the file itself can tell."""
         try:
             return len(self.tokens_of(as_tokens(tokens))) == self.length
         except InvalidInput:
             return False
 
     def cache(self, example: Callable[[], Cache] | None) -> Cache:
-        """mlx-ruby-lm's files have neither classes nor types, so those come from an `example` of the model's."""
+        """Reads the file's arrays, and returns them as a prompt cache.
+
+        mlx-ruby-lm's files have neither classes nor types, so those come from an `example` of the model's.
+        """
         cache = list(self._layers)
         if self._is_ruby:
             if example is None:
@@ -102,6 +108,7 @@ class CacheFile:
 
 
 def write(path: str | os.PathLike[str], ids: Tokens, cache: Cache, metadata: dict[str, str]) -> None:
+    """Writes the cache atomically to a private file in mlx-lm's format, with the tokens' count and hash."""
     target = Path(path).expanduser()
     if target.suffix != ".safetensors":
         raise InvalidInput(f"{path} must end in .safetensors, or mlx-lm cannot load it")

@@ -49,10 +49,10 @@ class _ExtentReader(payload.Reader):
 
 
 class Stalled(KVStoreError):
-    """A read has not returned. The arrays that it was for must not be used."""
+    """Signals that a read from the disk has not returned. The arrays that it was for must not be used."""
 
 
-class _Reading:
+class _ParallelReader:
     """Its threads are daemons, so that one that is stuck on the disk does not hold up the process's exit."""
 
     def __init__(self, tracks: Tracks, todo: Iterable[tuple[pb.Part, bytes, payload.Reader]]) -> None:
@@ -79,7 +79,7 @@ class _Reading:
                 yield self._todo.popleft()
 
     def run(self) -> None:
-        """Raises the first error of any thread."""
+        """Reads every part on several threads, and raises the first error of any."""
         threads = [threading.Thread(target=self._read_parts, name="kvstore-read", daemon=True) for _ in range(_THREADS)]
         try:
             for thread in threads:
@@ -99,14 +99,17 @@ class _Reading:
 
 
 def may_read_files() -> bool:
-    """Not while an earlier read is stuck."""
+    """Returns False while an earlier read is stuck on the disk."""
     return not any(thread.is_alive() for thread in list(_stuck))
 
 
 def read_files(
     tracks: Tracks, parts: Sequence[pb.Part], lease: pb.FileLease, take_file: Callable[[int], BinaryIO]
 ) -> bool:
-    """False if any part could not be read whole. Raises Stalled."""
+    """Reads the leased parts into the cache's tensors, and returns False if any could not be read whole.
+
+    Raises Stalled.
+    """
     for tensor in (tensor for tensors in tracks.values() for tensor in tensors if tensor.outer * tensor.row_bytes):
         tensor.matrix()  # Views are made on the thread that made the arrays.
     with ExitStack() as stack:
@@ -114,7 +117,7 @@ def read_files(
         largest_first = sorted(lease.parts, key=lambda each: -parts[each.part].size)
         todo = ((parts[each.part], each.key, _ExtentReader(files[each.file], each.extents)) for each in largest_first)
         try:
-            _Reading(tracks, todo).run()
+            _ParallelReader(tracks, todo).run()
         except (Damage, OSError):
             return False
     return True

@@ -46,8 +46,8 @@ def _take_apart(cache: Any, length: int) -> list[tuple[str, Parts, str]]:
     return [found for index, layer in enumerate(cache) for found in _walk(layer, length, f"layer {index}", 1)]
 
 
-class Described(NamedTuple):
-    """One array of a cache, and where each token's row lies in it."""
+class ArrayDescriptor(NamedTuple):
+    """Describes one array of a cache, and where each token's row lies in it."""
 
     track: int
     array: mx.array
@@ -57,12 +57,12 @@ class Described(NamedTuple):
 
 
 class Description:
-    """The layout and checkpoint of a cache of `length` tokens, and the arrays that they name."""
+    """Works out the layout and checkpoint of a cache of `length` tokens, and lists the arrays that they name."""
 
     def __init__(self, cache: Any, length: int) -> None:
         load_engine_codecs()
         self.layout, self.checkpoint = pb.Layout(), pb.Checkpoint()
-        self.arrays: list[Described] = []
+        self.arrays: list[ArrayDescriptor] = []
         self._length = length
         self._tracks: dict[tuple[int, int, int], int] = {}
         for kind, parts, where in _take_apart(cache, length):
@@ -80,7 +80,7 @@ class Description:
 
     @property
     def token_bytes(self) -> int:
-        """Of one token's rows in the layers that keep every row."""
+        """Returns the bytes of one token's rows in the layers that keep every row."""
         return sum(each.outer * each.row_bytes for each in self.arrays if each.track == 0)
 
     def _track(self, parts: Parts, runs: list[Run]) -> int:
@@ -109,11 +109,13 @@ class Description:
             if rows < needed:
                 raise InvalidInput(f"{self._length} tokens were given, but {name} of {where} has {rows} rows")
             layer.rows.add(name=name, dtype=dtype_number(array.dtype), outer=outer, inner=inner)
-            self.arrays.append(Described(track, array, math.prod(outer), math.prod(inner) * array.dtype.size, runs))
+            self.arrays.append(
+                ArrayDescriptor(track, array, math.prod(outer), math.prod(inner) * array.dtype.size, runs)
+            )
         state = self.checkpoint.layers.add(scalars=parts.scalars)
         for name, array in (parts.arrays | parts.extras).items():
             state.arrays.add(name=name, dtype=dtype_number(array.dtype), shape=array.shape)
-            self.arrays.append(Described(STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
+            self.arrays.append(ArrayDescriptor(STATE, array, 1, array.nbytes, [Run(0, 0, 1)]))
 
 
 @dataclass
@@ -142,7 +144,7 @@ def _copy_rows(tensor: Tensor, rows: range) -> Tensor:
 
 
 class Snapshot:
-    """The bytes of a cache, for any thread to send. Take it on the thread that made the cache.
+    """Captures the bytes of a cache, for any thread to send. Take it on the thread that made the cache.
 
     It holds views, which cost nothing until the cache is next updated: MLX then copies each whole buffer.
     For a cache that goes on, give `rows`. Just those rows of track 0 are copied, and no view is held on it.

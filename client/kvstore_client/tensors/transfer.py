@@ -10,16 +10,16 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 from kvstore.wire.limits import CHUNK_BYTES
 from kvstore.wire.pieces import serialize_piece
-from kvstore_client.tensors.assembly import Assembly
+from kvstore_client.tensors.assembly import CacheAssembler
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
 from kvstore_client.tensors.from_files import may_read_files, read_files
 from kvstore_client.tensors.snapshot import Snapshot
-from kvstore_client.transport.connection import Exchange, Response, this_worker
+from kvstore_client.transport.connection import BidiStream, Response, this_worker
 from kvstore_client.transport.link import Link
 
 
 class Unusable(Damage):
-    """What was delivered for a length cannot be trusted."""
+    """Signals that what was delivered for `length` tokens cannot be trusted."""
 
     def __init__(self, length: int, cause: Damage) -> None:
         super().__init__(f"what was stored at token {length} is damaged: {cause}")
@@ -27,21 +27,23 @@ class Unusable(Damage):
 
 
 class RowsMissing(KVStoreError):
-    """The daemon lacks rows before those of a snapshot. It has the first `length`."""
+    """Signals that the daemon lacks rows before those of a snapshot. It has the first `length`."""
 
     def __init__(self, length: int) -> None:
         super().__init__(f"the daemon no longer has the rows from token {length} on")
         self.length = length
 
 
-class Delivery(NamedTuple):
+class RestoreResult(NamedTuple):
+    """Holds what a Get gave: its plan, the cache, and the tier that served it."""
+
     plan: pb.Plan
     cache: Any
     """None on a miss."""
     tier: "pb.Tier"
 
 
-def _next_response(exchange: Exchange[Response], num_bytes: int) -> Response:
+def _next_response(exchange: BidiStream[Response], num_bytes: int) -> Response:
     """Skips the responses that only say that the daemon is still working."""
     while (response := exchange.receive(num_bytes)) is not None:
         if response.WhichOneof("step"):
@@ -56,8 +58,11 @@ def _stretch_of(piece: pb.Piece, parts: Sequence[pb.Part]) -> Stretch:
     return Stretch.of(parts[piece.part], piece.offset, data)
 
 
-def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like: Any) -> Delivery:
-    """`room_after` gives the spare rows for a hit of some length. Raises Unavailable or Unusable."""
+def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like: Any) -> RestoreResult:
+    """Runs a Get, and builds a cache from the bytes that the daemon delivers.
+
+    `room_after` gives the spare rows for a hit of some length. Raises Unavailable or Unusable.
+    """
     with link.get() as exchange:
         mappings, missed = exchange.mappings, link.unreported_misses
         start = pb.GetStart(
@@ -74,7 +79,7 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
             while not response.HasField("done"):
                 if response.HasField("plan"):
                     plan = response.plan
-                    assembly = Assembly(plan, room_after(plan.length), like)
+                    assembly = CacheAssembler(plan, room_after(plan.length), like)
                     awaited = sum(part.size for part in assembly.parts)
                 elif response.HasField("lease") and mappings:
                     stretches = leased_stretches(assembly.tracks, assembly.parts, response.lease, mappings.segment)
@@ -93,7 +98,7 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
                 response = _next_response(exchange, CHUNK_BYTES)
             if awaited:
                 raise Damage("bytes are missing")
-            return Delivery(plan, assembly.finish() if plan.length else None, response.done)
+            return RestoreResult(plan, assembly.finish() if plan.length else None, response.done)
         except Damage as error:
             raise Unusable(plan.length, error) from error
 
@@ -108,7 +113,10 @@ def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
 
 
 def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot) -> pb.PutResult:
-    """Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses."""
+    """Runs a Put, sending the parts of the snapshot that the daemon asks for, and returns its result.
+
+    Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses.
+    """
     with link.put() as exchange:
         mappings = exchange.mappings
         start = pb.PutStart(

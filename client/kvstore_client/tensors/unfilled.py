@@ -43,6 +43,7 @@ class _HeaderOnly(io.BytesIO):
 
 
 def is_left_unfilled(spec: Spec) -> bool:
+    """Returns True if `unfilled` skips zeroing such an array, as it does for large ones of the usual dtypes."""
     shape, dtype = spec
     return dtype in _NAMES and math.prod(shape) * dtype.size >= _LEAST_BYTES
 
@@ -58,7 +59,10 @@ def _load_nothing(specs: Mapping[int, Spec]) -> dict[int, mx.array]:
 
 
 def unfilled(specs: Sequence[Spec]) -> list[mx.array]:
-    """They are evaluated. Of one that `is_left_unfilled` the caller must write every byte; any other holds zeros."""
+    """Returns a new, evaluated array for each spec, without zeroing the large ones.
+
+    Of one that `is_left_unfilled` the caller must write every byte; any other holds zeros.
+    """
     loaded = _load_nothing({index: spec for index, spec in enumerate(specs) if is_left_unfilled(spec)})
     arrays = [
         loaded[index] if index in loaded else mx.zeros(shape, dtype, stream=device_for(dtype))
@@ -70,7 +74,10 @@ def unfilled(specs: Sequence[Spec]) -> list[mx.array]:
 
 @functools.cache
 def can_fill_in_place() -> bool:
-    """Whether the default device computes with what NumPy writes into a new array's buffer. MLX does not promise it."""
+    """Returns True if the default device computes with what NumPy writes into a new array's buffer.
+
+    MLX does not promise it.
+    """
     spec = ((_TRIAL_ITEMS,), mx.uint32)
     wanted = np.arange(1, _TRIAL_ITEMS + 1, dtype=np.uint32)
     try:

@@ -24,7 +24,7 @@ from kvstore.wire.limits import MAX_MESSAGE_BYTES, MIB
 from kvstore.wire.pieces import serialize
 from kvstore.wire.text import printable
 from kvstore.wire.watchdog import Watchdog
-from kvstore_client.transport.mappings import Mappings
+from kvstore_client.transport.mappings import SharedMemorySession
 
 log = logging.getLogger("kvstore_client")
 
@@ -43,7 +43,7 @@ _OPTIONS = [
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-class _Late(Unavailable):
+class _TimedOut(Unavailable):
     """The daemon took the call and did not answer."""
 
 
@@ -51,11 +51,11 @@ class _Refused(Unavailable):
     """The daemon answered with an error that is not the caller's fault."""
 
 
-class Exchange(Generic[Response]):
-    """One Get, Put or Claim, with the shared-memory session that it may use."""
+class BidiStream(Generic[Response]):
+    """Carries the messages of one Get, Put or Claim, with the shared-memory session that it may use."""
 
     def __init__(
-        self, method: Any, metadata: Any, mappings: Mappings | None, watchdog: Watchdog, timeout: float
+        self, method: Any, metadata: Any, mappings: SharedMemorySession | None, watchdog: Watchdog, timeout: float
     ) -> None:
         self.mappings = mappings
         self._outbox: queue.SimpleQueue[Iterable[Any] | None] = queue.SimpleQueue()
@@ -63,7 +63,7 @@ class Exchange(Generic[Response]):
         self._call = method((m for batch in iter(self._outbox.get, None) for m in batch), metadata=metadata)
 
     def send(self, messages: Iterable[Any]) -> None:
-        """gRPC's own thread draws on the iterable, as fast as the daemon reads."""
+        """Queues the messages and returns. gRPC's own thread draws on the iterable, as fast as the daemon reads."""
         self._outbox.put(messages)
 
     def _expire(self) -> None:
@@ -71,16 +71,17 @@ class Exchange(Generic[Response]):
         self._call.cancel()
 
     def receive(self, num_bytes: int = 0) -> Response | None:
-        """The next message; None at the end. The deadline allows for `num_bytes` to move first."""
+        """Returns the next message, or None at the end. The deadline allows for `num_bytes` to move first."""
         try:
             with self._watchdog.limit(self._timeout + num_bytes / _SLOWEST_BYTES_PER_SECOND, self._expire):
                 return next(self._call, None)
         except grpc.RpcError:
             if self._late:
-                raise _Late("it did not answer in time") from None
+                raise _TimedOut("it did not answer in time") from None
             raise
 
     def close(self) -> None:
+        """Ends the outgoing messages, and cancels the call."""
         self._outbox.put(None)
         self._call.cancel()
 
@@ -100,7 +101,9 @@ Method = Callable[[rpc.KVStoreStub], Any]
 
 
 class Connection:
-    """Safe for threads. Raises InvalidInput for the caller's mistakes and Unavailable for all else.
+    """Makes gRPC calls to one daemon, and reconnects when it must.
+
+    Safe for threads. Raises InvalidInput for the caller's mistakes and Unavailable for all else.
 
     `_lock` guards the channel, its count of users, and the shared-memory session.
     """
@@ -122,7 +125,7 @@ class Connection:
         self._lock = threading.Lock()
         self._watchdog = Watchdog()
         self._channel: _Channel | None = None
-        self._mappings: Mappings | None = None
+        self._mappings: SharedMemorySession | None = None
         self._silent = False
         """The daemon let a call time out, and has not answered since."""
         self._reported = False
@@ -134,6 +137,7 @@ class Connection:
         self._reset()
 
     def close(self) -> None:
+        """Closes the channel and the shared-memory session. A later call opens new ones."""
         with self._lock:
             channel, self._channel, self._silent = self._channel, None, False
             mappings, self._mappings = self._mappings, None
@@ -144,7 +148,7 @@ class Connection:
 
     @property
     def has_shared_memory(self) -> bool:
-        """Whether a call has opened a session. Without one, bytes are streamed."""
+        """Returns True if a call has opened a shared-memory session. Without one, bytes are streamed."""
         return self._mappings is not None
 
     def _open_channel(self) -> _Channel:
@@ -181,7 +185,7 @@ class Connection:
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(details)
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return _Late("it did not answer in time")
+            return _TimedOut("it did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return _Refused("it is older than this client; end that process, and run `kvstore-cli start`")
         if code != grpc.StatusCode.UNAVAILABLE:
@@ -194,7 +198,7 @@ class Connection:
         ping(b"", timeout=timeout, metadata=self._metadata)
 
     def problem(self, timeout: float | None = None) -> str | None:
-        """Asks now, whatever happened before. Why the daemon does not answer; None if it does."""
+        """Pings the daemon, whatever happened before, and returns why it does not answer; None if it does."""
         try:
             with self._using_channel() as channel:
                 self._ping(channel, timeout or self._timeout)
@@ -209,7 +213,7 @@ class Connection:
             try:
                 with self._using_channel() as channel:
                     self._ping(channel, self._timeout)
-            except _Late:
+            except _TimedOut:
                 continue
             except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
                 pass
@@ -224,7 +228,7 @@ class Connection:
             with self._using_channel() as channel:
                 yield channel
         except Unavailable as error:
-            if isinstance(error, _Late) and not self._silent:
+            if isinstance(error, _TimedOut) and not self._silent:
                 self._silent = True
                 threading.Thread(target=self._await_return, name="kvstore-probe", daemon=True).start()
             if isinstance(error, _Refused):
@@ -240,12 +244,16 @@ class Connection:
         self._reported = False
 
     def call(self, method: Method, request: Message) -> Any:
+        """Makes a unary call, with a deadline that grows with the request's size, and returns the response."""
         with self._attempt() as channel:
             timeout = self._timeout + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
             return method(channel.stub)(request, timeout=timeout, metadata=self._metadata)
 
     def read_ahead(self, model: pb.Model, shared_memory: bool) -> None:
-        """Its outcome is of no concern. It waits only briefly, and logs nothing."""
+        """Hints that the daemon should read this model's caches ahead, and ignores the outcome.
+
+        It waits only briefly, and logs nothing.
+        """
         if self._silent:
             return
         with suppress(KVStoreError), self._using_channel() as channel:
@@ -257,20 +265,26 @@ class Connection:
             channel.stub.ReadAhead(request, timeout=_HINT_SECONDS, metadata=self._metadata)
 
     def report(self, request: pb.ReportRequest) -> bool:
-        """False if it should be sent again later. Nobody waits for it, so it logs nothing."""
+        """Sends a usage report, and returns False if it should be sent again later.
+
+        Nobody waits for it, so it logs nothing.
+        """
         if self._silent:
             return False
         try:
             with self._using_channel() as channel:
                 channel.stub.Report(request, timeout=self._timeout, metadata=self._metadata)
-        except (_Late, _Refused, InvalidInput):  # A late one may have been counted.
+        except (_TimedOut, _Refused, InvalidInput):  # A late one may have been counted.
             pass
         except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
             return False
         return True
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
-        """For work of unknown length. It waits only for as long as the daemon answers pings."""
+        """Makes a unary call for work of unknown length, and returns the response.
+
+        It waits only for as long as the daemon answers pings.
+        """
         with self._attempt() as channel:
             future = method(channel.stub).future(request, timeout=timeout, metadata=self._metadata)
             try:
@@ -282,34 +296,38 @@ class Connection:
                 future.cancel()
 
     def stream(self, method: Method, request: Message | Iterator[Message]) -> Iterator[Any]:
+        """Pings the daemon, then yields the responses of a streaming call that has no deadline."""
         with self._attempt() as channel:
             self._ping(channel, self._timeout)
             yield from method(channel.stub)(request, metadata=self._metadata)
 
-    def _acquire_mappings(self) -> Mappings | None:
+    def _acquire_mappings(self) -> SharedMemorySession | None:
         if not isinstance(self.address, UnixAddress):
             return None
         with self._lock:
             if self._mappings and self._mappings.acquire():
                 return self._mappings
             try:
-                self._mappings = Mappings(self.address.memory_path, self._timeout)
+                self._mappings = SharedMemorySession(self.address.memory_path, self._timeout)
             except TimeoutError:
-                raise _Late("it did not answer in time") from None
+                raise _TimedOut("it did not answer in time") from None
             except OSError:
                 return None  # A forwarded socket has no shared memory behind it.
             return self._mappings if self._mappings.acquire() else None
 
     @contextmanager
-    def exchange(self, path: str, response: type[Response], shared_memory: bool) -> Iterator[Exchange[Response]]:
-        """A call that streams both ways. It does not use the stub, whose serializer would copy each piece."""
+    def exchange(self, path: str, response: type[Response], shared_memory: bool) -> Iterator[BidiStream[Response]]:
+        """Opens a call that streams both ways, and closes it on exit.
+
+        It does not use the stub, whose serializer would copy each piece.
+        """
         with self._attempt() as channel:
             method: Any = channel.grpc.stream_stream(path, serialize, response.FromString)
             mappings = self._acquire_mappings() if shared_memory else None
-            exchange: Exchange[Response] | None = None
+            exchange: BidiStream[Response] | None = None
             broken = True
             try:
-                exchange = Exchange(method, self._metadata, mappings, self._watchdog, self._timeout)
+                exchange = BidiStream(method, self._metadata, mappings, self._watchdog, self._timeout)
                 yield exchange
                 broken = False
             finally:
@@ -319,6 +337,7 @@ class Connection:
                     mappings.release(retire=broken)
 
     def wait_ready(self, timeout: float) -> bool:
+        """Returns True once the daemon answers, or False after `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while self.problem(max(deadline - time.monotonic(), 0.5)):
             if time.monotonic() >= deadline:
@@ -328,7 +347,10 @@ class Connection:
 
 
 def this_worker() -> pb.Worker:
-    """The program goes without its arguments, which may hold a prompt or a secret."""
+    """Returns this process's pid, host and program name, for the daemon's list of workers.
+
+    The program goes without its arguments, which may hold a prompt or a secret.
+    """
     program = os.path.basename(sys.argv[0]) if sys.argv and not sys.argv[0].startswith("-") else ""
     return pb.Worker(pid=os.getpid(), host=printable(socket.gethostname()), program=printable(program or "python"))
 

@@ -43,8 +43,11 @@ def _touch(segment: memoryview | None, first_page: int, num_pages: int) -> None:
         ].max(initial=0)
 
 
-class Mappings:
-    """Raises OSError if there is no session to be had."""
+class SharedMemorySession:
+    """Maps the daemon's shared-memory segments, and receives the files that it lends.
+
+    Raises OSError if there is no session to be had.
+    """
 
     def __init__(self, path: Path, timeout: float) -> None:
         self._timeout = timeout
@@ -107,6 +110,7 @@ class Mappings:
             os.close(self._files.popitem()[1])
 
     def segment(self, number: int) -> memoryview:
+        """Returns a segment once it is mapped, or raises Unavailable if it does not arrive."""
         with self._changed:
             self._changed.wait_for(lambda: number in self._segments or self._ended, self._timeout)
             if number not in self._segments:
@@ -114,7 +118,7 @@ class Mappings:
             return self._segments[number]
 
     def take_file(self, number: int) -> BinaryIO:
-        """A file of the store that the daemon has lent. The caller closes it."""
+        """Returns a file of the store that the daemon has lent, once it arrives. The caller closes it."""
         with self._changed:
             self._changed.wait_for(lambda: number in self._files or self._ended, self._timeout)
             if number not in self._files:
@@ -122,12 +126,16 @@ class Mappings:
             return open(self._files.pop(number), "rb", buffering=0)
 
     def acquire(self) -> bool:
+        """Counts one more user and returns True, or returns False if the session can no longer be used."""
         with self._changed:
             self._users += self.usable
             return self.usable
 
     def release(self, retire: bool) -> None:
-        """Ending the session frees the slots of a broken put, so it waits for every copy to finish."""
+        """Counts one user fewer, and with `retire` closes the session.
+
+        Ending the session frees the slots of a broken put, so it waits for every copy to finish.
+        """
         with self._changed:
             self._users -= 1
             self._changed.notify_all()
@@ -135,6 +143,7 @@ class Mappings:
                 self.close()
 
     def close(self) -> None:
+        """Refuses new users, and ends the session once the last has released it."""
         with self._changed:
             self.usable = False
             if not self._users:
@@ -142,6 +151,6 @@ class Mappings:
                     self._socket.shutdown(socket.SHUT_RDWR)
 
     def forget(self) -> None:
-        """In a forked child, whose copy of the socket would keep its parent's session alive."""
+        """Drops the session in a forked child, whose copy of the socket would keep its parent's session alive."""
         self._socket.close()
         self._let_go()

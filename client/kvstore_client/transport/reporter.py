@@ -14,7 +14,9 @@ _reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
 
 
 class Reporter:
-    """Sums by model. What the daemon was not there for goes with the next report.
+    """Sums this worker's usage by model, and sends it to the daemon on a background thread.
+
+    What the daemon was not there for goes with the next report.
 
     `_lock` guards the sums and the thread.
     """
@@ -30,6 +32,7 @@ class Reporter:
         self._thread: threading.Thread | None = None
 
     def note_prompt(self, model: pb.Model, asked: int, reused: int, was_live: bool, seconds: float) -> None:
+        """Queues a report of how many of a prompt's tokens were reused, and how long the restore took."""
         self._send_soon(
             pb.ReportRequest(
                 model=model,
@@ -41,6 +44,7 @@ class Reporter:
         )
 
     def note_prefill(self, model: pb.Model, num_tokens: int, seconds: float, is_early: bool) -> None:
+        """Queues a report of how long some tokens took to prefill, early or late in a prompt."""
         step = pb.ReportRequest.Prefill(tokens=num_tokens, seconds=seconds)
         self._send_soon(
             pb.ReportRequest(model=model, early=step) if is_early else pb.ReportRequest(model=model, late=step)
@@ -81,12 +85,13 @@ class Reporter:
                 return
 
     def drain(self) -> None:
-        """Tries once more, and waits for that."""
+        """Tries once more to send the unsent reports, and waits for that."""
         with self._lock:
             self._start()
         self.wait()
 
     def wait(self) -> None:
+        """Waits for the sending thread to finish, without starting one."""
         if thread := self._thread:
             thread.join()
 

@@ -21,14 +21,14 @@ _SLOWEST_BYTES_PER_SECOND = 200 * MIB
 _savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
 
 
-class _Job(NamedTuple):
+class _SaveJob(NamedTuple):
     save: Callable[[], Saved]
     held_bytes: int
     done: Future[Saved]
 
 
 class Saver:
-    """One thread that runs saves in order.
+    """Runs saves in order, on one background thread.
 
     A save keeps its buffers alive while it waits. Past a bound on those bytes the oldest are skipped.
     """
@@ -38,7 +38,7 @@ class Saver:
         _savers.add(self)
 
     def _reset(self) -> None:
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[_SaveJob] = deque()
         self._lock = threading.Lock()
         self._running = False
         self._running_bytes = 0
@@ -46,11 +46,14 @@ class Saver:
         """When this is done, so is every save that was submitted before it."""
 
     def submit(self, save: Callable[[], Saved], held_bytes: int) -> Future[Saved]:
-        """The future never raises, and is done only when the save has let go of its buffers."""
+        """Queues a save that keeps `held_bytes` alive, and returns the future of its result.
+
+        The future never raises, and is done only when the save has let go of its buffers.
+        """
         done: Future[Saved] = Future()
         skipped = []
         with self._lock:
-            self._waiting.append(_Job(save, held_bytes, done))
+            self._waiting.append(_SaveJob(save, held_bytes, done))
             self.latest = done
             while len(self._waiting) > 1 and sum(job.held_bytes for job in self._waiting) > _MAX_WAITING_BYTES:
                 skipped.append(self._waiting.popleft().done)
@@ -68,13 +71,16 @@ class Saver:
 
     @property
     def held_bytes(self) -> int:
-        """The buffers that saves keep alive."""
+        """Returns the bytes of the buffers that running and waiting saves keep alive."""
         with self._lock:
             return self._running_bytes + sum(job.held_bytes for job in self._waiting)
 
     @property
     def patience(self) -> float:
-        """How long a prompt should wait for the saves so far. It may hit them, or take over their buffers."""
+        """Returns how many seconds a prompt should wait for the saves so far.
+
+        The prompt may hit what they store, or take over their buffers.
+        """
         return _PATIENCE_SECONDS + self.held_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def drain(self, timeout: float | None = None) -> None:
