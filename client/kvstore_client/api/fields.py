@@ -72,10 +72,11 @@ def _both_sides(shape: Any) -> Any:
 _Side = Annotated[int, Field(ge=1, le=8000)]
 
 
-class _Pixels(Fields):
+class _MediaOptions(Fields):
     min_pixels: Annotated[int, Field(ge=1, le=MAX_IMAGE_PIXELS)] | None = None
     max_pixels: _Positive | None = None
     resize_shape: Annotated[tuple[_Side, _Side], BeforeValidator(_both_sides)] | None = None
+    fps: Annotated[float, Field(gt=0, le=240)] | None = None
 
 
 class _JsonSchema(Fields):
@@ -109,7 +110,7 @@ class _Reasoning(Fields):
     effort: str | None = None
 
 
-class CommonFields(_Sampling, _Diffusion, _Pixels):
+class CommonFields(_Sampling, _Diffusion, _MediaOptions):
     """Holds the fields that every API takes."""
 
     model: _Name | None = None
@@ -205,7 +206,7 @@ def common_request(body: CommonFields, tenant: str | None) -> ChatRequest:
         template_arguments=body.chat_template_kwargs,
         role_mapping=body.role_mapping,
         thinking=_thinking(body),
-        media_options=_given(body, _Pixels),
+        media_options=_given(body, _MediaOptions),
         tool_parser=body.tool_parser,
         response_schema=body.response_format.to_schema() if body.response_format else None,
         sampling=_sampling(body),

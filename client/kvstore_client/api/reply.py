@@ -192,9 +192,9 @@ class Reply(abc.ABC):
         if not self.blocks:
             self._first_piece_at = time.monotonic()
         self._begin()
-        if self.open_block and self.request.is_streamed:
-            self.on_close(self.open_block)
-        self.open_block = None
+        block, self.open_block = self.open_block, None
+        if block and self.request.is_streamed:
+            self.on_close(block)
 
     def _finish(self, finished: events.Finished) -> None:
         self.finished = finished

@@ -68,6 +68,7 @@ class ReplyResponse(Response):
             generating.cancel()
             await asyncio.gather(generating, watching, return_exceptions=True)
         if generating.cancelled():
+            watching.result()  # It has seen the client leave, or else it raises.
             return
         try:
             finished, last_events = generating.result()

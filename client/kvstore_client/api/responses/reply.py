@@ -57,9 +57,8 @@ class ResponsesReply(Reply):
         self._delta_start: str | None = None
 
     def _item(self, block: Block) -> Json:
-        is_open = block is self.open_block
         is_cut = block is self.blocks[-1] and self.finished and self.finished.reason in _CUT_SHORT
-        status = "in_progress" if is_open and not self.finished else "incomplete" if is_cut else "completed"
+        status = "in_progress" if block is self.open_block else "incomplete" if is_cut else "completed"
         if block.kind is BlockKind.REASONING:
             prefix, fields = "rs", {"type": "reasoning", "summary": [{"type": "summary_text", "text": block.text}]}
         elif block.kind is BlockKind.TEXT:

@@ -96,6 +96,7 @@ def translate(
     request = dataclasses.replace(
         common,
         messages=messages,
+        max_tokens=common.max_tokens or -1,  # Codex sets no limit, and takes a reply that was cut short for an error.
         tools=_served_tools(body, tools),
         response_schema=body.text.format.to_schema() if body.text.format else common.response_schema,
         top_logprobs=wanted_logprobs("message.output_text.logprobs" in body.include, body.top_logprobs),
