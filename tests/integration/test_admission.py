@@ -1,5 +1,6 @@
 """A prompt starts only once it fits into memory, and no request costs another its memory or its time."""
 
+import gc
 import itertools
 import json
 import resource
@@ -11,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import psutil
 import pytest
+from mlx_lm.models import cache as lm
 from test_scheduler import refused
 
 import filler
 import tiny
-from caches import prompt
+from caches import feed, prompt
 from harness import MIB, private_bytes, until
 from kvstore.ram import memory
 from kvstore_client import InvalidInput
@@ -39,6 +41,7 @@ def machine(monkeypatch):
     """Gives this process's arrays, and a daemon's RAM tier, that much memory between them."""
 
     def limit(num_bytes, daemon_bytes=lambda: 0):
+        gc.collect()
         mx.clear_cache()
         total = mx.get_active_memory() + SLACK + num_bytes
         monkeypatch.setattr(memory, "total_bytes", lambda: total)
@@ -102,6 +105,34 @@ def test_a_prompt_is_refused_when_other_programs_have_the_memory(daemon, model, 
     assert next(store.stream_generate(tiny.tokenizer(), prompt(30))).prompt_tokens == 30
 
 
+def test_a_prompt_that_other_programs_leave_no_room_for_does_not_wait_for_a_stream(daemon, model, machine):
+    runtime = Runtime(daemon.client(), model)
+    machine(1000 * MIB, lambda: 900 * MIB)
+    stream = runtime.add(prompt(20), -1)
+    assert "not enough memory" in str(runtime.finish(runtime.add(prompt(3000, 1))).error)
+    assert not stream.has_ended
+
+
+def test_forks_of_one_idle_chat_and_their_batch_stay_within_the_machine(daemon, model, machine):
+    runtime, chat = Runtime(daemon.client(), model), prompt(2000)
+    machine(400 * MIB)
+    before = mx.get_active_memory()
+    chat += runtime.finish(runtime.add(chat, 2)).reply
+    mx.reset_peak_memory()
+    forks = [runtime.add([*chat, 3 + n, *prompt(20, n)], 30) for n in range(5)]
+    runtime.finish(*forks)
+    assert [(job.error, job.reused) for job in forks] == [(None, 2002)] * 5
+    assert mx.get_peak_memory() - before < 400 * MIB + SLACK / 2
+
+
+def test_a_stored_prompt_is_not_charged_for_steps_that_it_will_not_take(daemon, machine):
+    tokens, runtime = prompt(6000), Runtime(daemon.client(), tiny.model("llama"))
+    runtime.store.put(tokens, feed([lm.KVCache(), lm.KVCache()], tokens, width=32))
+    machine(50 * MIB)
+    assert runtime.finish(runtime.add(tokens, 2)).reused == 5999
+    assert "not enough memory" in str(runtime.finish(runtime.add(prompt(6000, 1), 2)).error)
+
+
 def test_the_gpus_working_set_is_a_limit(daemon, model, monkeypatch):
     limit = {"max_recommended_working_set_size": mx.get_active_memory() + 400 * MIB}
     runtime = Runtime(daemon.client(), model)
@@ -142,7 +173,7 @@ def test_a_model_that_is_not_there_disturbs_nothing(launch, saved, tmp_path):
 
 def test_streams_go_on_beside_a_request_that_is_too_large(daemon, launch, saved):
     ours = launch(saved("llama"), "--draft-model", saved("llama", 1), address=daemon.address)
-    with refused(400, "num_draft_tokens must be at most"):
+    with refused(400, "num_draft_tokens"):
         ours.complete("Hello", 10**6, num_draft_tokens=200_000)
     with ours.create([user("Talk.")], max_tokens=10**6, stream=True) as chunks, ThreadPoolExecutor(1) as pool:
         next(chunks)

@@ -96,6 +96,14 @@ def test_rows_that_other_steps_quantized_are_not_used(client):
     assert ask(store, model, text, step=50)[1] == 100
 
 
+def test_nor_are_those_of_steps_that_end_just_at_the_start_but_a_callers_put_is(client):
+    model, text, other = tiny.model("llama"), prompt(300), prompt(300, 1)
+    store = client.for_model(model, **FOUR_BITS)
+    assert [ask(store, model, text, step=step)[1] for step in (50, 256)] == [0, 0]
+    assert store.put(other, [layer.to_quantized(32, 4) for layer in tiny.run(model, other)])
+    assert next(store.stream_generate(tiny.tokenizer(), other)).cached_tokens == 299
+
+
 def test_siblings_that_part_before_the_start_of_quantizing_share_float_rows(client):
     model, system = tiny.model("llama"), prompt(80)
     store = client.for_model(model, **FOUR_BITS)

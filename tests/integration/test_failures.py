@@ -9,7 +9,7 @@ from mlx_lm.sample_utils import make_sampler
 
 import tiny
 from caches import prompt
-from harness import python
+from harness import python, until
 from kvstore_client.runtime.sampling import Sampler
 from running import Runtime, cold
 
@@ -110,6 +110,18 @@ def test_replies_whose_tokens_may_be_wrong_fail_and_leave_nothing(daemon, monkey
     assert all(runtime.store.lookup(prompt(30, seed) + jobs[seed].reply).matched < 30 for seed in range(2))
 
 
+def test_a_generation_fails_when_another_call_receives_its_error(daemon, monkeypatch):
+    model, store = tiny.model("llama"), daemon.client().for_id("model")
+    device = LateFailure(monkeypatch, model, True)
+    first, second = (store.stream_generate(tiny.tokenizer(), prompt(30, n), -1, model=model) for n in range(2))
+    next(first), next(second)
+    device.spoils = lambda inputs: True
+    next(first)
+    for responses in (second, first):
+        with pytest.raises(RuntimeError, match="Insufficient Memory"):
+            next(responses)
+
+
 _DROPS_GENERATORS = """
 import gc, sys
 import tiny
@@ -132,34 +144,27 @@ drop(2)
 with client.link.saver._lock, client.connection._lock:
     gc.collect()
 print(next(store.stream_generate(tiny.tokenizer(), prompt(50, 1), 3)).cached_tokens)
+open_at_the_exit = store.stream_generate(tiny.tokenizer(), prompt(50, 3), -1)
+next(open_at_the_exit)
 """
 
 
 def test_the_collector_may_close_a_generator_on_any_thread_and_under_any_lock(daemon):
-    with python(_DROPS_GENERATORS, daemon.address) as worker:
+    with python(_DROPS_GENERATORS, daemon.address, fresh=True) as worker:
         try:
             assert (worker.wait(60), worker.stdout.read()) == (0, "49\n")
         finally:
             worker.kill()
 
 
-def test_a_dropped_generator_gives_up_its_claim_and_its_memory(daemon):
-    store, gone = daemon.client().for_model(tiny.model("llama")), threading.Event()
+def test_a_dropped_generator_gives_up_its_claim_and_its_memory(in_process):
+    site = in_process()
+    store = site.client().for_model(tiny.model("llama"))
     gc.collect()
     before, cycle = mx.get_active_memory(), [store.stream_generate(tiny.tokenizer(), prompt(600), -1)]
     cycle.append(cycle)
     next(cycle[0])
+    assert site.core.claims._claims
     del cycle
-    for _ in range(500):
-        gc.collect()
-        if mx.get_active_memory() < before + 4096 or gone.wait(0.01):
-            break
-    assert mx.get_active_memory() < before + 4096
-    waits = []
-    reply_to(
-        daemon.client().for_model(tiny.model("llama")),
-        None,
-        prompt(600),
-        prompt_progress_callback=lambda *now: waits.append(now),
-    )
-    assert waits[0] == (0, 600)
+    until(lambda: gc.collect() is not None and mx.get_active_memory() < before + 4096)
+    until(lambda: not site.core.claims._claims)

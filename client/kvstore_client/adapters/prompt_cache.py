@@ -16,7 +16,7 @@ from kvstore_client.caching.live import DEFAULT_SIZE, LiveCaches
 from kvstore_client.caching.parking import run_blocking
 from kvstore_client.caching.resuming import Resumption, await_earlier_saves
 from kvstore_client.caching.save_queue import SaveQueue
-from kvstore_client.caching.scope import Scope
+from kvstore_client.caching.scope import Quantizing, Scope
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import leaves
 from kvstore_client.tensors.room import make_room
@@ -90,7 +90,7 @@ class StorePromptCache(LiveCaches):
             return
         cache = copy.deepcopy(list(prompt_cache))  # It shares the buffers, and the caller's objects stay as they are.
         # The server may have quantized it sooner than the settings say.
-        saves = SaveQueue(scope, quantized_from=None if len(ids) >= scope.quantized_from else 0)
+        saves = SaveQueue(scope, quantizing=None if len(ids) >= scope.quantized_from else Quantizing(0))
         conversation = Conversation(scope, ids, cache, saves, kind=cache_type)
         conversation.saves.add(Checkpoint(len(ids), _ROLES[cache_type], state_of(cache)))
         saving = conversation.save_without_copy(functools.partial(store.check, scope))

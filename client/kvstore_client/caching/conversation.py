@@ -44,7 +44,7 @@ class Conversation:
         if not self.cache:
             return range(0)
         shared = min(common_length(self.ids, prompt), len(prompt) - 1, self.reusable_length)
-        shortest = self.saves.quantized_from if is_quantized(self.cache) else 1
+        shortest = self.saves.quantizing.shortest if is_quantized(self.cache) else 1
         return range(max(shortest, 1), hit_boundary(prompt, shared, self.scope.grid) + 1)
 
     def reach(self, prompt: Tokens) -> int:

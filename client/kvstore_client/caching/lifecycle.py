@@ -23,7 +23,7 @@ from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.prefilling import PrefillCheckpoints
 from kvstore_client.caching.resuming import Resumption, Reuse, Running, await_earlier_saves
 from kvstore_client.caching.save_queue import CacheCheck, SaveQueue
-from kvstore_client.caching.scope import Scope
+from kvstore_client.caching.scope import Quantizing, Scope
 from kvstore_client.caching.settings import Settings
 from kvstore_client.models.step_rules import StepRule
 from kvstore_client.results import Reason, Saved
@@ -156,7 +156,7 @@ class CacheLifecycle:
             self._add_checkpoint(len(ids), pb.Checkpoint.TURN)
             conversation.reusable_length, later = 0, []
         self._saving = conversation.saves.save_without_copy(ids, conversation.cache, self._check) or self._saving
-        conversation.saves = SaveQueue(self.scope, quantized_from=usual)
+        conversation.saves = SaveQueue(self.scope, quantizing=Quantizing(usual, is_a_cold_runs=True))
         for checkpoint in later:
             conversation.saves.add(checkpoint)
         self._reply_checkpoints.clear()
@@ -166,7 +166,7 @@ class CacheLifecycle:
     @property
     def _shortest_reusable(self) -> int:
         """Quantized rows do not serve a length at which a cold run is still float."""
-        return self.conversation.saves.quantized_from if self.cold.float_end and not self.is_float else 0
+        return self.conversation.saves.quantizing.shortest if self.cold.float_end and not self.is_float else 0
 
     def _add_checkpoint(self, length: int, role: pb.Checkpoint.Role) -> None:
         """Takes a checkpoint of the cache as it stands; or of less, if it can be cut and the rest is not reusable."""

@@ -92,4 +92,6 @@ class Task:
     def cancel(self) -> None:
         """Ends the code where it is parked. Work that has begun runs on, and its result is dropped."""
         self._code.close()
+        if self._work:
+            self._work.cancel()
         self._work = None

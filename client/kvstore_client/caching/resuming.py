@@ -155,9 +155,9 @@ class Resumption:
 
         length, matched = max(reach, restored.length), max(restored.matched, shared)
         is_from_worker, shares_buffers = reach > restored.length, reach > restored.length or restored.first_row > 0
-        saves, cache = SaveQueue(scope, length, restored.quantized_from), restored.cache
+        saves, cache = SaveQueue(scope, length, restored.quantizing), restored.cache
         if source and state and is_from_worker:
-            saves = SaveQueue(scope, min(source.saves.sender.stored_rows, length), source.saves.quantized_from)
+            saves = SaveQueue(scope, min(source.saves.sender.stored_rows, length), source.saves.quantizing)
             cache = cache_at(length, state, source.cache)
         elif source and shares_buffers:
             state = [None if keeps_all_rows(layer) else layer for layer in leaves(restored.cache)]

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import BLOCK_TOKENS, MIB
 from kvstore_client.caching.checkpoints import LARGE_STATE_BYTES, Checkpoint, cache_at, within_bounds
-from kvstore_client.caching.scope import Scope
+from kvstore_client.caching.scope import Quantizing, Scope
 from kvstore_client.caching.sending import Save, Sender
 from kvstore_client.results import Saved
 from kvstore_client.tensors.layers import Cache
@@ -33,10 +33,10 @@ def _whole_blocks(length: int) -> int:
 class SaveQueue:
     """Holds the checkpoints that the daemon lacks, and turns them into saves. Only the cache's owner calls it."""
 
-    def __init__(self, scope: Scope, stored_rows: int = 0, quantized_from: int | None = None) -> None:
+    def __init__(self, scope: Scope, stored_rows: int = 0, quantizing: Quantizing | None = None) -> None:
         self._scope, self.sender = scope, Sender(scope, stored_rows)
-        self.quantized_from = scope.quantized_from if quantized_from is None else quantized_from
-        """The shortest prefix that these rows serve, if they are quantized."""
+        self.quantizing = quantizing or Quantizing(scope.quantized_from)
+        """It counts only if the rows are quantized."""
         self._checkpoints: list[Checkpoint] = []
         self._token_bytes = 0
         self.was_refused = False
@@ -126,7 +126,7 @@ class SaveQueue:
         return self.sender.submit(saves) if saves else None
 
     def _describe(self, cache: Cache, length: int, check: CacheCheck) -> Description:
-        description = self._scope.describe(cache, length, self.quantized_from)
+        description = self._scope.describe(cache, length, self.quantizing)
         check(cache, length)
         return description
 

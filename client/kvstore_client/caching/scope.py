@@ -32,10 +32,21 @@ _START_OF_A_PROMPT = 4096
 _RESTORE_ATTEMPTS = 3
 _REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
 _QUANTIZED_KIND = "QuantizedKVCache"
+_COLD_RUN_MARK = "of_a_cold_run"
+"""A parameter of a layout's first layer, which keeps the runtime's quantized rows apart from those that callers put."""
 
 
 def _is_quantized(layout: pb.Layout) -> bool:
     return any(layer.kind.endswith(_QUANTIZED_KIND) for layer in layout.layers)
+
+
+class Quantizing(NamedTuple):
+    """Says which prompts a cache's quantized rows serve."""
+
+    shortest: int
+    """The shortest prefix."""
+    is_a_cold_runs: bool = False
+    """The runtime quantized them at just that length, so they serve only prompts whose steps would too."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +60,8 @@ class Restored:
     tier: str | None = None
     first_row: int = 0
     """The layers that keep every row begin here, since the caller said that it holds the rows before."""
-    quantized_from: int | None = None
-    """The shortest prefix that its rows serve, if they are quantized."""
+    quantizing: Quantizing | None = None
+    """None if its rows are float."""
 
 
 class HeldRows(NamedTuple):
@@ -153,8 +164,10 @@ class Scope:
                 continue
             tier_name = pb.Tier.Name(tier).lower() if plan.length else None
             reason = damage if damage and damage.kind == "damaged" else Reason.of(plan.reason)
-            quantized_from = plan.layout.min_length if _is_quantized(plan.layout) else None
-            return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.first_row, quantized_from)
+            quantizing = None
+            if _is_quantized(plan.layout):
+                quantizing = Quantizing(plan.layout.min_length, _COLD_RUN_MARK in plan.layout.layers[0].params)
+            return Restored(reason, plan.matched, plan.length, cache, tier_name, plan.first_row, quantizing)
         assert damage
         return Restored(damage)
 
@@ -187,9 +200,9 @@ class Scope:
         """Returns whether the rows come from prefill steps of another size. What a caller has put is taken as it is."""
         if not (self._keeps_to_cold_run and self.float_end and restored.length):
             return False
-        if restored.quantized_from is None:
+        if restored.quantizing is None:
             return restored.length > self.float_end and any(is_served_by(each, PlainCodec) for each in restored.cache)
-        return restored.quantized_from not in (self.float_end, self.quantized_from, 0)
+        return restored.quantizing.is_a_cold_runs and restored.quantizing.shortest != self.float_end
 
     def _step_back_from_the_end(self, ids: Tokens, room_after: Callable[[int], int]) -> Restored | None:
         """Restores a window that ends at the last token, less that token. It holds all that this attends to."""
@@ -201,7 +214,11 @@ class Scope:
             return None
         query.is_reported = True
         whole = self._get(query, room_after, None)
-        if not whole.length or length < (whole.quantized_from or 0) or self._was_quantized_elsewhere(whole):
+        if (
+            not whole.length
+            or (whole.quantizing and length < whole.quantizing.shortest)
+            or self._was_quantized_elsewhere(whole)
+        ):
             return None
         cache = rewound(whole.cache, 1)
         evaluate([layer for layer in leaves(cache) if is_ring(layer)])
@@ -230,12 +247,14 @@ class Scope:
 
     # ---- Writing ----
 
-    def describe(self, cache: Any, length: int, quantized_from: int | None = None) -> Description:
+    def describe(self, cache: Any, length: int, quantizing: Quantizing | None = None) -> Description:
         """Takes a cache apart for sending. Raises InvalidInput for one that cannot be stored."""
         description = Description(cache, length)
-        shortest = self.quantized_from if quantized_from is None else quantized_from
+        shortest, is_a_cold_runs = quantizing or Quantizing(self.quantized_from)
         if _is_quantized(description.layout) and length >= shortest:
             description.layout.min_length = shortest
+            if is_a_cold_runs:
+                description.layout.layers[0].params[_COLD_RUN_MARK] = 1
         return description
 
     def send(self, ids: Tokens, snapshot: Snapshot) -> Saved:

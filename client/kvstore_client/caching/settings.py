@@ -19,7 +19,7 @@ from kvstore_client.tensors.room import settle
 
 _DEFAULT_QUANTIZED_KV_START: int = inspect.signature(generate_step).parameters["quantized_kv_start"].default
 _QUANTIZED_REVISION = "revision=3"
-"""Retires stored rows that a prompt below `quantized_kv_start` may have computed from another's quantized ones."""
+"""Retires stored rows that were quantized at another length than a cold run would."""
 
 
 def _is_rotating(layer: Any) -> bool:
@@ -58,7 +58,7 @@ class Settings:
         words = [f"max_kv_size={self.max_kv_size}", REVISION] if self.max_kv_size else []
         if self.kv_bits:
             words += [f"kv_bits={self.kv_bits} kv_group_size={self.kv_group_size} quantized_kv_start={self.start}"]
-            words += [_QUANTIZED_REVISION] if self.start else []
+            words += [_QUANTIZED_REVISION]
         if draft_digest:
             words += [f"draft_model={draft_digest[:32]}"]
         return " ".join(words)

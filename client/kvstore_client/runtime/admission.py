@@ -1,5 +1,7 @@
 """Lets a prompt start only once its cache fits into memory. A failed allocation would take others along."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,20 +10,14 @@ import mlx.core as mx
 
 from kvstore.wire.addresses import UnixAddress
 from kvstore.wire.errors import InvalidInput, Unavailable
-from kvstore.wire.limits import MIB
 from kvstore.wire.text import format_size
 from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import Parkable, Pause, WaitingFor, off_thread
 from kvstore_client.runtime import memory
-from kvstore_client.runtime.memory import Footprint, Supply
+from kvstore_client.runtime.memory import LEAST_BYTES_TO_CHECK, SLACK_BYTES, Footprint, Supply
 from kvstore_client.runtime.prefill import trace
 from kvstore_client.runtime.sequence import Sequence
-
-# A prompt that takes less is not worth the check, and runs even beside a model that is over the GPU's limit by itself.
-_LEAST_BYTES_TO_CHECK = 64 * MIB
-# For a step's activations, the slices that are being saved, and the stacks of new threads.
-_SLACK_BYTES = 256 * MIB
 
 
 class InsufficientMemory(InvalidInput):
@@ -64,71 +60,80 @@ class Admission:
         self._seq, self._live, self._others, self._running_bytes = seq, live, others, running_bytes
         self._scope, self._footprint = seq.life.scope, footprint_of(seq)
         self._cache_bytes = self._footprint.cache_bytes(len(seq.prompt.ids), seq.cold, seq.spec.settings)
-        self._deficit = 0
-        """What the machine lacked when it was last looked at."""
+        self._num_known = live.shared_with(self._scope, seq.prompt.ids)
+        """The tokens that it will not have to compute."""
 
     def wait(self) -> Parkable[None]:
-        """Parks until the sequence fits, and reserves its bytes. Raises InsufficientMemory if it never will."""
-        ranks = self._scope.ranks
-        while ranks.any(bool(self._drop_idle_caches())):
-            company = self._others()
-            yield from off_thread(WaitingFor.MEMORY, self._ask_daemon)
-            if not ranks.any(bool(short := self._drop_idle_caches())):
-                break
-            if not company:
-                raise self._refusal(short[0] if short else None)
-            while all(each in self._others() for each in company):
-                yield Pause(WaitingFor.MEMORY)
-        self._seq.reserved_bytes = max(self._cache_bytes - self._own_cache()[1], 0)
+        """Parks until the sequence fits, and reserves its bytes. Raises InsufficientMemory if waiting cannot help."""
+        scope, ids = self._scope, self._seq.prompt.ids
+        if scope.ranks.any(bool(self._deficits())):
+            query = scope.query(ids, len(ids) - 1)
+            match = yield from off_thread(WaitingFor.RESTORE, lambda: scope.lookup(query))
+            self._num_known = max(self._num_known, match.longest)
+            yield from self._make_room()
+        own = self._own_cache()
+        self._seq.counts_on = weakref.ref(own) if own else None
+        self._seq.reserved_bytes = max(self._cache_bytes - (own.nbytes if own else 0), 0)
 
-    def _own_cache(self) -> tuple[Conversation | None, int]:
-        """Returns the idle conversation that the sequence will take over, if any, and its bytes."""
-        ids = self._seq.prompt.ids
+    def _make_room(self) -> Parkable[None]:
+        ranks, link = self._scope.ranks, self._scope.link
+        # Nobody else should lose anything for a prompt that would not fit even then.
+        freeable = self._live.nbytes + self._running_bytes() + link.saver.held_bytes
+        self._refuse_unless({each.name: each.most_bytes + freeable for each in memory.supplies()})
+        while ranks.any(bool(deficits := self._drop_idle_caches())):
+            shortfall = max((lack for supply, lack in deficits.items() if supply.is_shared_with_daemon), default=0)
+            yield from off_thread(WaitingFor.MEMORY, functools.partial(self._ask_daemon, shortfall))
+            if not ranks.any(bool(self._drop_idle_caches())):
+                return
+            company, own = self._others(), self._own_cache()
+            freeable = self._running_bytes() + (own.nbytes if own else 0)
+            self._refuse_unless({each.name: each.free_bytes + freeable for each in memory.supplies()})
+            yield Pause(WaitingFor.MEMORY)
+            while company and all(each in self._others() for each in company):
+                yield Pause(WaitingFor.MEMORY)
+
+    def _own_cache(self) -> Conversation | None:
+        """Returns the idle conversation that the sequence will take over, unless another already counts on that."""
+        ids, taken = self._seq.prompt.ids, [each.counts_on() for each in self._others() if each.counts_on]
         with self._live.looking_at_best(self._scope, ids) as source:
-            return (source, source.nbytes) if source and source.is_continued_by(ids) else (None, 0)
+            return source if source and source not in taken and source.is_continued_by(ids) else None
 
     @property
     def _needed_bytes(self) -> int:
-        seq, ids = self._seq, self._seq.prompt.ids
-        step = min(seq.cold.step_size, len(ids) - self._live.shared_with(self._scope, ids))
-        return self._cache_bytes + self._footprint.step_bytes(step, len(ids), seq.spec.settings)
+        seq, length = self._seq, len(self._seq.prompt.ids)
+        step = min(seq.cold.step_size, length - self._num_known)
+        return self._cache_bytes + self._footprint.step_bytes(step, length, seq.spec.settings)
 
-    def _drop_idle_caches(self) -> list[Supply]:
-        """Lets the oldest go until the sequence fits, and returns the supplies that are still short."""
-        (own, own_bytes), needed = self._own_cache(), self._needed_bytes
-        reserved = sum(each.reserved_bytes for each in self._others())
-        supplies = memory.supplies() if needed - own_bytes >= _LEAST_BYTES_TO_CHECK else []
-        # Nobody else should lose anything for a prompt that would not fit even then.
-        freeable = self._live.nbytes + self._running_bytes() + self._scope.link.saver.held_bytes
-        hopeless = [each for each in supplies if needed + _SLACK_BYTES > each.most_bytes + freeable]
-        if self._scope.ranks.any(bool(hopeless)):
-            raise self._refusal(
-                hopeless[0]._replace(free_bytes=hopeless[0].most_bytes + freeable) if hopeless else None
-            )
-        wanted = needed - own_bytes + reserved + _SLACK_BYTES
-        while short := [each for each in supplies if each.free_bytes < wanted]:
-            if not self._live.drop_oldest(but=own):
-                break
+    def _deficits(self) -> dict[Supply, int]:
+        """Returns the supplies that are too short now, with the bytes that each lacks."""
+        own = self._own_cache()
+        new_bytes = self._needed_bytes - (own.nbytes if own else 0)
+        if new_bytes < LEAST_BYTES_TO_CHECK:
+            return {}
+        wanted = new_bytes + sum(each.reserved_bytes for each in self._others()) + SLACK_BYTES
+        return {each: wanted - each.free_bytes for each in memory.supplies() if each.free_bytes < wanted}
+
+    def _drop_idle_caches(self) -> dict[Supply, int]:
+        """Lets the oldest go until the sequence fits, and returns the deficits that are left."""
+        while (deficits := self._deficits()) and self._live.drop_oldest(but=self._own_cache()):
             mx.clear_cache()
-            supplies = memory.supplies()
-        self._deficit = max((wanted - each.free_bytes for each in short if each.is_shared_with_daemon), default=0)
-        return short
+        return deficits
 
-    def _ask_daemon(self) -> None:
+    def _ask_daemon(self, num_bytes: int) -> None:
         """Waits for saves, which hold buffers, and has a daemon on this machine give up what the machine lacks."""
         link = self._scope.link
         link.saver.drain(link.saver.patience)
-        if self._deficit and isinstance(link.connection.address, UnixAddress):
+        if num_bytes and isinstance(link.connection.address, UnixAddress):
             with suppress(Unavailable):
-                link.shrink(self._deficit)
+                link.shrink(num_bytes)
 
-    def _refusal(self, supply: Supply | None) -> InsufficientMemory:
-        needs = (
-            f"a prompt of {len(self._seq.prompt.ids):,} tokens needs {format_size(self._needed_bytes + _SLACK_BYTES)}"
-        )
-        has = f"{supply.name} has room for {format_size(max(supply.free_bytes, 0))}" if supply else "a rank has less"
-        share = max(supply.free_bytes - _SLACK_BYTES, 0) / self._needed_bytes if supply else 1
-        num_tokens = len(self._seq.prompt.ids)
-        return InsufficientMemory(
-            f"not enough memory: {needs}, and {has}", min(int(num_tokens * share), num_tokens - 1)
-        )
+    def _refuse_unless(self, room_by_name: dict[str, int]) -> None:
+        """Raises InsufficientMemory unless each supply, on every rank, has that much room for the whole prompt."""
+        needed, num_tokens = self._needed_bytes, len(self._seq.prompt.ids)
+        name, room = min(room_by_name.items(), key=lambda item: item[1])
+        is_short = room < needed + SLACK_BYTES and bool(self._deficits())
+        if self._scope.ranks.any(is_short):
+            needs = f"a prompt of {num_tokens:,} tokens needs {format_size(needed + SLACK_BYTES)}"
+            has = f"{name} has room for {format_size(max(room, 0))}" if is_short else "another rank has less"
+            most_tokens = min(num_tokens * max(room - SLACK_BYTES, 0) // max(needed, 1), num_tokens - 1)
+            raise InsufficientMemory(f"not enough memory: {needs}, and {has}", most_tokens)

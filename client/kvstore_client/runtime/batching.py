@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from kvstore_client.caching.checkpoints import LayerState, state_of
 from kvstore_client.runtime.decoding import Outcome, next_input, sample
+from kvstore_client.runtime.memory import has_room
 from kvstore_client.runtime.sequence import Sequence
 from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, size_of
 
@@ -51,7 +52,13 @@ class Batch:
 
     def accepts(self, seq: Sequence, joining: list[Sequence]) -> bool:
         """Returns whether the sequence fits beside those that are in the batch and those that are `joining` it."""
-        return _format_of(seq) == self._format and padding_is_bearable([*self.seqs, *joining, seq])
+        seqs = [*self.seqs, *joining, seq]
+        if _format_of(seq) != self._format or not padding_is_bearable(seqs):
+            return False
+        # Joining and leaving copy the caches, each padded to the longest.
+        own_bytes = [size_of(each.cache) for each in (*joining, seq)]
+        largest = max(*own_bytes, self.nbytes // max(len(self.seqs), 1))
+        return seq.life.scope.ranks.all(has_room(largest * len(seqs)))
 
     def join(self, seqs: list[Sequence]) -> None:
         """Merges the sequences' caches into the batch's."""

@@ -4,6 +4,7 @@ import _thread
 import copy
 import dataclasses
 import gc
+import sys
 import threading
 import time
 from collections import deque
@@ -130,6 +131,8 @@ class _Generation:
         The collector may close a generator on any thread and between any two lines, even the saver's own. And only
         the thread that computed a cache can tell whether that succeeded. In either case the cache is dropped.
         """
+        if sys.is_finalizing():  # No thread can be started any more.
+            return None
         if _collecting_thread == threading.get_ident():
             _thread.start_new_thread(self._drop, ())  # Starting a `threading.Thread` takes locks.
             return None

@@ -10,6 +10,7 @@ import psutil
 from mlx.utils import tree_flatten
 
 from kvstore.ram import memory
+from kvstore.wire.limits import MIB
 from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.settings import Settings
 from kvstore_client.tensors.layers import Cache, is_ring, keeps_all_rows, leaves, size_of
@@ -18,6 +19,10 @@ from kvstore_client.tensors.room import capacity_for
 # While a step runs there is the state before it, the state after it, and a checkpoint.
 _COPIES_OF_STATE = 3
 _COPIES_OF_A_WINDOW = 2
+LEAST_BYTES_TO_CHECK = 64 * MIB
+"""Less is not worth the check, and runs even beside a model that is over the GPU's limit by itself."""
+SLACK_BYTES = 256 * MIB
+"""For a step's activations, the slices that are being saved, and the stacks of new threads."""
 
 
 class Supply(NamedTuple):
@@ -41,6 +46,11 @@ def supplies() -> list[Supply]:
         left = limit - psutil.Process().memory_info().data + pool
         found.append(Supply("this process's limit", left, left))
     return found
+
+
+def has_room(num_bytes: int) -> bool:
+    """Returns whether that much more can be allocated now."""
+    return num_bytes < LEAST_BYTES_TO_CHECK or all(each.free_bytes >= num_bytes + SLACK_BYTES for each in supplies())
 
 
 def _row_bytes(layer: Any) -> int:

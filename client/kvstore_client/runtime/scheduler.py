@@ -7,6 +7,7 @@ Under a distributed launch every rank runs it, and must take the same turns. Not
 clock, memory or daemon unless it goes through `Ranks`.
 """
 
+import copy
 import dataclasses
 import logging
 import time
@@ -36,6 +37,7 @@ from kvstore_client.tensors import device
 log = logging.getLogger("kvstore_client")
 
 DEFAULT_STEP_SIZE = 2048
+_MOST_STEPS_IN_A_ROUND = 32
 # Most work on other threads takes a millisecond. Were the model to go on, each piece would cost its request a step.
 _SHARE_OF_A_STEP_FOR_WAITING = 0.1
 _MOST_SECONDS_OF_WAITING = 0.05
@@ -50,6 +52,13 @@ class Limits:
     """Prompts that take turns at prefilling."""
     cache_bytes: int | None = None
     """For the running and the idle caches together. Only the idle ones give way."""
+
+
+def _tell_of_end(seq: Sequence, error: Exception | None) -> None:
+    try:
+        seq.listener.on_end(error)
+    except Exception:
+        log.exception("a request could not be told of its end")
 
 
 class Scheduler:
@@ -73,7 +82,13 @@ class Scheduler:
         self._just_submitted: list[Future[Any]] = []
         self._patience = 0.0
         self._has_sent_unchecked_tokens = False
-        self._certain_failure: Exception | None = None
+        self._handled_failure = device.latest_certain_failure()
+
+    @property
+    def _certain_failure(self) -> Exception | None:
+        """A failure of the device that has yet to be dealt with. Any call on this thread may have met it."""
+        failure = device.latest_certain_failure()
+        return None if failure is self._handled_failure else copy.copy(failure)
 
     @property
     def can_compute(self) -> bool:
@@ -159,7 +174,7 @@ class Scheduler:
         """Lets the prompts take turns. Short steps share a round, so that prompts that came together join one batch."""
         budget = self._limits.step_size
         while seq := next((each for each in self.seqs if self._is_ready_to_prefill(each)), None):
-            size = next_step_end(seq) - seq.length
+            size = max(next_step_end(seq) - seq.length, self._limits.step_size // _MOST_STEPS_IN_A_ROUND)
             if size > budget and budget < self._limits.step_size:
                 return
             budget -= size
@@ -196,8 +211,7 @@ class Scheduler:
         try:
             if self._has_sent_unchecked_tokens:
                 device.synchronize()
-        except device.DeviceFailure as error:
-            self._certain_failure = error.with_traceback(None)
+        except device.DeviceFailure:
             return False
         self._has_sent_unchecked_tokens = False
         return True
@@ -214,7 +228,7 @@ class Scheduler:
         # Errors come first: after one of the device's, no cache of this step is saved.
         for outcome in outcomes.values():
             if not isinstance(outcome, list):
-                self._note(outcome.error if isinstance(outcome, BatchFailure) else outcome)
+                device.note_error(outcome.error if isinstance(outcome, BatchFailure) else outcome)
         for seq, outcome in outcomes.items():
             if isinstance(outcome, BatchFailure):
                 seq.may_batch = False
@@ -258,23 +272,18 @@ class Scheduler:
         """Ends sequences that are complete. Their listeners hear of it before the caches are put away."""
         self._check_replies()
         for seq in unread:
-            seq.listener.on_end(self._certain_failure)
+            _tell_of_end(seq, self._certain_failure)
         self._decoder.remove(list(unread))
         for seq, count in unread.items():
             self._end(seq, count)
 
     def _fail(self, seq: Sequence, error: Exception) -> None:
         if seq.is_in_step or device.is_certain_failure(error):
-            self._note(error)
+            device.note_error(error)
         self._decoder.remove([seq])
         self._end(seq, was_cancelled=True)
-        seq.listener.on_end(error)
+        _tell_of_end(seq, error)
         mx.clear_cache()
-
-    def _note(self, error: Exception) -> None:
-        device.note_error(error)
-        if device.is_certain_failure(error):
-            self._certain_failure = error
 
     def _end(self, seq: Sequence, unread: int = 0, was_cancelled: bool = False) -> None:
         """Saves and keeps a sequence's cache if that is whole and trusted."""
@@ -300,26 +309,29 @@ class Scheduler:
                 seq.returned_cache[:] = cache
         except Exception as error:
             log.exception("a cache could not be kept")
-            self._note(error)
-            seq.life.abandon(saves_checkpoints=False)
+            device.note_error(error)
+        finally:
+            seq.life.abandon(saves_checkpoints=False)  # It does nothing after a finish.
         self._fit_live_caches()
 
     # ---- After a failure ----
 
     def _restart_untrusted(self) -> None:
         """Drops every cache that was running when the device may have failed, and computes those sequences again."""
+        if self._certain_failure and self._ranks.size > 1:
+            raise self._certain_failure  # The other ranks know nothing of it, and would go on with their steps.
         for seq in list(self.seqs):
             if not seq.life.is_trusted:
                 self._restart(seq)
         if self._certain_failure:
-            self._certain_failure, self._has_sent_unchecked_tokens = None, False
+            self._handled_failure, self._has_sent_unchecked_tokens = device.latest_certain_failure(), False
 
     def _restart(self, seq: Sequence) -> None:
         """Queues a sequence again, with its reply so far as part of its prompt."""
         if self._certain_failure and self._has_sent_unchecked_tokens and seq.stage == Stage.DECODING:
             self._decoder.remove([seq])
             self._end(seq)
-            seq.listener.on_end(self._certain_failure)  # What it has sent may be wrong, and cannot be taken back.
+            _tell_of_end(seq, self._certain_failure)  # What it has sent may be wrong, and cannot be taken back.
             return
         self._decoder.remove([seq])
         if seq.task:

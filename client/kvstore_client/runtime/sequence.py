@@ -1,6 +1,7 @@
 """A request in the scheduler's hands. It is data: the scheduler and its steps act on it."""
 
 import enum
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -9,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvstore_client.caching.cold_run import ColdRun
+from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.lifecycle import CacheLifecycle, CacheSpec
 from kvstore_client.caching.parking import Task
 from kvstore_client.caching.planning import Prompt
@@ -105,6 +107,8 @@ class Sequence:
     """A step has begun and not ended, so the cache is not whole."""
     reserved_bytes: int = 0
     """Memory that it was admitted for and has yet to allocate."""
+    counts_on: "weakref.ref[Conversation] | None" = None
+    """The idle conversation that it was admitted to take over."""
 
     @property
     def prefill_end(self) -> int:

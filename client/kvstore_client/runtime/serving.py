@@ -94,7 +94,8 @@ class ServingLoop:
         self._queued += requests
         if cancelled:
             self._queued = deque(request for request in self._queued if request.number not in cancelled)
-            self._tokenizing = {each: work for each, work in self._tokenizing.items() if each.number not in cancelled}
+            for request in [each for each in self._tokenizing if each.number in cancelled]:
+                self._tokenizing.pop(request).cancel()
             self._scheduler.cancel(
                 [self._running.pop(each) for each in list(self._running) if each.number in cancelled]
             )

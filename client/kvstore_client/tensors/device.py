@@ -4,10 +4,14 @@ On Metal a command buffer that fails, as it does when memory runs out, leaves it
 still return, and the error is raised once, by a later call on that stream, which may be another request's.
 """
 
+import threading
+
 import mlx.core as mx
 from mlx_lm.generate import generation_stream
 
 _failures = 0
+_of_thread = threading.local()
+"""Has the latest certain `failure`. Each thread has streams of its own."""
 
 
 class DeviceFailure(RuntimeError):
@@ -30,11 +34,18 @@ def note_error(error: BaseException) -> None:
     global _failures
     if isinstance(error, RuntimeError):
         _failures += 1
+    if is_certain_failure(error):
+        _of_thread.failure = DeviceFailure(str(error))
 
 
 def failure_count() -> int:
     """Returns a number that changes at each such error. A cache that was running across a change is not trusted."""
     return _failures
+
+
+def latest_certain_failure() -> DeviceFailure | None:
+    """Returns a new object after each failure that may have spoiled this thread's earlier results."""
+    return getattr(_of_thread, "failure", None)
 
 
 def is_certain_failure(error: BaseException) -> bool:
