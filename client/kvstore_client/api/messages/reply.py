@@ -60,7 +60,7 @@ class MessagesReply(Reply):
     def body(self, finished: Finished) -> Json:
         return self._message([self._block_json(block) for block in self.blocks], finished)
 
-    def _event(self, name: str, **fields: object) -> None:
+    def _event(self, name: str, /, **fields: object) -> None:
         self.write(named_event({"type": name, **fields}))
 
     def _delta(self, block: Block, text: str) -> None:

@@ -105,7 +105,7 @@ class ResponsesReply(Reply):
         """Codex compacts only if it finds the overflow in a stream."""
         return self.request.is_streamed and error.kind is ErrorKind.TOO_LONG
 
-    def _event(self, name: str, **fields: object) -> None:
+    def _event(self, name: str, /, **fields: object) -> None:
         self.write(named_event({"type": name, **fields, "sequence_number": next(self._numbers)}))
 
     def _place(self, block: Block, item: Json) -> Json:
