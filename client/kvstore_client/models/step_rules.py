@@ -54,7 +54,7 @@ def _why_unstorable(model: Any) -> str | None:
     denoises = any(getattr(config, name, None) is not None for name in ("canvas_length", "mask_token_id"))
     if denoises and hasattr(language_model, "generate") and getattr(config, "default_generation_mode", None) != "ar":
         return "it generates by diffusion, in which a token's rows depend on later tokens"
-    if _is_from(language_model, "mlx_vlm.models.unlimited_ocr") and _has_reply_window(language_model):
+    if is_from(language_model, "mlx_vlm.models.unlimited_ocr") and _has_reply_window(language_model):
         return "its cache keeps all of the first prompt, and only a window of what follows"
     return None
 
@@ -63,7 +63,8 @@ def _has_reply_window(language_model: Any) -> bool:
     return any(type(layer).__name__ == "RingSlidingKVCache" for layer in language_model.make_cache())
 
 
-def _is_from(layer: Any, package: str) -> bool:
+def is_from(layer: Any, package: str) -> bool:
+    """Returns whether the layer's class, or a base of it, is defined in this package."""
     return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in type(layer).__mro__)
 
 
@@ -97,17 +98,17 @@ def _block_sparse_attention(attention: Any, _: Any) -> int | None:
 
 def _unscaled_prompt(decoder: Any, _: Any) -> int | None:
     """Returns 0 for mlx-vlm's Gemma 3n, which scales the embeddings of a reply's tokens and not those of a prompt's."""
-    return 0 if _is_from(decoder, "mlx_vlm.models.gemma3n") else None
+    return 0 if is_from(decoder, "mlx_vlm.models.gemma3n") else None
 
 
 def _overlapping_pools(compressor: Any, _: Any) -> int | None:
     """Returns 0 for DeepSeek-V4, where a pooled row takes in the group before it only if one step completes both."""
-    return 0 if _is_from(compressor, "mlx_vlm.models.deepseek_v4") and compressor.overlap else None
+    return 0 if is_from(compressor, "mlx_vlm.models.deepseek_v4") and compressor.overlap else None
 
 
 def _ngram_embedding(embedding: Any, _: Any) -> int | None:
     """Returns 0 for mlx-vlm's LongCat, whose prompt and reply do not see each other's tokens in their n-grams."""
-    return 0 if _is_from(embedding, "mlx_vlm.models.longcat_flash_ngram") else None
+    return 0 if is_from(embedding, "mlx_vlm.models.longcat_flash_ngram") else None
 
 
 _THRESHOLDS: dict[str, Callable[[Any, Any], int | None]] = {

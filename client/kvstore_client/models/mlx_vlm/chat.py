@@ -4,7 +4,7 @@ import io
 import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ import mlx.core as mx
 import mlx_lm.utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_vlm import prompt_utils, utils
+from mlx_vlm.generate.diffusion import is_diffusion_model
 from mlx_vlm.generate.video import processor_handles_video, resolve_video_inputs
 
 from kvstore_client.models.loaded import Encoded
+from kvstore_client.models.mlx_vlm.feeds import Inputs
 from kvstore_client.models.mlx_vlm.media import ids_of_request
-from kvstore_client.models.mlx_vlm.model import Inputs
+from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import Media
 from kvstore_client.tokens import as_tokens
 
@@ -37,6 +39,16 @@ def _as_file(media: Media, stack: ExitStack) -> str:
     return file.name
 
 
+def vocabulary_size(module: Any) -> int:
+    """Returns the width of a model's logits, which some configurations do not give. It traces one step, lazily."""
+    config = getattr(module.config, "text_config", None) or module.config
+    if not is_diffusion_model(module):
+        tokens, model = as_tokens([0]), VlmModel(module)
+        with suppress(Exception):  # Some take no prompt without an image.
+            return int(model.feed(tokens, tokens, None).forward(mx.array([0]), 0, model.new_cache()).shape[-1])
+    return int(config.vocab_size)
+
+
 class VlmChatModel:
     """Turns messages into text, and text and media into a model's inputs. `_lock` guards the processor."""
 
@@ -52,8 +64,7 @@ class VlmChatModel:
             self.tokenizer = mlx_lm.utils.load_tokenizer(folder, options, eos_token_ids=self.end_tokens)
         except Exception:  # Some processors bring a tokenizer that transformers does not know.
             self.tokenizer = TokenizerWrapper(own, eos_token_ids=self.end_tokens)
-        text_config = getattr(self._config, "text_config", None) or self._config
-        self.vocabulary_size: int = getattr(text_config, "vocab_size", None) or len(own)
+        self.vocabulary_size = vocabulary_size(module)
         is_multimodal = self._config.model_type.lower() in prompt_utils.MODEL_CONFIG and processor is not own
         self.takes_media = frozenset(["image", "video", "audio"] if is_multimodal else [])
 

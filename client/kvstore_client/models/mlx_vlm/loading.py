@@ -22,7 +22,8 @@ from kvstore_client.models.loaded import ModelPaths, Sampling, context_length
 from kvstore_client.models.mlx_vlm.caches import settings_text, single_cache
 from kvstore_client.models.mlx_vlm.chat import VlmChatModel
 from kvstore_client.models.mlx_vlm.diffusion import denoise
-from kvstore_client.models.mlx_vlm.model import Drafting, Inputs, VlmModel
+from kvstore_client.models.mlx_vlm.feeds import Drafting, Inputs
+from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import SamplingOptions, penalties
 from kvstore_client.models.protocol import Model
 from kvstore_client.tensors.layers import Cache
