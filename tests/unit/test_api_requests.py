@@ -388,3 +388,10 @@ def test_what_is_left_out_is_named_once_in_the_log(warnings):
         "the tool type web_search is not supported, and is ignored",
         "the tool type (malformed) is not supported, and is ignored",
     ]
+
+
+def test_an_agents_blocks_of_text_do_not_run_together():
+    blocks = [{"type": "text", "text": text} for text in ("One.", "", "Two.")]
+    assert message(system=blocks).messages[0].content == ("One.", "\n", "Two.")
+    assert response(input=[{"role": "user", "content": blocks}]).messages[0].content == ("One.", "\n", "Two.")
+    assert "".join(chat(messages=[{"role": "user", "content": blocks}]).messages[0].content) == "One.Two."

@@ -1,12 +1,14 @@
 """The parts of a message on OpenAI's APIs, with the spellings that mlx-lm and mlx-vlm add."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from kvstore_client.api.bodies import Fields, Many, text_means
 from kvstore_client.api.errors import invalid
 from kvstore_client.api.media import Kind, MediaLoader
 from kvstore_client.chat.request import Part
+from kvstore_client.models.options import Media
 
 # A short text of these characters is more likely a path, such as /tmp/clip.
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{32,}=*\s*")
@@ -71,3 +73,13 @@ def _to_part(part: ContentPart, media: MediaLoader) -> Part:
 def to_parts(content: list[ContentPart], media: MediaLoader) -> tuple[Part, ...]:
     """Returns a message's parts, in order."""
     return tuple(_to_part(part, media) for part in content)
+
+
+def on_separate_lines(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """Returns the parts with a line break between neighbouring texts, which agents send as blocks of their own."""
+    separated: list[Part] = []
+    for part in filter(None, parts):
+        if separated and isinstance(separated[-1], str) and not isinstance(part, Media):
+            separated.append("\n")
+        separated.append(part)
+    return tuple(separated)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from kvstore_client.api.bodies import Fields, Many, text_means, validate
+from kvstore_client.api.content import on_separate_lines
 from kvstore_client.api.errors import invalid, warn_ignored
 from kvstore_client.api.fields import CommonFields, Count, ResponseFormat, StopWords, common_request
 from kvstore_client.api.media import MediaLoader
@@ -126,7 +127,7 @@ class MessagesBody(CommonFields):
 
 def _attachment_parts(kind: str, attachment: _Attachment, media: MediaLoader) -> Iterator[Part]:
     source = attachment.source
-    yield from (f"{label}\n" for label in (attachment.title, attachment.context) if label)
+    yield from filter(None, (attachment.title, attachment.context))
     match kind, source.type:
         case "image", "base64":
             yield media.load("image", f"data:;base64,{source.data}")
@@ -149,7 +150,7 @@ def _parts(blocks: Iterable[_Block], media: MediaLoader) -> Iterator[Part]:
                 yield from _attachment_parts(block.type, validate(_Attachment, block.model_extra), media)
             case "search_result":
                 result = validate(_SearchResult, block.model_extra)
-                yield f"{result.title}\n{result.source}\n"
+                yield from (result.title, result.source)
                 yield from _parts(result.content, media)
             case "tool_reference":
                 yield ToolReference(validate(_Reference, block.model_extra).tool_name)
@@ -177,16 +178,17 @@ def _other_turn(message: _Message, media: MediaLoader) -> Iterator[Message]:
     """Yields each result as a message of its own, and the blocks around it in their places."""
     for is_result, blocks in itertools.groupby(message.content, lambda block: block.type == "tool_result"):
         if not is_result:
-            yield Message(message.role, tuple(_parts(blocks, media)))
+            yield Message(message.role, on_separate_lines(_parts(blocks, media)))
             continue
         for block in blocks:
             result = validate(_ToolResult, block.model_extra)
             extra = {"is_error": True} if result.is_error else {}
-            yield Message("tool", tuple(_parts(result.content, media)), tool_call_id=result.tool_use_id, extra=extra)
+            content = on_separate_lines(_parts(result.content, media))
+            yield Message("tool", content, tool_call_id=result.tool_use_id, extra=extra)
 
 
 def _messages(body: MessagesBody, media: MediaLoader) -> Iterator[Message]:
-    if any(system := tuple(_parts(body.system, media))):
+    if system := on_separate_lines(_parts(body.system, media)):
         yield Message("system", system)
     for role, run in itertools.groupby(body.messages, lambda message: message.role):
         if role == "assistant":  # By the API's rule, the assistant's consecutive messages are one turn.

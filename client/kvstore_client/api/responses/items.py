@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from kvstore_client.api.bodies import Fields, validate
-from kvstore_client.api.content import Content, ContentPart, to_parts
+from kvstore_client.api.content import Content, ContentPart, on_separate_lines, to_parts
 from kvstore_client.api.errors import invalid, warn_ignored
 from kvstore_client.api.media import MediaLoader
 from kvstore_client.api.reply import Json, to_json
@@ -114,7 +114,7 @@ class _Reader:
     def _read_message(self, message: _Message) -> None:
         parts = to_parts(message.content, self._media)
         if message.role != "assistant":
-            self._append(Message(message.role, parts))
+            self._append(Message(message.role, on_separate_lines(parts)))
             return
         if self._last_type == "message":  # No reply has two in a row, so these are two turns.
             self.end_turn()
@@ -125,7 +125,7 @@ class _Reader:
         output = result.output or (item.get("status", "") if item_type == "apply_patch_call_output" else "")
         is_content = isinstance(output, str) or (isinstance(output, list) and item_type != "shell_call_output")
         content = validate(_Message, {"content": output if is_content else to_json(output)}).content
-        self._append(Message("tool", to_parts(content, self._media), tool_call_id=result.call_id))
+        self._append(Message("tool", on_separate_lines(to_parts(content, self._media)), tool_call_id=result.call_id))
 
     def _load_tools(self, role: str, item: _Tools) -> None:
         """Tools that come in mid-conversation are rendered there, so that all before them still hits."""
