@@ -67,6 +67,11 @@ class JsonArguments(ArgumentStream):
             if not (header := self._take(self._HEADER)):
                 return None
             self.name = header[1]
+        if not self._depth:
+            self._held = self._held.lstrip()
+            if not self._held.startswith("{"):
+                self._has_given_up = bool(self._held)
+                return None
         end = len(self._held)
         for found in self._SYNTAX.finditer(self._held):
             if found[0] == "\\":

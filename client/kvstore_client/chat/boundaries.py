@@ -11,7 +11,7 @@ from kvstore_client.caching.planning import CheckpointPlan, PlannedCheckpoint
 from kvstore_client.chat.per_model import per_model
 from kvstore_client.chat.templates import TemplateMessage
 from kvstore_client.models.loaded import ChatModel
-from kvstore_client.tokens import Tokens, common_length
+from kvstore_client.tokens import Tokens, as_tokens, common_length
 
 Messages = Sequence[TemplateMessage]
 
@@ -103,7 +103,7 @@ class Boundaries:
         return chars if len(self.text) - chars > _LONGEST_HEADER_CHARS else 0
 
     def _encode(self, text: str) -> Tokens:
-        return self.model.encode(text, (), {}, True).tokens
+        return as_tokens(self.model.tokenizer.encode(text, add_special_tokens=False))
 
     def _by_added_token(self, chars: int) -> int:
         """Counts from a mark of the template just before. Its nth place in the text is its nth among the tokens."""
@@ -124,4 +124,4 @@ class Boundaries:
         return at if at > 0 and np.array_equal(tail[1:], self.tokens[at + 1 :]) else 0
 
     def _from_the_front(self, chars: int) -> int:
-        return common_length(self._encode(self.text[:chars]), self.tokens) if chars else 0
+        return common_length(self.model.encode(self.text[:chars], (), {}, True).tokens, self.tokens) if chars else 0

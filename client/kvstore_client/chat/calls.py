@@ -76,10 +76,9 @@ class CallReader:
         self._json.append(piece)
         if self._is_announced:
             self._send(CallArguments(piece))
-        elif self._may_call and len(so_far := "".join(self._json)) >= CHARS_BEFORE_STREAMING:
-            if self._stream.name and so_far.lstrip().startswith("{"):
-                self._is_announced = True
-                self._announce(self._stream.name, so_far)
+        elif self._may_call and self._stream.name and sum(map(len, self._json)) >= CHARS_BEFORE_STREAMING:
+            self._is_announced = True
+            self._announce(self._stream.name, "".join(self._json))
 
     def end(self, is_cut_short: bool = False) -> bool:
         """Ends the call. Returns False if it could not be parsed, and is to come back as text."""

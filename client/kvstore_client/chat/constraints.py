@@ -41,7 +41,7 @@ def _among(tokens: Iterable[int], logits: mx.array) -> NDArray[np.bool_]:
 
 
 def _only(allowed: NDArray[np.bool_], logits: mx.array) -> mx.array:
-    return mx.where(mx.array(allowed), logits, -mx.inf)
+    return mx.where(mx.array(allowed.view(np.uint8)), logits, -mx.inf)
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvstore.wire.errors import InvalidInput
 from kvstore_client.caching.planning import Prompt
 from kvstore_client.chat.per_model import per_model
 from kvstore_client.chat.request import ChatRequest
@@ -26,6 +27,7 @@ _REASONING_MARKS = (
     ("[THINK]", "[/THINK]"),
 )
 _ENDS_AFTER_CALLS = {HARMONY: ("<|call|>", "<|return|>"), "gemma4": ("<|tool_response>",)}
+_PARSER_PACKAGES = ("mlx_lm.tool_parsers", "mlx_vlm.tools.parsers")
 _OPENER_TOKENS = 16
 
 
@@ -76,23 +78,28 @@ class ReplyFormat:
     """The prompt has not closed it already."""
 
 
-def _library_format(model: ChatModel, source: str) -> CallFormat | None:
-    tokenizer = model.tokenizer
+def _named_format(name: str) -> CallFormat:
+    for package in _PARSER_PACKAGES:
+        is_installed = importlib.util.find_spec(package.partition(".")[0]) is not None
+        if is_installed and re.fullmatch(r"[a-z]\w*", name) and importlib.util.find_spec(f"{package}.{name}"):
+            module = importlib.import_module(f"{package}.{name}")
+            return CallFormat(name, module.tool_call_start, module.tool_call_end, module.parse_tool_call)
+    raise InvalidInput(f"there is no tool_parser named {name}")
+
+
+def _detected_format(tokenizer: Any, source: str) -> CallFormat | None:
     if parse := tokenizer.tool_parser:
         name = parse.__module__.rpartition(".")[2]
         return CallFormat(name, tokenizer.tool_call_start, tokenizer.tool_call_end or "", parse)
     if "tool" not in source or importlib.util.find_spec("mlx_vlm") is None:
         return None
-    registry = importlib.import_module("mlx_vlm.tools.registry")
-    if not (specs := [spec for spec in registry.SPECS if spec.matches(source)]):
-        return None
-    name = max(specs, key=lambda spec: spec.priority).name
-    module = registry.load_tool_module(name)
-    return CallFormat(name, module.tool_call_start, module.tool_call_end, module.parse_tool_call)
+    specs = [spec for spec in importlib.import_module("mlx_vlm.tools.registry").SPECS if spec.matches(source)]
+    return _named_format(max(specs, key=lambda spec: spec.priority).name) if specs else None
 
 
-def _call_format(model: ChatModel, source: str, sample: str) -> CallFormat | None:
-    calls = _library_format(model, source)
+def _call_format(model: ChatModel, source: str, parser: str | None) -> CallFormat | None:
+    calls = _named_format(parser) if parser else _detected_format(model.tokenizer, source)
+    sample = traits_of(model, True).sample_reply
     if calls and (found := re.search(f"{re.escape(calls.start)}(.*?){PROBE_TOOL}(.)", sample, re.DOTALL)):
         return calls._replace(around_name=(found[1], found[2]))
     return calls
@@ -130,28 +137,28 @@ def _harmony(model: ChatModel, has_tools: bool) -> ReplyFormat:
 
 
 @per_model
-def _format_of(model: ChatModel, has_tools: bool) -> ReplyFormat:
+def _format_of(model: ChatModel, has_tools: bool, parser: str | None) -> ReplyFormat:
     tokenizer, source = model.tokenizer, model.chat_template(has_tools)
     if source is None:
         return ReplyFormat(model.end_tokens)
-    if "<|channel|>" in source and "<|message|>" in source:
+    if parser == HARMONY or ("<|channel|>" in source and "<|message|>" in source):
         return _harmony(model, has_tools)
     reasoning = next((marks for marks in _REASONING_MARKS if marks[1] in source), None)
     if tokenizer.has_thinking:
         reasoning = tokenizer.think_start, tokenizer.think_end
-    sample = traits_of(model, has_tools).sample_reply
-    calls = _call_format(model, source, sample) if has_tools else None
-    transitions = {
+    calls = _call_format(model, source, parser) if has_tools else None
+    transitions = {  # Older releases of mlx-lm know of no such marks.
         Section(section): {mark: Section(target) for mark, target in edges}
-        for section, edges in tokenizer.response_transitions.items()
+        for section, edges in getattr(tokenizer, "response_transitions", {}).items()
     }
-    transitions.setdefault(Section.TEXT, {}).update(dict.fromkeys(tokenizer.structural_markers, Section.TEXT))
+    dropped = getattr(tokenizer, "structural_markers", ())
+    transitions.setdefault(Section.TEXT, {}).update(dict.fromkeys(dropped, Section.TEXT))
     return ReplyFormat(
         _end_tokens(model, calls.name if calls else ""),
-        Section(tokenizer.response_initial_state or Section.TEXT),
+        Section(getattr(tokenizer, "response_initial_state", None) or Section.TEXT),
         reasoning,
         calls,
-        _gaps(sample, reasoning, calls),
+        _gaps(traits_of(model, has_tools).sample_reply, reasoning, calls),
         transitions,
     )
 
@@ -160,7 +167,8 @@ def reply_format(request: ChatRequest, model: ChatModel, prompt: Prompt) -> Repl
     """Returns how to read the reply to one prompt, which may have opened the reasoning or closed it."""
     if request.prompt is not None:
         return ReplyFormat(model.end_tokens)
-    form, thinking = _format_of(model, bool(request.tools)), request.thinking
+    form = _format_of(model, bool(request.tools), request.tool_parser if request.tools else None)
+    thinking = request.thinking
     if thinking.start_token and thinking.end_token and not form.is_harmony:
         form = dataclasses.replace(form, reasoning=(thinking.start_token, thinking.end_token))
     start, end = form.reasoning or ("\0", "\0")

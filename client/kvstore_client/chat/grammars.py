@@ -70,6 +70,8 @@ class Grammar:
         self._tools = callable_tools(request) if form.calls else []
         self._is_required = request.tool_choice is ToolChoice.REQUIRED
         self._rules: dict[str, tuple[str, str]] = {}
+        """The name and the options of each rule, by its body."""
+        self._definitions: dict[tuple[str, str, int], str] = {}
 
     def lark(self) -> str:
         """Returns the grammar's text."""
@@ -189,10 +191,7 @@ class Grammar:
         if not isinstance(schema, dict) or depth > _DEEPEST_GEMMA_SCHEMA:
             return self._any_gemma_value()
         if isinstance(reference := schema.get("$ref"), str):
-            group, _, name = reference.removeprefix("#/").partition("/")
-            named = _definitions(tool).get(group)
-            # A deep step, since definitions may refer to themselves many times over.
-            return self._gemma_value(named.get(name) if isinstance(named, dict) else None, tool, depth + 3)
+            return self._gemma_definition(reference, tool, depth)
         choices = [schema["const"]] if "const" in schema else schema.get("enum")
         if choices and isinstance(choices, list) and not any(isinstance(each, dict | list) for each in choices):
             texts = [
@@ -212,6 +211,15 @@ class Grammar:
         if properties_of(schema):
             return self._gemma_object(schema, tool, depth)
         return _GEMMA_SCALARS.get(str(kind)) or self._any_gemma_value(is_object=kind == "object")
+
+    def _gemma_definition(self, reference: str, tool: Tool, depth: int) -> str:
+        """Each is built once for a depth, since definitions may refer to one another many times over."""
+        if (key := (tool.name, reference, depth)) not in self._definitions:
+            group, _, name = reference.removeprefix("#/").partition("/")
+            named = _definitions(tool).get(group)
+            schema = named.get(name) if isinstance(named, dict) else None
+            self._definitions[key] = self._rule(self._gemma_value(schema, tool, depth + 1))
+        return self._definitions[key]
 
     def _gemma_string(self) -> str:
         return f"{self._mark(GEMMA_QUOTE)} {self._text_until(GEMMA_QUOTE, 'ANY')}"

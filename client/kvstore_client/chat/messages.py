@@ -115,7 +115,7 @@ def _text(part: str | ToolReference, tools: Sequence[Tool]) -> str:
 
 def content_of(parts: Sequence[Part], tools: Sequence[Tool]) -> str | list[dict[str, str]]:
     """Returns a message's content: text, or typed parts if it has media. A deferred tool is defined in place."""
-    typed = [
+    typed: list[dict[str, str]] = [
         {"type": part.kind} if isinstance(part, Media) else {"type": "text", "text": _text(part, tools)}
         for part in parts
     ]

@@ -30,7 +30,7 @@ _OUR_ARGUMENTS = frozenset(
 
 
 def _well_formed(text: str) -> str:
-    """Replaces halves of surrogate pairs, which JavaScript clients leave where they cut a text, and tokenizers refuse."""
+    """Replaces lone surrogates, which JavaScript clients leave where they cut a text, and tokenizers refuse."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

@@ -1,15 +1,20 @@
 """How warm, import and export read a prompt: as text, as a chat in JSON, or as token ids."""
 
+import dataclasses
 import itertools
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MIB
 from kvstore.wire.text import format_size
+
+if TYPE_CHECKING:  # They import MLX, which most commands do without.
+    from kvstore_client.chat.request import ChatRequest
+    from kvstore_client.models.loaded import ChatModel
 
 _MAX_PROMPT_BYTES = 64 * MIB
 _FILE = click.Path(dir_okay=False, allow_dash=True)
@@ -54,50 +59,55 @@ def _chat_in(text: str) -> dict[str, Any] | None:
     return body if is_chat else None
 
 
-def _shared_start(tokenizer: Any, chats: list[list[Any]], tools: Any = None, **options: Any) -> list[int]:
-    """The tokens that all these chats begin with."""
-    try:
-        forms = [
-            tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, **options) for chat in chats
-        ]
-    except Exception as error:  # Templates raise what they like.
-        raise InvalidInput(f"the model's chat template refuses this prompt ({error}); try --raw") from error
+def _shared_start(model: "ChatModel", request: "ChatRequest", *endings: list[tuple[str, str]]) -> list[int]:
+    """The tokens that `serve` begins with, whichever of these roles and texts follow the request's messages."""
+    from kvstore_client.chat.prompts import prepare_prompt
+    from kvstore_client.chat.request import Message
+
+    forms = []
+    for ending in endings:
+        messages = (*request.messages, *(Message(role, (text,)) for role, text in ending))
+        whole = dataclasses.replace(request, messages=messages, continues_last_message=False)
+        forms.append(prepare_prompt(whole, model).tokens.tolist())
     return [same[0] for same in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*forms, strict=False))]
 
 
-def _as_system_prompt(tokenizer: Any, text: str) -> list[int]:
+def _as_system_prompt(model: "ChatModel", text: str) -> list[int]:
     """What every chat with it begins with, whether or not it ends in the file's last newline."""
+    from kvstore_client.chat.request import ChatRequest
+
     chats = [
-        [{"role": "system", "content": text.rstrip() + ending}, {"role": "user", "content": question}]
+        [("system", text.rstrip() + ending), ("user", question)]
         for ending, question in (("", "A"), ("\n", "1"), (" ", "?"))
     ]
-    return _shared_start(tokenizer, chats)
+    return _shared_start(model, ChatRequest(), *chats)
 
 
-def _as_user_message(tokenizer: Any, text: str) -> list[int]:
+def _as_user_message(model: "ChatModel", text: str) -> list[int]:
     """As mlx_lm.cache_prompt reads it."""
-    messages = [{"role": "user", "content": text}]
-    try:
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=False, continue_final_message=True))
-    except Exception as error:
-        raise InvalidInput(f"the model's chat template refuses this prompt ({error}); try --raw") from error
+    from kvstore_client.chat.prompts import Chat
+    from kvstore_client.chat.request import ChatRequest, Message
+
+    chat = Chat.of(ChatRequest(messages=(Message("user", (text,)),)), model)
+    rendered = chat.render(chat.messages, opens_reply=False, continues=True)
+    tokens: list[int] = model.encode(rendered, (), {}, True).tokens.tolist()
+    return tokens
 
 
-def _as_chat(tokenizer: Any, body: dict[str, Any]) -> list[int]:
+def _as_chat(model: "ChatModel", body: dict[str, Any]) -> list[int]:
     """What `serve` makes of it, up to where a user's next message or the reply begins."""
-    from mlx_lm.server import process_message_content
+    from kvstore_client.api.bodies import validate
+    from kvstore_client.api.chat_completions import ChatBody, to_chat_request
+    from kvstore_client.api.media import MediaLoader
+    from kvstore_client.chat.events import RequestError
 
-    messages, options = body["messages"], body.get("chat_template_kwargs") or {}
     try:
-        process_message_content(messages)
-        options = dict(options)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InvalidInput(f"the chat is malformed: {error}") from error
-    if messages[-1]["role"] in ("user", "tool"):
-        chats = [messages, [*messages, {"role": "assistant", "content": "A"}, {"role": "user", "content": "1"}]]
-    else:
-        chats = [[*messages, {"role": "user", "content": question}] for question in ("A", "1", "?")]
-    return _shared_start(tokenizer, chats, body.get("tools"), **options)
+        request = to_chat_request(validate(ChatBody, body), None, MediaLoader(False))
+    except RequestError as error:
+        raise InvalidInput(f"the chat is malformed: {error}") from None
+    if request.messages[-1].role in ("user", "tool"):
+        return _shared_start(model, request, [], [("assistant", "A"), ("user", "1")])
+    return _shared_start(model, request, *([("user", question)] for question in ("A", "1", "?")))
 
 
 @dataclass(frozen=True)
@@ -126,20 +136,22 @@ class GivenPrompt:
 
     def readings(self, tokenizer: Any) -> list[Any]:
         """Its token ids. Text of no stated role has two: first as a system prompt, then as a user's message."""
+        from kvstore_client.models.mlx_lm import MlxLmChatModel
         from kvstore_client.runtime.options import encode
 
+        model = MlxLmChatModel(tokenizer)
         if isinstance(self.value, dict):
             if not tokenizer.has_chat_template:
                 raise InvalidInput("this model has no chat template to lay out messages with")
-            return [_as_chat(tokenizer, self.value)]
+            return [_as_chat(model, self.value)]
         if self.is_raw or not tokenizer.has_chat_template:
             return [encode(tokenizer, self.value)]
         readings, refusal = [], None
         for role, read in (("system", _as_system_prompt), ("user", _as_user_message)):
             try:
-                readings += [read(tokenizer, self.value)] if self.role in (None, role) else []
+                readings += [read(model, self.value)] if self.role in (None, role) else []
             except InvalidInput as error:
-                refusal = error
+                refusal = InvalidInput(f"{error}; try --raw")
         if refusal and not readings:
             raise refusal
         return readings
