@@ -132,7 +132,7 @@ def test_salts_swaps_adapters_and_drafts_each_have_their_own_caches(daemon, laun
     assert [ours.chat(messages, **variant) for variant in variants] == [(text, n, n - 1) for text, n, _ in cold]
     with pytest.raises(openai.BadRequestError) as refusal:
         ours.chat(messages, cache_salt=7)
-    assert "cache_salt must be text" in refusal.value.response.text
+    assert "cache_salt: Input should be a valid string" in refusal.value.response.text
     completion = ours.api.completions.create(model="default_model", prompt="x", max_tokens=2)
     assert completion.usage.completion_tokens == 2
 

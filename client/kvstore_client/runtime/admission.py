@@ -73,7 +73,7 @@ class Admission:
             yield from self._make_room()
         own = self._own_cache()
         self._seq.counts_on = weakref.ref(own) if own else None
-        self._seq.reserved_bytes = max(self._cache_bytes - (own.nbytes if own else 0), 0)
+        self._seq.reserved_bytes = max(self._cache_bytes - self._own_bytes(), 0)
 
     def _make_room(self) -> Parkable[None]:
         ranks, link = self._scope.ranks, self._scope.link
@@ -83,10 +83,11 @@ class Admission:
         while ranks.any(bool(deficits := self._drop_idle_caches())):
             shortfall = max((lack for supply, lack in deficits.items() if supply.is_shared_with_daemon), default=0)
             yield from off_thread(WaitingFor.MEMORY, functools.partial(self._ask_daemon, shortfall))
+            being_saved = link.saver.held_bytes  # Read first: a save that ends in between has freed its buffers.
             if not ranks.any(bool(self._drop_idle_caches())):
                 return
-            company, own = self._others(), self._own_cache()
-            freeable = self._running_bytes() + (own.nbytes if own else 0)
+            company = self._others()
+            freeable = self._running_bytes() + being_saved + self._own_bytes()
             self._refuse_unless({each.name: each.free_bytes + freeable for each in memory.supplies()})
             yield Pause(WaitingFor.MEMORY)
             while company and all(each in self._others() for each in company):
@@ -98,6 +99,10 @@ class Admission:
         with self._live.looking_at_best(self._scope, ids) as source:
             return source if source and source not in taken and source.is_continued_by(ids) else None
 
+    def _own_bytes(self) -> int:
+        own = self._own_cache()
+        return own.nbytes if own else 0
+
     @property
     def _needed_bytes(self) -> int:
         seq, length = self._seq, len(self._seq.prompt.ids)
@@ -106,8 +111,7 @@ class Admission:
 
     def _deficits(self) -> dict[Supply, int]:
         """Returns the supplies that are too short now, with the bytes that each lacks."""
-        own = self._own_cache()
-        new_bytes = self._needed_bytes - (own.nbytes if own else 0)
+        new_bytes = self._needed_bytes - self._own_bytes()
         if new_bytes < LEAST_BYTES_TO_CHECK:
             return {}
         wanted = new_bytes + sum(each.reserved_bytes for each in self._others()) + SLACK_BYTES
