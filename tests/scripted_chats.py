@@ -190,6 +190,11 @@ _OPENER = re.compile(r"(<think>\n|(<turn\|>\n)?<\|channel>thought\n)\Z")
 """What a prompt ends with, and the history may lay out otherwise."""
 
 
+def _parting(first, second):
+    at = next((at for at, char in enumerate(second) if first[at : at + 1] != char), len(second))
+    return f"after {first[max(at - 60, 0) : at]!r}, {first[at : at + 60]!r} became {second[at : at + 60]!r}"
+
+
 def check_growth(template, requests):
     """Asserts that each prompt has all that was said, in order, and begins with the last prompt.
 
@@ -211,8 +216,9 @@ def check_growth(template, requests):
         stable = _OPENER.sub("", texts[index])
         if is_kept or all(each.role == "tool" for each in added[1:]):
             tokens = model.tokenizer.encode(stable, add_special_tokens=False)
-            assert texts[index + 1][: len(stable)] == stable
+            assert texts[index + 1].startswith(stable), _parting(stable, texts[index + 1])
             assert prompts[index + 1][: len(tokens)] == tokens
         else:
             stable = _REASONING.sub("", stable)
-            assert _REASONING.sub("", texts[index + 1])[: len(stable)] == stable
+            bare = _REASONING.sub("", texts[index + 1])
+            assert bare.startswith(stable), _parting(stable, bare)

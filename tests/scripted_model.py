@@ -27,7 +27,7 @@ SHELLS = {
     "shell_command": {"command": "echo kvstore"},
     "shell": {"command": ["echo", "kvstore"]},
 }
-CLOSERS = (QUOTE, "<|message|>", '"', "}", "]", "</", "\n", ",", ":", "1")
+CLOSERS = (REASONING_END, QUOTE, "<|message|>", '"', "}", "]", "</", "\n", ",", ":", "1")
 """After the end tokens, these are its choices when a constraint forbids its script."""
 WORDS = (" red", " green", " blue", " black", " white", " brown", " pink")
 

@@ -157,3 +157,9 @@ def test_any_tokenizer_serves_and_its_model_is_not_kept_alive():
     del model
     gc.collect()
     assert alive() is None
+
+
+@each_format
+def test_a_call_is_forced_with_thinking_off_too(template):
+    request = asking("No.", thinking=Thinking(is_enabled=False), tool_choice=ToolChoice.REQUIRED, tools=(CLOCK,))
+    assert generate(template, request)[0].parsed_calls == [TIMING]

@@ -11,10 +11,7 @@ from kvstore_client.api.media import MediaLoader
 from kvstore_client.api.messages import request as messages_api
 from kvstore_client.api.responses import request as responses_api
 from kvstore_client.chat.request import ToolChoice, ToolReference
-
-pytest.register_assert_rewrite("scripted_chats")
-
-from scripted_chats import SEARCH, check_growth, conversation  # noqa: E402
+from scripted_chats import SEARCH, check_growth, conversation
 
 SEEDS = 6
 

@@ -155,6 +155,16 @@ def test_the_scripted_model_shows_a_state_that_is_not_its_keys():
     assert int(mx.argmax(logits)) == tokenizer.encode("WRONG CACHE")[0]
 
 
+def test_the_scripted_model_batches():
+    network, tokenizer = module("qwen3-coder"), chat_model("qwen3-coder").tokenizer
+    texts, caches = ["Hi " * 30 + scripted.say("red"), scripted.say("blue")], [network.make_cache() for _ in "ab"]
+    for cache, text in zip(caches, texts, strict=True):
+        network(mx.array([tokenizer.encode(f"{text}<|im_start|>assistant")]), cache=cache)
+    batch = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
+    logits = network(mx.array([tokenizer.encode("\n")] * 2), cache=batch)
+    assert [tokenizer.decode(row) for row in mx.argmax(logits, axis=-1).tolist()] == ["red", "blue"]
+
+
 def test_arguments_stream_and_a_call_that_is_cut_short_stays_unclosed():
     output = xml("write", text=LONG * 3)
     pieces = [each.text for each in replay("qwen3-coder", output) if isinstance(each, events.CallArguments)]
