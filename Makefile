@@ -7,7 +7,7 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
-.PHONY: demo test test-oldest-mlx-lm lint bench traces soak sweep stubs lock bytecode
+.PHONY: demo test test-oldest-mlx-lm test-newest lint bench traces soak sweep stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -18,6 +18,12 @@ test: bytecode .tools/mlx-lm-0.31.3 .tools/trl
 
 test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
+
+# It upgrades .venv past the pins, so delete that afterwards.
+test-newest: bytecode .tools/trl
+	$(UV) pip install -q --python $(BIN)/python --upgrade mlx mlx-lm mlx-vlm llguidance transformers
+	ALLOW_UNTESTED_MLX_VLM=1 $(BIN)/pytest -n 3 --dist loadgroup
+	ALLOW_UNTESTED_MLX_VLM=1 $(MAKE) sweep
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -72,7 +72,7 @@ def test_an_error_fails_its_own_request_and_no_other(daemon, launch, saved, tmp_
     stock = launch(saved("llama"), *COLD, stock=True)
     with ours.create([user("Talk.")], max_tokens=10**6, stream=True) as bystander:
         text = read(bystander, 5)
-        for failing in ("In the prefill! Like so.", "At the last token, which is fed in the batch!"):
+        for failing in ("At the last token, which is fed in the batch!", "In the prefill! Like so."):
             with refused(500, "exclamation mark"):
                 ours.complete(failing)
         with pytest.raises(openai.APIError, match="exclamation mark"):

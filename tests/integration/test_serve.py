@@ -18,7 +18,7 @@ from mlx_lm.models import cache as lm
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import python, until
-from kvstore_client import StorePromptCache
+from kvstore_client import InvalidInput, StorePromptCache, engines
 from servers import anthropic_api, assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
@@ -197,6 +197,13 @@ def test_without_the_extra_one_line_says_what_to_install():
     code = f"{hide}; from kvstore_client.cli.main import main; main(['serve', '--engine', 'mlx-vlm'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, len(done.stderr.splitlines()), "pip install '.[vlm]'" in done.stderr) == (1, 1, True)
+
+
+def test_an_mlx_lm_that_is_too_old_is_named(monkeypatch):
+    engines.check_mlx_lm_for_serving()
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.31.3")
+    with pytest.raises(InvalidInput, match=r"needs mlx-lm 0.32.1 or later, and this is 0.31.3"):
+        engines.check_mlx_lm_for_serving()
 
 
 def test_the_adapter_alone(common_daemon):

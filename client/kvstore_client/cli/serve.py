@@ -72,9 +72,10 @@ def serve(
         if message := _find_daemon(client, flags, may_start=given["address"] is None or bool(flags)):
             click.echo(printable(message), err=True)
 
-    if engine == flags_of_serve.MLX_VLM:
-        from kvstore_client.engines import check_mlx_vlm
+    from kvstore_client.engines import check_mlx_lm_for_serving, check_mlx_vlm
 
+    check_mlx_lm_for_serving()
+    if engine == flags_of_serve.MLX_VLM:
         check_mlx_vlm()
     from kvstore_client.api.backend import run
 

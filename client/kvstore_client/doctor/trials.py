@@ -1,6 +1,5 @@
 """Checks that put caches into a private daemon and get them back, on MLX's default device."""
 
-import importlib
 import itertools
 import time
 from collections.abc import Callable
@@ -12,11 +11,12 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as lm
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import KVStoreError
+from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore.wire.limits import GIB, MIB
 from kvstore.wire.text import format_size
 from kvstore_client.client import Client
 from kvstore_client.doctor.findings import Doubt
+from kvstore_client.engines import check_mlx_lm_for_serving
 from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tensors.unfilled import can_fill_in_place
@@ -46,9 +46,9 @@ def device() -> str:
 
 def server() -> str:
     try:
-        importlib.import_module("kvstore_client.models.mlx_lm_loading")
-    except ImportError as error:
-        raise Doubt(f"it needs a newer mlx-lm: {error}") from None
+        check_mlx_lm_for_serving()
+    except InvalidInput as error:
+        raise Doubt(str(error)) from None
     return "fits this version of mlx-lm"
 
 
