@@ -127,3 +127,12 @@ def test_the_least_recently_used_response_makes_room():
     store.add(link("c"))
     assert refusal(store.get, "b", None).kind is ErrorKind.NOT_FOUND
     assert store.held_bytes == store.get("a", None).size + store.get("c", None).size <= 25_000
+
+
+def test_a_chain_that_cannot_fit_evicts_nothing():
+    store = ResponseStore(max_responses=100, max_bytes=25_000)
+    store.add(first := link("a"))
+    store.add(second := link("b", first))
+    store.add(link("c", second))
+    assert refusal(store.get, "c", None).kind is ErrorKind.NOT_FOUND
+    assert (store.get("a", None), store.get("b", None)) == (first, second)

@@ -32,6 +32,7 @@ class StoredResponse:
     body: bytes
     input_items: bytes
     size: int = 0
+    chain_size: int = 0
     holders: int = 0
     """The store's index and the later links that keep it in memory."""
 
@@ -67,12 +68,15 @@ class ResponseStore:
         self.held_bytes = 0
 
     def add(self, response: StoredResponse) -> None:
-        """Keeps a response, and evicts others to make room."""
+        """Keeps a response, and evicts others to make room. One whose chain could never fit is not kept."""
         response.size = _estimate_size(response)
+        response.chain_size = response.size + (response.previous.chain_size if response.previous else 0)
+        if response.chain_size > self._max_bytes:
+            return
         with self._lock:
             self._by_id[response.id] = response
             self._hold(response)
-            while self._by_id and (len(self._by_id) > self._max_responses or self.held_bytes > self._max_bytes):
+            while len(self._by_id) > self._max_responses or self.held_bytes > self._max_bytes:
                 self._release(self._by_id.popitem(last=False)[1])
 
     def get(self, response_id: str, salt: str | None) -> StoredResponse:
