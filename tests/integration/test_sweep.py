@@ -1,5 +1,6 @@
 """A part of the sweep over all architectures. `python -m sweep` runs the whole of it."""
 
+import importlib
 import importlib.util
 import random
 
@@ -74,3 +75,41 @@ def test_the_sweep_can_fail(check, name, rule, complaint):
     outcome = check(name, find_rule=lambda _: rule)
     assert outcome.verdict is Verdict.FAILED
     assert complaint in outcome.detail
+
+
+@pytest.fixture
+def serve(common_daemon):
+    pytest.importorskip(MLX_VLM, reason="mlx-vlm is not installed: it comes with the extra [vlm]")
+    check_serving = importlib.import_module("sweep.serving").check_serving
+    with common_daemon.client() as client, without_compiling():
+        yield lambda name: check_serving(Architecture(MLX_VLM, name), client)
+
+
+@pytest.mark.parametrize(
+    ("name", "sharing", "is_stored"),
+    [
+        ("gemma4", "batched", True),
+        ("paddleocr_vl", "batched", True),
+        ("jina_vlm", "taking turns", True),
+        ("glm5_next", "taking turns", True),
+        ("molmo_point", "taking turns", True),
+        ("paligemma", "taking turns", False),
+    ],
+)
+def test_an_architecture_answers_under_the_scheduler_as_it_does_alone(serve, name, sharing, is_stored):
+    served = serve(name)
+    assert not served.problem
+    assert (served.sharing.value, not served.unstored) == (sharing, is_stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "value", "complaint"),
+    [
+        ("hunyuan_vl", "_WRONG_IN_A_BATCH", "", "differs by"),
+        ("llama", "_WRONG_IN_A_BATCH", "llama", "for nothing"),
+        ("minicpmo", "_POSITIONS", (), "on the model"),
+    ],
+)
+def test_the_sweep_under_the_scheduler_can_fail(serve, monkeypatch, name, rule, value, complaint):
+    monkeypatch.setattr(f"kvstore_client.models.mlx_vlm.state.{rule}", value)
+    assert complaint in serve(name).problem

@@ -1,22 +1,33 @@
 """`serve --engine mlx-vlm`, through the SDKs, beside the stock server."""
 
 import itertools
+import json
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import openai
 import psutil
 import pytest
 
+import servers
 import tiny_vlm
 from harness import until
 from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, rendered, words
-from servers import VlmServer, anthropic_api, assert_same_answer, assistant, system, user
+from servers import anthropic_api, assert_same_answer, assistant, system, user
 
 pytestmark = pytest.mark.xdist_group("vlm")
 
 FLAGS = ("--prefill-step-size", 128)
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+
+
+class VlmServer(servers.VlmServer):
+    def answer(self, *arguments, **options):
+        """The stock server names its tokens by their text alone. Each is one character here."""
+        answer = super().answer(*arguments, **options)
+        return answer._replace(tokens=[chr(each) if isinstance(each, int) else each for each in answer.tokens])
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +135,6 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
                 server.stop()
                 daemon.restart()
                 log, server = server.log, launch(model, *FLAGS, address=daemon.address, kind=VlmServer)
-            server.answer([user("Hello")], model=model)  # mlx-vlm does not let a swap wait for other requests.
             for _ in range(3):
                 if model != models["llama"] and rng.random() < 0.7:
                     rng.choice(group).messages.append(with_picture("See.", rng.randrange(3)))
@@ -141,13 +151,10 @@ def test_every_reply_is_the_cold_one(daemon, launch, models, stock):
     for ask, answer in sorted(itertools.chain(*rounds), key=lambda result: result[0].model):
         assert_cold(ask, answer, stock)
     rules = {models[family]: any_length if family in ("llama", "qwen3_vl") else checkpoints for family in models}
-    # A reply that shared a batch is not stored.
     assert_reuse(
         rounds,
-        {model: lambda new, old, rule=rule: rule(new, old._replace(reply="")) for model, rule in rules.items()},
-        lambda ask: rendered(ask).replace(
-            "\n", "" if ask.model == models["qwen3_5"] else "\n"
-        ),  # It has no such token.
+        rules,
+        lambda ask: rendered(ask).replace("\n", ""),  # Jinja drops a line break that follows a tag.
     )
     assert "Traceback" not in log + server.log
 
@@ -187,7 +194,7 @@ def test_tenants_are_salts(ours, models, common_daemon):
     tokens = tokenizer.encode("[user]" + "A secret. " * 9)
     matched = [common_daemon.client().for_model(model, salt=salt).lookup(tokens).matched for salt in ("b", "d")]
     assert matched == [len(tokens), 0]
-    for salt, cause in ((7, "cache_salt must be text"), ("acme\nbob", "line break")):
+    for salt, cause in ((7, "cache_salt: Input should be a valid string"), ("acme\nbob", "line break")):
         with pytest.raises(openai.BadRequestError) as refusal:
             cached(cache_salt=salt)
         assert cause in refusal.value.response.text
@@ -218,15 +225,22 @@ def test_quantized_caches(daemon, launch, models, flags):
     model, messages = models["qwen3_5"], [user("Few bits. " * 20)]
     flags = (*flags, "--quantized-kv-start", 0)
     cold, server = (
-        launch(model, *flags, kind=VlmServer, **where) for where in ({"stock": True}, {"address": daemon.address})
+        launch(model, *flags, kind=VlmServer, stock=True),
+        launch(model, *flags, "--prompt-cache-size", 0, kind=VlmServer, address=daemon.address),
     )
     first = server.answer(messages, model=model)
-    follow_ups = [[*messages, assistant(first.text), user(text)] for text in ("More.", "Some more.")]
-    with ThreadPoolExecutor(2) as pool:
-        answers = list(pool.map(lambda each: server.answer(each, model=model), follow_ups))
-    for each, answer in zip(follow_ups, answers, strict=True):
-        assert answer.cached_tokens >= first.prompt_tokens - 4
-        assert_same_answer(answer, cold.answer(each, model=model), tolerance=0.02)  # A last bit can move a whole level.
+    chats = [[*messages, assistant(first.text), user(text)] for text in ("More.", "Some more.")]
+    # A reply that never ends is there for the others to share a batch with.
+    with server.create([user("Go on.")], 10**5, model, stream=True) as chunks, ThreadPoolExecutor(2) as pool:
+        next(itertools.islice(chunks, 3, None))
+        answers = list(pool.map(lambda each: server.answer(each, model=model), chats))
+    for chat, answer in zip(chats, answers, strict=True):
+        assert answer.cached_tokens >= first.prompt_tokens + len(first.text)
+        assert_same_answer(answer, cold.answer(chat, model=model), tolerance=0.02)  # A last bit can move a whole level.
+        chat += [assistant(answer.text), user("Again.")]
+        again = server.answer(chat, model=model)
+        assert again.cached_tokens == answer.prompt_tokens + len(answer.text)
+        assert_same_answer(again, cold.answer(chat, model=model), tolerance=0.02)
     assert "Traceback" not in server.log
 
 
@@ -264,3 +278,111 @@ def test_a_long_rope_hits_on_both_sides_of_its_threshold_and_answers_as_cold(dae
         server.stop()
         daemon.restart()
     assert reused == [0, 0, 66, 384]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_video_is_served_and_its_next_turn_hits(ours, stock, models, family, tmp_path):
+    """Qwen takes a video as such, and Gemma 3 takes its frames."""
+
+    def with_video(seed):
+        video = {"type": "video_url", "video_url": {"url": tiny_vlm.video_url(seed, tmp_path)}}
+        parts = [video, {"type": "text", "text": "What happens?"}]
+        return [user(parts[::-1] if family == "gemma3" else parts)]  # The stock server moves it there.
+
+    model, messages = models[family], with_video(0)
+    first = ours.answer(messages, model=model)
+    assert_same_answer(first, stock.answer(messages, model=model))
+    messages += [assistant(first.text), user("And then?")]
+    second = ours.answer(messages, model=model)
+    assert second.cached_tokens == first.prompt_tokens + len(first.text)
+    assert_same_answer(second, ours.answer(messages, model=model, cache_salt="cold"))
+    other = ours.answer(with_video(1), model=model)
+    assert (other.cached_tokens < first.prompt_tokens - 32, other.logprobs == first.logprobs) == (True, False)
+
+
+def test_media_that_a_model_cannot_take_are_refused(ours, models):
+    audio = user([{"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,AAAA"}}])
+    for family, message, kind in (("llama", with_picture("See.", 0), "image"), ("qwen3_5", audio, "audio")):
+        with pytest.raises(openai.BadRequestError, match=f"takes no {kind}"):
+            ours.answer([message], model=models[family])
+
+
+def test_a_hybrid_chat_that_opens_with_a_picture_leaves_its_system_prompt_for_the_next(ours, models):
+    opening, model = system("Name_all_that_you_see." * 8), models["qwen3_5"]
+    # The text between them keeps the checkpoint before the picture from serving as the system prompt's.
+    picture, text = with_picture("Look_at_this_one_here." * 2, 0)["content"]
+    ours.answer([opening, user([picture, text]), assistant("Yes."), with_picture("And this?", 1)], model=model)
+    assert ours.answer([opening, user("No picture.")], model=model).cached_tokens > len(opening["content"])
+
+
+@pytest.mark.parametrize(("kind", "family"), [("mtp", "qwen3_5"), ("dflash", "qwen3_5"), ("eagle3", "llama")])
+def test_a_drafter_changes_no_reply_and_its_next_turn_hits(ours, models, kind, family, tmp_path):
+    drafter, model = str(tiny_vlm.save_drafter(kind, tmp_path / kind)), models[family]
+    if kind == "eagle3":  # It reads three layers.
+        model = str(tiny_vlm.save(family, tmp_path / family, num_hidden_layers=4))
+    question = f"Guess_what_{kind}_says." * 8
+    first = [user(question) if family == "llama" else with_picture(question, 0)]
+    text, length, _ = ours.chat(first, model=model, draft_model=drafter, max_tokens=12)
+    second = [*first, assistant(text), user("And then?")]
+    more, _, cached = ours.chat(second, model=model, draft_model=drafter, max_tokens=12)
+    assert length - 4 <= cached < length  # Had the drafter taken no part, the reply would have been stored too.
+    assert [text, more] == [ours.chat(each, model=model, max_tokens=12, cache_salt=kind)[0] for each in (first, second)]
+
+
+def test_a_seeded_sample_is_the_stock_one(ours, stock, models):
+    def sample(server, seed):
+        options = {"model": models["llama"], "temperature": 1.0, "top_p": 0.9, "top_k": 40, "seed": seed}
+        return server.answer([user("Surprise_me." * 4)], 16, **options).text
+
+    assert sample(ours, 7) == sample(ours, 7) == sample(stock, 7) != sample(ours, 8)
+
+
+def test_a_diffusion_model_answers_as_on_the_stock_server(ours, stock, tmp_path):
+    model = str(tiny_vlm.save("llada2_moe", tmp_path / "llada"))
+    options = {"model": model, "max_tokens": 13, "block_length": 8, "max_denoising_steps": 8}
+    answer, cold = (server.create([user("Fill it in.")], **options) for server in (ours, stock))
+    (choice,), text = answer.choices, cold.choices[0].message.content
+    assert (choice.message.content, choice.finish_reason, answer.usage.completion_tokens) == (text, "length", 13)
+    stopped = ours.chat([user("Fill it in.")], stream=True, stop=text[9:], **options)
+    assert stopped == (text.partition(text[9:])[0], answer.usage.prompt_tokens, 0)
+    with pytest.raises(openai.BadRequestError, match="diffusion"):
+        ours.answer([user("With logprobs.")], model=model)
+
+
+def test_a_processor_that_trusts_remote_code_by_itself_runs_none_without_the_flag(ours, tmp_path):
+    folder, mark = tiny_vlm.save_with_own_tokenizer(tmp_path / "inkling"), tmp_path / "inkling" / "ran"
+    with pytest.raises(openai.NotFoundError, match="--trust-remote-code"):
+        ours.chat([user("Hello")], model=str(folder))
+    assert not mark.exists()
+
+
+def test_a_stopped_worker_holds_up_only_the_request_that_waits_for_it(ours, models, common_daemon, launch):
+    model, messages = models["llama"], [user(words(random.Random(2), 4000, 4000))]
+    holder = launch(model, "--prefill-step-size", 16, address=common_daemon.address, kind=VlmServer)
+    ours.chat([user("Hello")], model=model)
+    num_reports = ours.log.count("progress")
+    with ThreadPoolExecutor(2) as pool:
+        held = pool.submit(holder.answer, messages)
+        until(lambda: holder.log.count("progress") > 1, 10)
+        holder.process.send_signal(signal.SIGSTOP)
+        try:
+            waiting = pool.submit(ours.answer, messages, model=model)
+            until(lambda: ours.log.count("progress") > num_reports)
+            assert len(ours.chat([user("Meanwhile")], model=model)[0]) == 8
+            assert not waiting.done()
+        finally:
+            holder.process.send_signal(signal.SIGCONT)
+        assert_same_answer(waiting.result(), held.result())
+        assert waiting.result().cached_tokens > 4000
+
+
+def test_an_odd_request_ends_no_other_stream(ours, models):
+    model, messages = models["llama"], [user("Go on.")]
+    with ours.create(messages, 10**5, model, stream=True) as chunks:
+        next(chunks)
+        for odd in ({"cache_salt": "\ud800"}, {"repetition_penalty": 1.1, "repetition_context_size": 10**30}):
+            body = json.dumps({"model": model, "messages": messages, "max_tokens": 2} | odd)
+            url, headers = f"{ours.api.base_url}chat/completions", {"content-type": "application/json"}
+            assert httpx2.post(url, content=body, headers=headers, trust_env=False).status_code in (200, 400)
+        ours.chat(messages, model=model)
+        assert not any(chunk.choices[0].finish_reason for chunk in itertools.islice(chunks, 300))

@@ -6,18 +6,20 @@ import sys
 import time
 
 from harness import Daemon
-from sweep.architectures import discover
+from sweep.architectures import MLX_VLM, discover
 from sweep.checks import Verdict, check_architecture, without_compiling
 
 
 def _chosen():
     parser = argparse.ArgumentParser(prog="python -m sweep", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="such as phi3, mlx_vlm.phi3 or mlx_lm; default: all")
-    names, found = set(parser.parse_args().names), discover()
+    parser.add_argument("--only", choices=("steps", "serving"), help="one of its two parts; default: both")
+    arguments = parser.parse_args()
+    names, found = set(arguments.names), discover()
     answers_to = {each: {each.library, each.name, str(each)} for each in found}
     if unknown := names.difference(*answers_to.values()):
         parser.error(f"there is no architecture named {', '.join(sorted(unknown))}")
-    return [each for each in found if not names or names & answers_to[each]]
+    return [each for each in found if not names or names & answers_to[each]], arguments.only
 
 
 def _print_groups(title, pairs):
@@ -46,17 +48,36 @@ def _print_summary(outcomes):
             print(f"  {usual[verdict]:4} {variants[verdict]:4}  {verdict.value}")
 
 
+def _print_serving(served):
+    run = [each for each in served if each.sharing]
+    unbatched = [(each.sharing.value, each.case) for each in run if each.sharing.value != "batched"]
+    _print_groups("Served without batches", unbatched)
+    _print_groups("Served, and not stored in full", [(each.unstored, each.case) for each in run if each.unstored])
+    _print_groups("FAILED under the scheduler", [(each.problem, each.case) for each in served if each.problem])
+    print(f"\nmlx_vlm under the scheduler: {len(run)} architectures")
+    for sharing, count in collections.Counter(each.sharing.value for each in run).most_common():
+        print(f"  {count:4}  {sharing}")
+    print(f"  {sum(bool(each.unstored) for each in run):4}  of these are not stored in full")
+
+
 def main():
-    architectures, outcomes, started = _chosen(), [], time.monotonic()
+    (architectures, only), outcomes, served, started = _chosen(), [], [], time.monotonic()
     with Daemon() as daemon, without_compiling():
         client = daemon.client()
         for number, architecture in enumerate(architectures, 1):
             # The name comes first, since a model that writes out of bounds takes the process down.
             print(f"[{number}/{len(architectures)}] {architecture}", file=sys.stderr, flush=True)
-            outcomes += check_architecture(architecture, client)
+            if only != "serving":
+                outcomes += check_architecture(architecture, client)
+            if only != "steps" and architecture.library == MLX_VLM:
+                from sweep.serving import check_serving  # It imports mlx-vlm, which may not be installed.
+
+                served.append(check_serving(architecture, client))
     _print_summary(outcomes)
+    if served:
+        _print_serving(served)
     print(f"\nThe sweep took {time.monotonic() - started:.0f} s.")
-    return int(any(each.verdict is Verdict.FAILED for each in outcomes))
+    return int(any(each.verdict is Verdict.FAILED for each in outcomes) or any(each.problem for each in served))
 
 
 if __name__ == "__main__":

@@ -21,3 +21,6 @@ _BY_REASON = {
 EXCLUDED = {
     name if "." in name else f"mlx_vlm.{name}": reason for reason, names in _BY_REASON.items() for name in names.split()
 }
+
+ONLY_LIVE = {"mlx_vlm.mllama": "it hits only while it is live, since text leaves its cross-attention layers empty"}
+"""Those whose caches the store refuses."""

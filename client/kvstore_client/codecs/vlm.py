@@ -169,7 +169,15 @@ CODECS: dict[str, type[ClassCodec]] = {
 """By the class's path in the package."""
 
 # Batches, drafts and Qwen 3.5's masks leave these behind. Each codec refuses a cache in which they still matter.
-_MEMO_PREFIXES: tuple[str, ...] = ("_left_padding", "_lengths", "_speculation", "metadata_revision", "_qwen3_5_", "_cached_", "_shadow_")
+_MEMO_PREFIXES: tuple[str, ...] = (
+    "_left_padding",
+    "_lengths",
+    "_speculation",
+    "metadata_revision",
+    "_qwen3_5_",
+    "_cached_",
+    "_shadow_",
+)
 # A copy of what the prompt's embedding gives again, and what other architectures keep on the model.
 _MEMO_PREFIXES += ("_paddleocr_rope_deltas",)
 

@@ -13,6 +13,8 @@ from kvstore_client.tensors.layers import Cache, leaves, map_leaves
 
 _ROW_BATCHES = (vlm.BatchKVCache, vlm.BatchQuantizedKVCache, BatchTurboQuantKVCache)
 _ROW_CLASSES = (vlm.KVCache, vlm.QuantizedKVCache, TurboQuantKVCache)
+# By name, since most are a model's own. The batches of Llama 4's, MiniMax M3's and Qwen 4's give other logits.
+_OTHERS_THAT_MERGE = ("PoolingCache", "LatentCache", "DeepseekV41Cache")
 
 
 def unknown_classes(model: Any) -> list[str]:
@@ -69,5 +71,18 @@ def can_merge(layer: Any) -> bool:
     """Returns whether a batch gives this layer back as it took it."""
     if type(layer) is vlm.ArraysCache:
         return all(slot is not None for slot in layer.cache)
-    is_known = type(layer) in _ROW_CLASSES or (type(layer) is vlm.RotatingKVCache and not layer.keep)
-    return is_known and layer.keys is not None
+    if type(layer).__name__ in _OTHERS_THAT_MERGE:
+        return True
+    is_ring = type(layer) is vlm.RotatingKVCache and not layer.keep
+    return (is_ring or type(layer) in (*_ROW_CLASSES, vlm.RaggedKVCache)) and layer.keys is not None
+
+
+def drop_projections(cache: Cache) -> None:
+    """Empties the last member of each of GLM-5's layers, a copy of its keys and values that speeds up a prefill.
+
+    Short steps and long prompts leave it behind the other members, and the store would refuse such a cache.
+    """
+    for layer in cache:
+        if isinstance(layer, vlm.CacheList):
+            copy = layer.caches[-1]
+            copy.keys, copy.values, copy.offset = None, None, 0

@@ -1,6 +1,7 @@
 """Renders and tokenizes prompts with the processor of one of mlx-vlm's models."""
 
 import io
+import re
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from kvstore_client.tokens import as_tokens
 
 # These take one text and no chat.
 _WITHOUT_CHATS = ("paligemma", "florence2", "falcon_ocr")
+_OF_AUDIO = "audio|sound|feature_extractor"
 
 
 def _count(message: dict[str, Any], kind: str) -> int:
@@ -37,6 +39,24 @@ def _as_file(media: Media, stack: ExitStack) -> str:
     file.write(media.data)
     file.flush()
     return file.name
+
+
+def _model_type(config: Any) -> str:
+    """Returns the name by which mlx-vlm lays out a model's messages. Several of DeepSeek's share one in their files."""
+    if "UnlimitedSVGForCausalLM" in (getattr(config, "architectures", None) or ()):
+        return "unlimited_svg"
+    name = str(config.model_type).lower()
+    return str(utils.get_model_type(vars(config))) if name == "deepseek_vl_v2" else name
+
+
+def _kinds_of_media(model_type: str, config: Any, processor: Any) -> frozenset[str]:
+    """Returns what the model may take. One that takes images takes a video too, if only as its frames."""
+    is_tokenizer = not (hasattr(processor, "tokenizer") or hasattr(processor, "image_processor"))
+    if is_tokenizer or model_type not in prompt_utils.MODEL_CONFIG:
+        return frozenset()
+    parts = vars(config) | vars(processor)
+    hears = any(value is not None for name, value in parts.items() if re.search(_OF_AUDIO, name))
+    return frozenset(["image", "video", *(["audio"] if hears else [])])
 
 
 def vocabulary_size(module: Any) -> int:
@@ -65,8 +85,8 @@ class VlmChatModel:
         except Exception:  # Some processors bring a tokenizer that transformers does not know.
             self.tokenizer = TokenizerWrapper(own, eos_token_ids=self.end_tokens)
         self.vocabulary_size = vocabulary_size(module)
-        is_multimodal = self._config.model_type.lower() in prompt_utils.MODEL_CONFIG and processor is not own
-        self.takes_media = frozenset(["image", "video", "audio"] if is_multimodal else [])
+        self._model_type = _model_type(self._config)
+        self.takes_media = _kinds_of_media(self._model_type, self._config, processor)
 
     def chat_template(self, has_tools: bool) -> str | None:
         source = getattr(self._renderer, "chat_template", "")
@@ -76,7 +96,7 @@ class VlmChatModel:
 
     def _formatted(self, messages: list[dict[str, Any]]) -> list[Any]:
         """Gives each message the form that this architecture's template reads. Its media stay its own."""
-        model_type, formatted, num_images = self._config.model_type.lower(), [], 0
+        model_type, formatted, num_images = self._model_type, [], 0
         for message in messages:
             is_about_tools = message.get("tool_calls") or message["role"] == "tool"
             if is_about_tools or model_type not in prompt_utils.MODEL_CONFIG or _count(message, "video"):
@@ -99,7 +119,7 @@ class VlmChatModel:
 
     def apply_template(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
         formatted, arguments = self._formatted(messages), arguments | {"tokenize": False}
-        if self._config.model_type in _WITHOUT_CHATS:
+        if self._model_type in _WITHOUT_CHATS:
             return str(formatted[-1])
         if self._renderer is None:
             return str(prompt_utils.get_chat_template(self._processor, formatted, **arguments))

@@ -8,11 +8,12 @@ import mlx.core as mx
 from mlx_vlm.generate import ar
 from mlx_vlm.vision_cache import processed_image_key
 
-from kvstore_client.models.mlx_vlm.caches import as_batch_of_one
+from kvstore_client.models.mlx_vlm.caches import as_batch_of_one, drop_projections
 from kvstore_client.models.mlx_vlm.media import as_one_piece, media_spans
 from kvstore_client.models.mlx_vlm.prompts import PromptInputs, end_outside_images, splittable
 from kvstore_client.models.mlx_vlm.state import PromptState, has_audio, switches_weights
 from kvstore_client.models.protocol import OwnDecoding
+from kvstore_client.models.step_rules import is_from
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Tokens
 
@@ -149,6 +150,8 @@ class VlmFeed:
             output = self._module.language_model(
                 tokens[None], cache=cache, inputs_embeds=embeddings, **inputs | {"logits_to_keep": 1}
             )
+        if is_from(self._module.language_model, "mlx_vlm.models.glm5_next"):
+            drop_projections(cache)
         if is_last:
             self._note_rope_deltas()
             self._batch = self._inputs = None

@@ -10,6 +10,7 @@ from mlx_vlm.models.base import InputEmbeddingsFeatures
 
 from kvstore.wire.images import ends_inside_image
 from kvstore_client.models.mlx_vlm.media import as_one_piece, media_spans
+from kvstore_client.models.step_rules import is_from
 from kvstore_client.tokens import Tokens
 
 _PACKED = "deepstack_visual_embeds"
@@ -59,7 +60,11 @@ def splittable(model: Any, batch: Any, tokens: Tokens, ids: Tokens) -> tuple[Tok
     length = len(ids)
     if has_other_inputs or batch._inputs_embeds.shape[1] != length or length < 2:
         return None
+    if getattr(model, "_image_cache", None) is not None:
+        return None  # Molmo points with the hidden states of its image's tokens, which no cache holds.
     spans = media_spans(model.config, tokens)
+    if spans and is_from(model, "mlx_vlm.models.hunyuan_vl"):  # Only a prompt's first step gets an image's positions.
+        return (as_one_piece(ids, spans[-1][1]), False) if spans[-1][1] < length else None
     if ar._chunked_prefill_enabled(model, input_ids=batch._input_ids, prefill_kwargs=batch._prompt_kwargs):
         return as_one_piece(ids, spans[-1][1]) if spans and _has_inputs_of_unknown_extent(batch) else ids, True
     if not (spans and spans[-1][1] < length and takes_text_in_chunks(model)):

@@ -8,7 +8,7 @@ from typing import Any
 from kvstore_client.models.step_rules import is_from
 
 _POSITIONS = ("_position_ids", "_rope_deltas")
-# A batch has no form for these. Embedding a prompt sets each of them anew.
+# A batch has no form for these.
 _OTHER_STATE = {
     "molmo_point": "_image_cache _token_bounds _generated_ids_list _last_predicted_patch_id",
     "unlimited_ocr": "_prompt_ids",
@@ -17,7 +17,9 @@ _OTHER_STATE = {
         _segm_features _segm_features_computed _prefill_hidden_state _prefill_pixel_values _prefill_grid_hw
         _prefill_input_ids""",
 }
-_WRONG_IN_A_BATCH: tuple[str, ...] = ()
+# These raise in a batch of unequal lengths, or give its rows wrong positions or masks.
+_WRONG_IN_A_BATCH = """
+    afm7 bailing_moe_linear cohere_compass gpt_bigcode hunyuan_vl inkling jina_vlm limite longcat_flash_sparse"""
 
 
 def _is_one_of(module: Any, architecture: str) -> bool:
@@ -28,9 +30,14 @@ def _other_names(module: Any) -> list[str]:
     return [name for family, names in _OTHER_STATE.items() if _is_one_of(module, family) for name in names.split()]
 
 
+def is_wrong_in_a_batch(module: Any) -> bool:
+    """Returns whether the model's own code fails on a batch of its cache classes."""
+    return any(_is_one_of(module, each) for each in _WRONG_IN_A_BATCH.split())
+
+
 def shares_steps(module: Any) -> bool:
     """Returns whether the model gives each sequence of a batch the logits that it would get alone."""
-    return not (_other_names(module) or any(_is_one_of(module, each) for each in _WRONG_IN_A_BATCH))
+    return not (_other_names(module) or is_wrong_in_a_batch(module))
 
 
 def switches_weights(module: Any) -> bool:
@@ -43,6 +50,10 @@ def has_audio(arrays: dict[str, Any]) -> bool:
     return bool(getattr(arrays.get("input_audio_embeds"), "size", 0))
 
 
+def _blank(value: Any) -> Any:
+    return type(value)() if type(value) in (list, dict, bool) else None
+
+
 class PromptState:
     """Holds one prompt's values of those attributes, and puts them on the model for the time of a `with` block."""
 
@@ -51,7 +62,7 @@ class PromptState:
         owners = [module] if module.language_model is module else [module, module.language_model]
         names = [*_POSITIONS, *_other_names(module)]
         self._slots = [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
-        self._values: list[Any] = [None] * len(self._slots)
+        self._values: list[Any] = [_blank(getattr(owner, name)) for owner, name in self._slots]
         if switches_weights(module):
             # Left alone, text would get the weights of whichever request came before. It is loaded with the images'.
             has_image = arrays.get("pixel_values") is not None or not has_audio(arrays)
