@@ -93,7 +93,7 @@ def serve(common_daemon):
         ("jina_vlm", "taking turns", True),
         ("glm5_next", "taking turns", True),
         ("molmo_point", "taking turns", True),
-        ("paligemma", "taking turns", False),
+        ("florence2", "taking turns", False),
     ],
 )
 def test_an_architecture_answers_under_the_scheduler_as_it_does_alone(serve, name, sharing, is_stored):
@@ -107,6 +107,7 @@ def test_an_architecture_answers_under_the_scheduler_as_it_does_alone(serve, nam
     [
         ("hunyuan_vl", "_WRONG_IN_A_BATCH", "", "differs by"),
         ("llama", "_WRONG_IN_A_BATCH", "llama", "for nothing"),
+        ("qwen3_5", "_WRONG_IN_A_QUANTIZED_BATCH", "", "a quantized batch differs"),
         ("minicpmo", "_POSITIONS", (), "on the model"),
     ],
 )

@@ -95,3 +95,11 @@ def test_a_model_that_switches_its_weights_runs_alone_on_those_of_its_own_reques
         runner = serving.Runner(module, client)
         runner.run([serving.Turn(random_tokens(9, seed), random_tokens(6, seed)) for seed in (0, 1)])
     assert (module._active_lora, runner.batch_steps) == ("vision", 0)
+
+
+def test_a_model_that_takes_no_text_alone_is_admitted_and_served(start):
+    module, runner = start("nemotron_parse")
+    encoded = mx.random.normal((1, 6, module.config.text_config.d_model))
+    turn = serving.Turn(random_tokens(3, 0), random_tokens(4, 0), {"encoder_outputs": encoded})
+    runner.run([turn])
+    serving.check_logits(module, [turn])

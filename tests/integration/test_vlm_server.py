@@ -221,8 +221,10 @@ def test_requests_that_come_together_compute_their_system_prompt_once(ours, mode
 
 
 @pytest.mark.parametrize("flags", [("--kv-bits", 8, "--kv-group-size", 32), ("--kv-bits", 3.5)])
-def test_quantized_caches(daemon, launch, models, flags):
-    model, messages = models["qwen3_5"], [user("Few bits. " * 20)]
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+def test_quantized_caches(daemon, launch, models, family, flags):
+    """Llama's replies share a batch. Qwen 3.5's would attend to its padding, so they take turns."""
+    model, messages = models[family], [user("Few bits. " * 20)]
     flags = (*flags, "--quantized-kv-start", 0)
     cold, server = (
         launch(model, *flags, kind=VlmServer, stock=True),
@@ -230,8 +232,8 @@ def test_quantized_caches(daemon, launch, models, flags):
     )
     first = server.answer(messages, model=model)
     chats = [[*messages, assistant(first.text), user(text)] for text in ("More.", "Some more.")]
-    # A reply that never ends is there for the others to share a batch with.
-    with server.create([user("Go on.")], 10**5, model, stream=True) as chunks, ThreadPoolExecutor(2) as pool:
+    # A long reply is there for the others to share a batch with, and to be padded to.
+    with server.create([user("Go on." * 80)], 10**5, model, stream=True) as chunks, ThreadPoolExecutor(2) as pool:
         next(itertools.islice(chunks, 3, None))
         answers = list(pool.map(lambda each: server.answer(each, model=model), chats))
     for chat, answer in zip(chats, answers, strict=True):
@@ -309,10 +311,10 @@ def test_media_that_a_model_cannot_take_are_refused(ours, models):
 
 def test_a_hybrid_chat_that_opens_with_a_picture_leaves_its_system_prompt_for_the_next(ours, models):
     opening, model = system("Name_all_that_you_see." * 8), models["qwen3_5"]
-    # The text between them keeps the checkpoint before the picture from serving as the system prompt's.
-    picture, text = with_picture("Look_at_this_one_here." * 2, 0)["content"]
-    ours.answer([opening, user([picture, text]), assistant("Yes."), with_picture("And this?", 1)], model=model)
-    assert ours.answer([opening, user("No picture.")], model=model).cached_tokens > len(opening["content"])
+    # With one picture, the checkpoint before the last image would lie at almost the same place.
+    ours.answer([opening, with_picture("What is this?", 0), assistant("A."), with_picture("And this?", 1)], model=model)
+    answer = ours.answer([opening, user("No picture.")], model=model)
+    assert answer.cached_tokens == len(f"[system]{opening['content']}[user]")
 
 
 @pytest.mark.parametrize(("kind", "family"), [("mtp", "qwen3_5"), ("dflash", "qwen3_5"), ("eagle3", "llama")])

@@ -1,8 +1,10 @@
 """Runs one of mlx-vlm's architectures under the scheduler, beside mlx-vlm's own batch on each prompt alone."""
 
+import dataclasses
 import enum
+import functools
+import math
 import uuid
-from dataclasses import dataclass
 
 import mlx.core as mx
 from mlx_vlm.generate import ar
@@ -11,10 +13,11 @@ from mlx_vlm.generate.diffusion import is_diffusion_model
 from kvstore_client.caching.lifecycle import CacheSpec
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.planning import Prompt
+from kvstore_client.models.mlx_vlm import state
+from kvstore_client.models.mlx_vlm.caches import single_cache
 from kvstore_client.models.mlx_vlm.chat import vocabulary_size
 from kvstore_client.models.mlx_vlm.feeds import Inputs
 from kvstore_client.models.mlx_vlm.model import VlmModel
-from kvstore_client.models.mlx_vlm.state import is_wrong_in_a_batch
 from kvstore_client.models.step_rules import step_rule
 from kvstore_client.ranks import Ranks
 from kvstore_client.runtime.admission import footprint_of
@@ -28,15 +31,18 @@ from sweep.exclusions import EXCLUDED, ONLY_LIVE
 
 _TURNS = ((53, 5), (37, 4), (13, 9))
 """Lengths of prompts and replies. The last is shorter than a window, and outlasts the batch."""
+_QUANTIZED_TOLERANCE = 5e-3
+"""A last bit can move a row by a whole level."""
 
 
 class Sharing(enum.Enum):
     BATCHED = "batched"
+    BATCHED_IF_FLOAT = "batched, but taking turns with --kv-bits"
     TAKING_TURNS = "taking turns"
     ALONE = "alone"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Served:
     case: str
     sharing: Sharing | None = None
@@ -93,14 +99,17 @@ class Turn:
 
 
 def stock_logprobs(module, turn, step=STEP):
-    """Returns what mlx-vlm's own batch gives for this turn alone."""
+    """Returns what mlx-vlm gives for this turn alone."""
     ids, script, others = mx.array([turn.prompt]), Script(turn.reply), dict(turn.arrays)
     pixels = others.pop("pixel_values", None)
     features = module.get_input_embeddings(ids, pixels, mask=mx.ones_like(ids), **others).to_dict()
     inputs = others | {name: value for name, value in features.items() if value is not None}
     embeddings = inputs.pop("inputs_embeds")
-    # The batch asks only the language model whether it takes steps. `generate` rightly asks the whole model.
-    step = step if ar._chunked_prefill_enabled(module, input_ids=ids, prefill_kwargs=inputs) else None
+    if not ar._chunked_prefill_enabled(module, input_ids=ids, prefill_kwargs=inputs) or "encoder_outputs" in inputs:
+        # The batch would take steps all the same, and would decode without the encoder's output. `generate` does not.
+        options = {"max_tokens": len(turn.reply), "sampler": script, "prefill_step_size": None}
+        list(ar.generate_step(ids, module, pixels, None, **options, **others))
+        return script.logprobs
     batch = ar.PromptProcessingBatch(
         module.language_model, [0], [turn.prompt], [len(turn.reply)], embeddings, inputs, prefill_step_size=step
     )
@@ -112,14 +121,20 @@ def stock_logprobs(module, turn, step=STEP):
     return script.logprobs
 
 
+def _quantized_cache(module, kv_bits):
+    return single_cache(module, ar._make_cache(module.language_model, [0], kv_bits=kv_bits, kv_group_size=32))
+
+
 class Runner:
     """A scheduler that counts the steps of its batches. Unless it `keeps_live`, every hit is the daemon's."""
 
-    def __init__(self, module, client, keeps_live=False, batches_anyway=False):
+    def __init__(self, module, client, keeps_live=False, batches_anyway=False, kv_bits=None):
         self.model, self.batch_steps, self._store = VlmModel(module), 0, client.for_id(uuid.uuid4().hex)
         self.rule = step_rule(module)
         self.scheduler = Scheduler(LiveCaches(len(_TURNS) * keeps_live), Limits(STEP, len(_TURNS)), Ranks())
-        self.model._shares_steps |= batches_anyway
+        if batches_anyway:
+            self.model.can_merge = lambda cache: True
+        self._new_cache = functools.partial(_quantized_cache, module, kv_bits) if kv_bits else self.model.new_cache
         forward_batch = self.model.forward_batch
 
         def counting(*arguments):
@@ -129,7 +144,7 @@ class Runner:
         self.model.forward_batch = counting
 
     def add(self, turn):
-        spec = CacheSpec(self._store.scope, self._store.settings, self.rule, self.model.new_cache)
+        spec = CacheSpec(self._store.scope, self._store.settings, self.rule, self._new_cache)
         prompt = Prompt(as_tokens(turn.prompt), as_tokens(turn.ids), len(turn.prompt) - 4, media=Inputs(turn.arrays))
         seq = Sequence(self.model, spec, prompt, DecodeOptions(Sampler(turn.script), len(turn.reply)), turn)
         self.scheduler.add(seq)
@@ -208,10 +223,41 @@ def _passes(name, module, runner):
     return True
 
 
+def _quantized_run(module, client, kv_bits, **options):
+    """Returns how far a short prompt's logits beside a long one are from its own alone, and whether the two batched.
+
+    Returns None if the architecture cannot run on such a cache at all, for which the server refuses the flag.
+    """
+    alone, *together = (Turn(random_tokens(size, size), random_tokens(4, 0)) for size in (9, 9, 30))
+    try:
+        Runner(module, client, kv_bits=kv_bits).run([alone])
+    except Exception:
+        return None
+    runner = Runner(module, client, kv_bits=kv_bits, **options)
+    if not all(seq.may_batch for seq in runner.run(together)):
+        return math.inf, True
+    return distance(together[0].script.logprobs, alone.script.logprobs), bool(runner.batch_steps)
+
+
+def _with_quantized_batches(served, module, client):
+    """Adds what becomes of its batches with uniform and with TurboQuant caches."""
+    runs = [run for kv_bits in (8, 3.5) if (run := _quantized_run(module, client, kv_bits))]
+    if not (gap := max((gap for gap, _ in runs), default=0)) <= _QUANTIZED_TOLERANCE:
+        raise Mismatch(f"a quantized batch differs by {gap:.1e}")
+    if all(has_batched for _, has_batched in runs):
+        return served
+    if state.is_wrong_in_a_batch(module, is_quantized=True):
+        forced = _quantized_run(module, client, 8, batches_anyway=True)
+        if forced and forced[0] <= _QUANTIZED_TOLERANCE:
+            raise Mismatch("it is kept out of quantized batches for nothing")
+    return dataclasses.replace(served, sharing=Sharing.BATCHED_IF_FLOAT)
+
+
 def _check_rules_are_needed(name, module, client):
     if name in ONLY_LIVE and _passes(name, module, Runner(module, client)):
         raise Mismatch("it is listed as refused by the store, and yet it hits")
-    if is_wrong_in_a_batch(module) and _passes(name, module, Runner(module, client, batches_anyway=True)):
+    is_listed = name.partition(".")[2] in state._WRONG_IN_A_BATCH.split()  # Others only inherit from those.
+    if is_listed and _passes(name, module, Runner(module, client, batches_anyway=True)):
         raise Mismatch("it is kept out of batches for nothing")
 
 
@@ -225,7 +271,8 @@ def check_serving(architecture, client):
         if is_diffusion_model(module):  # It needs a tokenizer, and takes none of the scheduler's steps.
             return Served(name, Sharing.ALONE, step_rule(module).unstorable or "it generates by diffusion")
         _check_rules_are_needed(name, module, client)
-        return _try_twice(name, module, lambda: Runner(module, client, keeps_live=name in ONLY_LIVE))
+        served = _try_twice(name, module, lambda: Runner(module, client, keeps_live=name in ONLY_LIVE))
+        return _with_quantized_batches(served, module, client) if served.sharing is Sharing.BATCHED else served
     except Mismatch as mismatch:
         return Served(name, problem=str(mismatch))
     except (Exception, SystemExit) as error:

@@ -49,6 +49,14 @@ def logits_of(output: Any) -> mx.array:
     return logits
 
 
+def _encoder_inputs(output: Any) -> dict[str, mx.array]:
+    """Returns what a model with cross-attention needs again for each token of its reply."""
+    for name in ("cross_attention_states", "encoder_outputs"):
+        if (states := getattr(output, name, None)) is not None:
+            return {name: states}
+    return {}
+
+
 def _embed(module: Any, tokens: Tokens, arrays: dict[str, Any], vision_cache: Any) -> dict[str, Any]:
     """Returns a prompt's embeddings and the language model's other inputs, lazily."""
     others = {name: value for name, value in arrays.items() if name not in ("pixel_values", "attention_mask")}
@@ -76,6 +84,7 @@ class VlmFeed:
         """Holds the embeddings. None once the prompt's last token has been taken."""
         self._inputs: PromptInputs | None = None
         self.rope_deltas: mx.array | None = None
+        self._of_encoder: dict[str, mx.array] = {}
         self._prepare()
         with self._state:
             found = splittable(module, self._batch, tokens, ids) if inputs.has_ids else None
@@ -136,7 +145,7 @@ class VlmFeed:
         for index in range(num_prompt, len(tokens)):
             token = tokens if len(tokens) == 1 else tokens[index : index + 1]
             with self._state:
-                logits = logits_of(self._module.language_model(token[None], cache=cache, **deltas))
+                logits = logits_of(self._module.language_model(token[None], cache=cache, **deltas, **self._of_encoder))
         return logits
 
     def _forward_prompt(self, tokens: mx.array, start: int, cache: Cache) -> mx.array:
@@ -154,7 +163,7 @@ class VlmFeed:
             drop_projections(cache)
         if is_last:
             self._note_rope_deltas()
-            self._batch = self._inputs = None
+            self._batch, self._inputs, self._of_encoder = None, None, _encoder_inputs(output)
         else:
             for_drafter.append(output)
         return logits_of(output)
@@ -184,8 +193,8 @@ class VlmFeed:
             return batch.generate(drafting.sample, lambda token: False, compute_logprobs=False)
 
 
-class DiffusionFeed:
-    """Leaves all of a request to mlx-vlm. A token's rows depend on later tokens, so nothing can be reused."""
+class SteplessFeed:
+    """Leaves all of a request to mlx-vlm. Under diffusion a row depends on later tokens, so nothing can be reused."""
 
     ids: Tokens | None = None
     may_batch = False
@@ -200,7 +209,7 @@ class DiffusionFeed:
         return end
 
     def forward(self, tokens: mx.array, start: int, cache: Cache) -> mx.array:
-        raise NotImplementedError("a diffusion model takes no steps of ours")
+        raise NotImplementedError("this prompt takes no steps of ours")
 
     def own_decoding(self) -> OwnDecoding | None:
         generate = self._generate

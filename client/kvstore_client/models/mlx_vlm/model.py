@@ -8,8 +8,8 @@ from mlx_vlm.apc_adapters import merge_cache_entries
 
 from kvstore_client.engines import new_cache
 from kvstore_client.models.mlx_vlm.caches import can_merge
-from kvstore_client.models.mlx_vlm.feeds import DiffusionFeed, Inputs, VlmFeed, logits_of
-from kvstore_client.models.mlx_vlm.state import PromptState, shares_steps, switches_weights
+from kvstore_client.models.mlx_vlm.feeds import Inputs, SteplessFeed, VlmFeed, logits_of
+from kvstore_client.models.mlx_vlm.state import PromptState, needs_an_image, shares_steps, switches_weights
 from kvstore_client.models.protocol import Feed
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tokens import Tokens
@@ -24,19 +24,21 @@ class VlmModel:
         self.module, self._vision_cache, self._is_diffusion = module, vision_cache, is_diffusion
         # A drafter keeps a cache of its own, for one reply.
         self.runs_alone = has_drafter or is_diffusion or switches_weights(module)
-        self._shares_steps, self._batch_state = shares_steps(module), PromptState(module, {})
+        self._batch_state = PromptState(module, {})
 
     def new_cache(self) -> Cache:
         return [] if self._is_diffusion else new_cache(self.module)
 
     def feed(self, tokens: Tokens, ids: Tokens, media: Inputs | None) -> Feed:
         inputs = media or Inputs()
-        if self._is_diffusion:
-            return DiffusionFeed(tokens, inputs)
+        # Only a trace comes without inputs, and it takes no steps on a feed without ids.
+        if self._is_diffusion or (media is None and needs_an_image(self.module)):
+            return SteplessFeed(tokens, inputs)
         return VlmFeed(self.module, tokens, ids, inputs, self._vision_cache)
 
     def can_merge(self, cache: Cache) -> bool:
-        return self._shares_steps and all(map(can_merge, leaves(cache)))
+        is_quantized = any(hasattr(layer, "bits") for layer in leaves(cache))
+        return shares_steps(self.module, is_quantized) and all(map(can_merge, leaves(cache)))
 
     def merge(self, caches: Sequence[Cache], lengths: Sequence[int]) -> Cache:
         return [merge_cache_entries(list(layers), list(lengths)) for layers in zip(*caches, strict=True)]

@@ -20,6 +20,8 @@ _OTHER_STATE = {
 # These raise in a batch of unequal lengths, or give its rows wrong positions or masks.
 _WRONG_IN_A_BATCH = """
     afm7 bailing_moe_linear cohere_compass gpt_bigcode hunyuan_vl inkling jina_vlm limite longcat_flash_sparse"""
+# Qwen 3.5 masks a batch's padding in an attention of its own, which it skips for quantized rows.
+_WRONG_IN_A_QUANTIZED_BATCH = "qwen3_5"
 
 
 def _is_one_of(module: Any, architecture: str) -> bool:
@@ -30,14 +32,20 @@ def _other_names(module: Any) -> list[str]:
     return [name for family, names in _OTHER_STATE.items() if _is_one_of(module, family) for name in names.split()]
 
 
-def is_wrong_in_a_batch(module: Any) -> bool:
+def is_wrong_in_a_batch(module: Any, is_quantized: bool = False) -> bool:
     """Returns whether the model's own code fails on a batch of its cache classes."""
-    return any(_is_one_of(module, each) for each in _WRONG_IN_A_BATCH.split())
+    listed = _WRONG_IN_A_BATCH.split() + (_WRONG_IN_A_QUANTIZED_BATCH.split() if is_quantized else [])
+    return any(_is_one_of(module, each) for each in listed)
 
 
-def shares_steps(module: Any) -> bool:
+def shares_steps(module: Any, is_quantized: bool) -> bool:
     """Returns whether the model gives each sequence of a batch the logits that it would get alone."""
-    return not (_other_names(module) or is_wrong_in_a_batch(module))
+    return not (_other_names(module) or is_wrong_in_a_batch(module, is_quantized))
+
+
+def needs_an_image(module: Any) -> bool:
+    """Returns True for Nemotron Parse, which refuses a prompt of text alone."""
+    return any(_is_one_of(module, each) for each in ("nemotron_parse", "nemotron_parse_v3_5"))
 
 
 def switches_weights(module: Any) -> bool:
