@@ -42,6 +42,8 @@ class Reply:
         self._top_logprobs, self._max_tokens = request.top_logprobs, max_tokens
         self._at_limit = FinishReason.CONTEXT if is_bound_by_context else FinishReason.LENGTH
         self._num_tokens = self._num_reasoning_tokens = 0
+        self._texts: dict[int, str] = {}
+        self._any_token = min(model.end_tokens, default=0)
 
     def on_token(self, token: Token) -> bool:
         """Takes the next token. At the last it sends `Finished` and returns True."""
@@ -77,13 +79,19 @@ class Reply:
             reason = self._at_limit
         self._send(Finished(reason, self._num_tokens, self._num_reasoning_tokens, stop_word))
 
+    def _text_of(self, token: int) -> str:
+        """Decodes a token as it reads in mid-text. At a text's start, some tokenizers drop its space."""
+        if token not in self._texts:
+            decode = self._tokenizer.decode
+            self._texts[token] = decode([self._any_token, token]).removeprefix(decode([self._any_token]))
+        return self._texts[token]
+
     def _logprob(self, token: Token, num_top: int) -> Logprob:
         num_top = min(num_top, token.logprobs.size)
         best: Any = mx.argpartition(-token.logprobs, kth=num_top - 1)[:num_top].tolist() if num_top else []
         ids = [token.id, *best]
         values: Any = token.logprobs[mx.array(ids)].tolist()
         chosen, *top = (
-            Logprob(id_, text or "", max(_LEAST_LOGPROB, value))  # The logits may be wider than the vocabulary.
-            for id_, text, value in zip(ids, self._tokenizer.convert_ids_to_tokens(ids), values, strict=True)
+            Logprob(id_, self._text_of(id_), max(_LEAST_LOGPROB, value)) for id_, value in zip(ids, values, strict=True)
         )
         return chosen._replace(top=tuple(sorted(top, key=lambda each: -each.logprob)))
