@@ -47,12 +47,14 @@ class Opener:
         """Waits for a slot, for a leader that shares the prompt's prefix, for memory, and for the cache."""
         led_to = 0
         while True:
-            while self._num_prefilling() >= self._max_prefills or (seq.model.runs_alone and self._admitted()):
+            while self._num_prefilling() >= self._max_prefills or self._must_wait_for_all(seq):
                 yield Pause(WaitingFor.SLOT)
             if not (shared := (yield from self._follow(seq))):
                 break
             led_to = shared
         yield from Admission(seq, self._live, self._admitted, self.running_bytes).wait()
+        while self._must_wait_for_all(seq):  # Another may have passed it meanwhile.
+            yield Pause(WaitingFor.SLOT)
         seq.stage = Stage.OPENING
         # What it has waited for comes straight from its leader, before that can move into a batch.
         has_it_here = bool(led_to) and seq.life.scope.ranks.all(self._reach(seq) >= led_to)
@@ -72,6 +74,9 @@ class Opener:
 
     def _admitted(self) -> list[Sequence]:
         return [seq for seq in self._seqs if seq.stage != Stage.QUEUED]
+
+    def _must_wait_for_all(self, seq: Sequence) -> bool:
+        return seq.model.runs_alone and bool(self._admitted())
 
     def _num_prefilling(self) -> int:
         """Counts the slots in use. A sequence that waits for another worker leaves its slot to others."""
