@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from kvstore_client.client import Client
     from kvstore_client.codecs import AttributeCodec, Codec, register_codec
     from kvstore_client.codecs.classes import BatchQuantizedKVCache, ShortRotatingKVCache
-    from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
     from kvstore_client.models.mlx_lm import make_batchable
+    from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
     from kvstore_client.store import ModelStore
     from kvstore_client.tokens import Image, with_images
 

@@ -65,14 +65,15 @@ def test_three_ways_to_go_on_from_a_response_give_one_prompt(server):
 def test_a_stored_response_belongs_to_its_tenant(server):
     mine, other = (server.api.with_options(default_headers={"X-Tenant-Id": name}).responses for name in "ab")
     made = mine.create(model=MODEL, input=[user("One."), user("Two."), user("Three.")])
-    for api in (other, server.api.responses):
+    posing = server.api.with_options(default_query={"cache_salt": "a"}).responses
+    for api in (other, posing, server.api.responses):
         for attempt in (api.retrieve, api.delete, api.cancel, api.input_items.list):
             with pytest.raises(openai.NotFoundError):
                 attempt(made.id)
         for fields in ({"previous_response_id": made.id}, {"input": [{"id": made.output[0].id}]}):
             with pytest.raises(openai.NotFoundError):
                 api.create(**{"model": MODEL, "input": "Go on."} | fields)
-    assert mine.retrieve(made.id) == server.api.responses.retrieve(made.id, extra_query={"cache_salt": "a"}) == made
+    assert mine.retrieve(made.id) == made
     assert [item.content[0].text for item in mine.input_items.list(made.id, limit=2)] == ["Three.", "Two.", "One."]
     mine.delete(made.id)
     for gone in (made, mine.create(model=MODEL, input="One.", store=False)):
@@ -95,6 +96,19 @@ def test_overflow_has_the_words_that_make_each_agent_compact(server, stream):
         with pytest.raises(openai.BadRequestError, match=OVERFLOW) as caught:
             server.api.responses.create(model=MODEL, input=TOO_LONG)
         assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_huge_text_is_refused_and_its_count_is_close(server):
+    huge = TOO_LONG * 40
+    with pytest.raises(openai.BadRequestError, match=OVERFLOW):
+        Chat(server, "S").say(huge).reply()
+    counted = server.api.responses.input_tokens.count(model=MODEL, input=huge).input_tokens
+    part = server.api.responses.input_tokens.count(model=MODEL, input=TOO_LONG[:CONTEXT]).input_tokens
+    assert counted == pytest.approx(part * len(huge) / CONTEXT, rel=0.02)
+
+
+def test_a_sampler_that_only_one_engine_has_is_no_error(server):
+    assert Chat(server, "S").say(say("Yes.")).reply(extra_body={"typical_p": 0.9, "top_k": -1}).text == "Yes."
 
 
 def test_counts_are_those_of_the_prompt_and_the_context_is_listed(server):

@@ -282,9 +282,15 @@ def test_the_key_is_taken_in_either_header(site):
 
 def test_headers_come_before_the_default_tenant(site):
     site.play(*START, END)
-    for headers, salt in (({}, "home"), ({"X-Tenant-Id": "b"}, "b"), ({"X-Tenant-Id": "b", "X-APC-Tenant": "a"}, "a")):
+    for headers, salt in (({}, "home"), ({"X-Tenant-Id": "b"}, "b"), ({"X-APC-Tenant": "a"}, "a")):
         site.openai.responses.create(model="m", input="Hi.", extra_headers=headers)
         assert site.player.requests[-1].salt == salt
+
+
+def test_a_client_cannot_override_the_tenant_that_a_proxy_names(site):
+    site.play(*START, END)
+    with pytest.raises(openai.BadRequestError, match="two tenants"):
+        site.openai.responses.create(model="m", input="Hi.", extra_headers={"X-Tenant-Id": "b", "X-APC-Tenant": "a"})
 
 
 def test_beyond_loopback_no_file_is_opened(site):

@@ -1,9 +1,12 @@
 """A device that fails late, as Metal does, and generators that their caller drops."""
 
 import gc
+import os
+import shutil
 import threading
 
 import mlx.core as mx
+import openai
 import pytest
 from mlx_lm.sample_utils import make_sampler
 
@@ -12,6 +15,7 @@ from caches import prompt
 from harness import python, until
 from kvstore_client.runtime.sampling import Sampler
 from running import Runtime, cold
+from servers import user
 
 OUT_OF_MEMORY = "[METAL] Command buffer execution failed: Insufficient Memory"
 
@@ -168,3 +172,23 @@ def test_a_dropped_generator_gives_up_its_claim_and_its_memory(in_process):
     del cycle
     until(lambda: gc.collect() is not None and mx.get_active_memory() < before + 4096)
     until(lambda: not site.core.claims._claims)
+
+
+@pytest.mark.parametrize("ending", ["signal", "failure"])
+def test_a_request_that_waits_for_the_model_is_answered_if_the_server_ends(
+    common_daemon, launch, tmp_path, saved, ending
+):
+    folder = shutil.copytree(saved("llama"), tmp_path / "model")
+    (folder / "config.json").unlink()
+    os.mkfifo(folder / "config.json")  # The load waits here.
+    server = launch(folder, address=common_daemon.address, env={"MLX_VLM_STREAM_KEEPALIVE_INTERVAL": "0.05"})
+    with server.create([user("Hello.")], stream=True) as chunks, open(folder / "config.json", "w") as config:
+        next(chunks)
+        if ending == "signal":
+            server.process.terminate()
+        else:
+            config.close()
+        with pytest.raises(openai.APIError, match="the server is stopping"):
+            list(chunks)
+    assert server.process.wait(20) == (0 if ending == "signal" else 1)
+    assert "Traceback" not in server.log

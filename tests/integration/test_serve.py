@@ -19,6 +19,7 @@ import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
 from harness import python, until
 from kvstore_client import InvalidInput, StorePromptCache, engines
+from kvstore_client.api.backend.flags import parse_flags
 from servers import anthropic_api, assert_same_answer, assistant, ring_of_two, user
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant, who answers in few words and cites the log. " * 2}
@@ -270,3 +271,9 @@ def test_concurrent_prompts_on_a_window_model_store_no_padding(daemon, launch, t
     ours = launch(folder, address=daemon.address)
     for text in (short[:1500], short[:2150], short):
         assert_same_answer(ours.complete(text), stock.complete(text))
+
+
+def test_mlx_vlms_variable_names_the_folders_of_models(monkeypatch):
+    monkeypatch.setenv("MLX_VLM_MODEL_PATHS", "/a:/b")
+    assert parse_flags("mlx-vlm", [], []).model_dir == ["/a", "/b"]
+    assert parse_flags("mlx-vlm", ["--model-dir", "/c"], []).model_dir == ["/c"]

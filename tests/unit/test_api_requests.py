@@ -125,7 +125,7 @@ def test_a_null_is_an_absent_field_but_turns_the_draft_off(api):
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
         ({"stop": [1]}, "stop"),
         ({"min_pixels": 9, "max_pixels": 8}, "min_pixels"),
-        ({"cache_salt": "\ud800"}, "not valid JSON"),
+        ({"cache_salt": "\ud800"}, "cache_salt"),
         ({"cache_salt": "a\nb"}, "cache_salt"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"cache_salt": "s" * 4096, "tenant": "t"}, "4096"),
@@ -395,3 +395,12 @@ def test_an_agents_blocks_of_text_do_not_run_together():
     assert message(system=blocks).messages[0].content == ("One.", "\n", "Two.")
     assert response(input=[{"role": "user", "content": blocks}]).messages[0].content == ("One.", "\n", "Two.")
     assert "".join(chat(messages=[{"role": "user", "content": blocks}]).messages[0].content) == "One.Two."
+
+
+def test_text_that_was_cut_inside_a_character_is_taken():
+    (message,) = chat(messages=[{"role": "user", "content": "\ude00 😀 \\ud83d \\\ud83d"}]).messages
+    assert message.content == ("\ufffd 😀 \\ud83d \\\ufffd",)
+
+
+def test_a_top_k_of_minus_one_turns_it_off():
+    assert chat(top_k=-1).sampling.top_k == 0

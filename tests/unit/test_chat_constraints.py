@@ -163,3 +163,17 @@ def test_any_tokenizer_serves_and_its_model_is_not_kept_alive():
 def test_a_call_is_forced_with_thinking_off_too(template):
     request = asking("No.", thinking=Thinking(is_enabled=False), tool_choice=ToolChoice.REQUIRED, tools=(CLOCK,))
     assert generate(template, request)[0].parsed_calls == [TIMING]
+
+
+@pytest.mark.parametrize("link", [lambda to: {"$ref": to}, lambda to: {"allOf": [{"$ref": to}]}])
+def test_a_long_chain_of_references_is_refused_before_it_can_overflow_the_stack(link):
+    def chain(length):
+        links = {str(number): link(f"#/$defs/{number + 1}") for number in range(length)}
+        return {"$ref": "#/$defs/0", "$defs": links | {str(length): SCHEMA}}
+
+    model = chat_model("qwen3.6")
+    assert processors_for(asking(response_schema=chain(30)), model)[0]
+    tool = Tool("deep", "Deep.", chain(1000) | {"properties": {"a": {"$ref": "#/$defs/0"}}})
+    for fields in ({"response_schema": chain(1000)}, {"tools": (tool,), "tool_choice": ToolChoice.REQUIRED}):
+        with pytest.raises(InvalidInput, match="references"):
+            processors_for(asking(**fields), model)

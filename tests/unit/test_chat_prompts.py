@@ -13,6 +13,7 @@ import scripted
 import tiny
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
+from kvstore_client.chat.events import PromptTooLong
 from kvstore_client.chat.prompts import prepare_prompt
 from kvstore_client.chat.request import ChatRequest, Message, Thinking, Tool, ToolCall, ToolReference
 from kvstore_client.chat.tools import tool_json
@@ -256,3 +257,18 @@ def test_the_command_line_stores_what_the_server_asks_for():
     (tokens,) = GivenPrompt(body, None, False).readings(model.tokenizer)
     prompt = prepare_prompt(chat(SYSTEM, user("Hi.")), model)
     assert tokens == prompt.tokens[: prompt.system_end].tolist()
+
+
+@pytest.mark.parametrize("fields", [{"prompt": "word " * 10**6}, {"messages": (user("word " * 10**6),)}])
+def test_a_text_far_past_the_limit_is_not_tokenized_whole(fields, monkeypatch):
+    model, lengths = OtherTemplate("qwen3"), []
+    encode = model.tokenizer.encode
+    monkeypatch.setattr(
+        model.tokenizer._tokenizer,
+        "encode",
+        lambda text, **options: lengths.append(len(text)) or encode(text, **options),
+    )
+    with pytest.raises(PromptTooLong) as caught:
+        prepare_prompt(ChatRequest(**fields), model, context_length=1000)
+    assert 0 < sum(lengths) < 100_000
+    assert caught.value.num_tokens == pytest.approx(len(encode("word " * 1000)) * 1000, rel=0.02)

@@ -1,5 +1,6 @@
 """Reads a request's body within limits, and parses it into a typed request."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -13,6 +14,7 @@ from kvstore_client.chat.events import ErrorKind, RequestError
 MAX_BODY_BYTES = 128 * MIB
 MAX_VALUES = 4_000_000
 MAX_DEPTH = 100
+_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)", re.IGNORECASE)
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -80,14 +82,21 @@ def validate(schema: type[Schema], value: Any) -> Schema:
         raise invalid(f"{place}: {message}" if place else message) from None
 
 
+def _without_lone_surrogates(body: bytes | bytearray) -> bytes | bytearray:
+    """Replaces the half of a character that a JavaScript client leaves where it cuts a text. No tokenizer takes it."""
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    # Once escaped backslashes are out of the way, every backslash starts an escape.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
+
+
 def parse_body(schema: type[Schema], body: bytes | bytearray) -> Schema:
     """Returns a body as a typed request. It can be slow, so call it off the event loop."""
     # The parser holds the GIL, and a small value takes twenty times its text in memory.
     if sum(map(body.count, b",[{")) > MAX_VALUES:
         raise RequestError(ErrorKind.TOO_LARGE, f"a body can have at most {MAX_VALUES:,} commas and opening brackets")
     try:
-        # Unlike `json`, it refuses lone surrogates, which no tokenizer or digest takes.
-        value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
+        value = pydantic_core.from_json(_without_lone_surrogates(body), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise invalid(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):

@@ -10,8 +10,7 @@ from kvstore_client.api.errors import invalid, warn_ignored
 from kvstore_client.api.media import MAX_IMAGE_PIXELS
 from kvstore_client.api.salts import request_salt
 from kvstore_client.chat.request import ChatRequest, Thinking
-from kvstore_client.models.options import SamplingOptions
-from kvstore_client.runtime.speculation import MAX_DRAFT_TOKENS
+from kvstore_client.models.options import MAX_DRAFT_TOKENS, SamplingOptions
 
 MAX_TOP_LOGPROBS = 20
 _MAX_XTC_THRESHOLD = 0.5
@@ -32,7 +31,7 @@ _Name = Annotated[str, Field(max_length=4096)]
 class _Sampling(Fields):
     temperature: _NotNegative | None = None
     top_p: _Fraction | None = None
-    top_k: Count | None = None
+    top_k: Annotated[Count, BeforeValidator(lambda value: 0 if value == -1 else value)] | None = None  # Either is off.
     min_p: _Fraction | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     logit_bias: dict[Count, _Float32] | None = None

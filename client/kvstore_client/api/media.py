@@ -12,12 +12,11 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from kvstore.wire.limits import MIB
 from kvstore_client.api.errors import invalid
 from kvstore_client.chat.events import ErrorKind, RequestError
-from kvstore_client.models.options import Media
+from kvstore_client.models.options import MAX_TOTAL_PIXELS, Media
 
 MAX_FILES = 1000
 MAX_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 64_000_000
-MAX_TOTAL_PIXELS = 2_000_000_000
 FETCH_SECONDS = 30.0
 # Pillow knows more, and hands some of them to other programs.
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF")

@@ -31,7 +31,4 @@ class Service(Protocol):
         """Returns the length of a request's prompt, which may be more than the context holds."""
 
     def generate(self, request: ChatRequest) -> AsyncGenerator[list[Event], None]:
-        """Yields a reply's events, as many at a time as are ready, and `Waiting` after five silent seconds.
-
-        Closing the generator cancels the request.
-        """
+        """Yields a reply's events, as many at a time as are ready. Closing the generator cancels the request."""

@@ -1,17 +1,13 @@
 """What the server says of a request, whichever API it came by.
 
-A reply is `Accepted`; any `Progress`; `Started`; its reasoning, text and calls; and `Finished`. `Waiting` may come
-anywhere, and a `RequestError` may end it at any point.
+A reply is `Accepted`; any `Progress`; `Started`; its reasoning, text and calls; and `Finished`. A `RequestError` may
+end it at any point.
 """
 
 import enum
 from typing import NamedTuple
 
 from kvstore.wire.errors import KVStoreError
-
-
-class Waiting(NamedTuple):
-    """Says that nothing else has happened for some seconds."""
 
 
 class Accepted(NamedTuple):
@@ -91,7 +87,7 @@ class Finished(NamedTuple):
     stop_word: str | None = None
 
 
-Event = Waiting | Accepted | Progress | Started | Logprobs | Reasoning | Text | CallStarted | CallArguments | Finished
+Event = Accepted | Progress | Started | Logprobs | Reasoning | Text | CallStarted | CallArguments | Finished
 
 
 class ErrorKind(enum.Enum):

@@ -25,6 +25,7 @@ _GEMMA_SCALARS = {
     "null": '"null"',
 }
 _DEEPEST_GEMMA_SCHEMA = 8
+MAX_REFERENCE_LEVELS = 2000
 
 
 def _quoted(text: str) -> str:
@@ -35,8 +36,24 @@ def _either(options: Sequence[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def _check_references(schema: Any) -> None:
+    """Refuses references that could lead so deep that llguidance overflows its stack, which would end the server.
+
+    A path follows each reference at most once, so the sum of the levels at which they stand bounds its length.
+    """
+    deepest: dict[str, int] = {}
+    level, depth = [schema], 0
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        deepest |= {str(each["$ref"]): depth for each in level if isinstance(each, dict) and "$ref" in each}
+        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
+    if sum(deepest.values()) > MAX_REFERENCE_LEVELS:
+        raise InvalidInput(f"the schema's references are more than {MAX_REFERENCE_LEVELS:,} levels deep in all")
+
+
 def _json(schema: Any, is_lenient: bool) -> str:
     """A tool's schema was written to inform, so keywords that cannot be enforced are passed over in it."""
+    _check_references(schema)
     options = _JSON_OPTIONS | {"lenient": is_lenient}
     return "%json " + json.dumps((schema if isinstance(schema, dict) else {}) | {"x-guidance": options})
 

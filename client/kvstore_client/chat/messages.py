@@ -1,7 +1,8 @@
 """A request's messages, tools and options as a chat template takes them.
 
 Each rule depends on the request and the template alone, and on no message that follows the turn which it changes. What
-a client sent earlier therefore renders as it did earlier.
+a client sent earlier therefore renders as it did earlier. The one exception is a template's switch for keeping
+reasoning, which is on from the first request that returns some, and applies to all turns.
 """
 
 import dataclasses

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvstore.wire.errors import InvalidInput
+from kvstore.wire.limits import MAX_TOKENS
 from kvstore_client.caching.planning import Prompt, opener_start
 from kvstore_client.chat.boundaries import Boundaries
+from kvstore_client.chat.events import PromptTooLong
 from kvstore_client.chat.messages import (
     content_of,
     count_system_messages,
@@ -27,6 +29,8 @@ _PLAIN_ROLES = {"system": "ASSISTANT's RULE: ", "user": "USER: ", "assistant": "
 _OUR_ARGUMENTS = frozenset(
     {"messages", "conversation", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"}
 )
+_MOST_USUAL_CHARS_PER_TOKEN = 5
+_SLICE_CHARS = 65536
 
 
 def _well_formed(text: str) -> str:
@@ -82,9 +86,29 @@ def _without_template(request: ChatRequest) -> str:
     return "".join([*lines, roles.get("assistant", "")]).rstrip()
 
 
-def _completion(prompt: str | tuple[int, ...], model: ChatModel) -> Encoded:
+def too_long(num_tokens: int, context_length: int) -> PromptTooLong:
+    """Returns the error for a prompt that leaves its reply no room."""
+    message = f"this model's context holds {context_length:,} tokens, with the reply's"
+    return PromptTooLong(num_tokens, context_length - 1, message)
+
+
+def _refuse_huge(text: str, model: ChatModel, context_length: int) -> None:
+    """Refuses a text far past the context, with an estimate of its tokens. Each takes some 300 bytes to tokenize."""
+    if len(text) <= _MOST_USUAL_CHARS_PER_TOKEN * context_length:
+        return
+    num_tokens = 0
+    for start in range(0, len(text), _SLICE_CHARS):
+        piece = text[start : start + _SLICE_CHARS]
+        num_tokens += len(model.tokenizer.encode(piece, add_special_tokens=False))
+        if num_tokens > 1.1 * context_length:  # A cut can add a few tokens.
+            raise too_long(num_tokens * len(text) // (start + len(piece)), context_length)
+
+
+def _completion(prompt: str | tuple[int, ...], model: ChatModel, context_length: int) -> Encoded:
     if isinstance(prompt, str):
-        return model.encode(_well_formed(prompt), (), {}, False)
+        text = _well_formed(prompt)
+        _refuse_huge(text, model, context_length)
+        return model.encode(text, (), {}, False)
     # MLX does not check indices, so such a token would read outside the embeddings.
     if outside := [token for token in prompt if not 0 <= token < model.vocabulary_size]:
         raise InvalidInput(
@@ -110,16 +134,17 @@ def _check_messages(request: ChatRequest, takes_media: frozenset[str]) -> None:
         raise InvalidInput(f"this model takes no {refused[0]} input")
 
 
-def prepare_prompt(request: ChatRequest, model: ChatModel) -> Prompt:
+def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int = MAX_TOKENS) -> Prompt:
     """Renders and tokenizes a request, on any thread. It raises InvalidInput for the caller's mistakes."""
     if request.prompt is not None:
-        return _prompt(_completion(request.prompt, model), model)
+        return _prompt(_completion(request.prompt, model, context_length), model)
     has_template = model.chat_template(bool(request.tools)) is not None
     _check_messages(request, model.takes_media if has_template else frozenset())
     if not has_template:
-        return _prompt(_completion(_without_template(request), model), model)
+        return _prompt(_completion(_without_template(request), model, context_length), model)
     chat, continues = Chat.of(request, model), request.continues_last_message
     text = chat.render(chat.messages, not continues, continues)
+    _refuse_huge(text, model, context_length)
     encoded = model.encode(text, chat.media, request.media_options, True)
     boundaries = Boundaries(model, chat.messages, chat.render, text, encoded.tokens, chat.first_transient)
     has_system_prompt = chat.num_system_messages or chat.arguments["tools"]

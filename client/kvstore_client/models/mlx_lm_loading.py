@@ -71,8 +71,6 @@ class LoadedMlxLm(MlxLmChatModel):
         return [media]
 
     def sampling(self, options: SamplingOptions) -> Sampling:
-        if options.top_n_sigma or options.p_less or (options.typical_p or 1) < 1:
-            raise InvalidInput("top_n_sigma, p_less and typical_p need --engine mlx-vlm")
         sample = make_sampler(
             options.temperature or 0.0,
             top_p=options.top_p or 0.0,

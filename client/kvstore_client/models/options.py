@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MAX_DRAFT_TOKENS = 256
+"""A round holds up every other stream, and few drafts agree with the model for even a tenth of this."""
+MAX_TOTAL_PIXELS = 2_000_000_000
+
 
 @dataclass(frozen=True)
 class Media:

@@ -7,7 +7,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvstore.wire.errors import Unavailable
 from kvstore_client.ranks import Ranks
+
+STOPPING = "the server is stopping"
 
 _numbers = itertools.count()
 
@@ -52,10 +55,19 @@ class Inbox:
         """A signal handler may set it."""
 
     def submit(self, request: Request) -> None:
-        """Adds a request."""
+        """Adds a request, or raises Unavailable if the server is stopping."""
         with self._changed:
+            if self.is_stopping:
+                raise Unavailable(STOPPING)
             self._requests.append(request)
             self.wake()
+
+    def close(self) -> list[Request]:
+        """Takes no more requests, and returns those that were never received."""
+        with self._changed:
+            self.is_stopping = True
+            requests, self._requests = self._requests, []
+        return requests
 
     def cancel(self, request: Request) -> None:
         """Asks for a request to be ended."""

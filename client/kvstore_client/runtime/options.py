@@ -14,10 +14,10 @@ from mlx_lm.generate import generation_stream
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.images import ends_inside_image
 from kvstore_client.caching.planning import Prompt, opener_start
+from kvstore_client.models.options import MAX_DRAFT_TOKENS
 from kvstore_client.models.protocol import Sample
 from kvstore_client.runtime.sampling import Processor
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
-from kvstore_client.runtime.speculation import MAX_DRAFT_TOKENS
 from kvstore_client.tensors.arrays import as_matrix, raw_views
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Image, Tokens, as_tokens, negative_id, with_images

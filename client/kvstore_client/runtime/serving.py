@@ -11,7 +11,7 @@ from kvstore.wire.errors import Unavailable
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import POLL_SECONDS
 from kvstore_client.ranks import Ranks
-from kvstore_client.runtime.inbox import Inbox, Request
+from kvstore_client.runtime.inbox import STOPPING, Inbox, Request
 from kvstore_client.runtime.scheduler import Limits, Scheduler
 from kvstore_client.runtime.sequence import Sequence, Stage
 
@@ -73,10 +73,16 @@ class ServingLoop:
             self._add_tokenized()
             self._scheduler.step()
             self._running = {request: seq for request, seq in self._running.items() if seq.stage != Stage.ENDED}
-        for request in [*self._queued, *self._tokenizing, *self._running]:
-            self._engine.refuse(request, Unavailable("the server is stopping"))
-        self._scheduler.cancel(list(self._running.values()))
+        running = list(self._running.values())
+        self.refuse_all()
+        self._scheduler.cancel(running)
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def refuse_all(self) -> None:
+        """Tells every request, and any that comes later, that the server is stopping."""
+        for request in [*self._inbox.close(), *self._queued, *self._tokenizing, *self._running]:
+            self._engine.refuse(request, Unavailable(STOPPING))
+        self._queued, self._tokenizing, self._running = deque(), {}, {}
 
     def _skips_inbox(self, num_steps: int) -> bool:
         only_decodes = bool(self._running) and all(seq.stage == Stage.DECODING for seq in self._running.values())

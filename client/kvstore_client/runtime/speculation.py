@@ -8,9 +8,6 @@ from kvstore_client.runtime.prefill import forward, forward_draft
 from kvstore_client.runtime.sampling import Token, normalized
 from kvstore_client.runtime.sequence import Sequence
 
-MAX_DRAFT_TOKENS = 256
-"""A round holds up every other stream, and few drafts agree with the model for even a tenth of this."""
-
 
 def _draft(seq: Sequence, known: int, count: int, context: mx.array | None) -> list[mx.array]:
     drafts: list[mx.array] = []

@@ -19,13 +19,13 @@ from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore.wire.limits import MAX_TOKENS
 from kvstore_client.api.backend.defaults import with_defaults
 from kvstore_client.api.backend.flags import MLX_LM
+from kvstore_client.api.errors import as_request_error, warn_ignored
 from kvstore_client.caching.lifecycle import CacheSpec
-from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.resuming import Reuse
 from kvstore_client.chat import events
 from kvstore_client.chat.constraints import make_processors
 from kvstore_client.chat.events import ErrorKind, PromptTooLong, RequestError
-from kvstore_client.chat.prompts import prepare_prompt
+from kvstore_client.chat.prompts import prepare_prompt, too_long
 from kvstore_client.chat.replies import Reply
 from kvstore_client.chat.request import ChatRequest
 from kvstore_client.client import Client
@@ -42,6 +42,8 @@ from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import leaves
 
 log = logging.getLogger("kvstore_client")
+
+_SAMPLERS_OF_MLX_VLM = ("top_n_sigma", "p_less", "typical_p")
 
 
 class Body(NamedTuple):
@@ -60,9 +62,9 @@ def _as_request_error(error: Exception, is_the_callers: bool) -> RequestError:
         return RequestError(ErrorKind.UNAVAILABLE, message)
     if is_the_callers or isinstance(error, InvalidInput):
         return RequestError(ErrorKind.INVALID, message)  # It may quote the prompt, so it is not logged.
-    log.error("a request failed: %s", error, exc_info=error)
+    internal = as_request_error(error)
     error.__traceback__ = None
-    return RequestError(ErrorKind.INTERNAL, message)
+    return internal
 
 
 class _Listener:
@@ -156,16 +158,19 @@ class ChatEngine:
         assert self._loaded
         loaded, store = self._loaded
         chat = _with_media_expanded(with_defaults(request.body.chat, self._flags), loaded)
-        prompt = prepare_prompt(chat, loaded)
-        num_tokens = len(prompt.ids)
+        context = self.context_length or MAX_TOKENS
         if request.body.only_counts:
-            request.send(num_tokens)
+            request.send(_count_tokens(chat, loaded, context))
             return lambda: request.send(None)
-        room = (self.context_length or MAX_TOKENS) - num_tokens
+        prompt = prepare_prompt(chat, loaded, context)
+        num_tokens = len(prompt.ids)
+        room = context - num_tokens
         if room < 1:
-            most = num_tokens + room - 1
-            raise PromptTooLong(num_tokens, most, f"this model's context holds {most + 1:,} tokens, with the reply's")
-        _check_vocabulary(chat, prompt, loaded.vocabulary_size)
+            raise too_long(num_tokens, context)
+        _check_vocabulary(chat, loaded.vocabulary_size)
+        for name in _SAMPLERS_OF_MLX_VLM if self._flags.engine == MLX_LM else ():
+            if getattr(chat.sampling, name):
+                warn_ignored("field", name)
         assert chat.max_tokens is not None
         is_bound = not 0 <= chat.max_tokens <= room
         max_tokens = room if is_bound else chat.max_tokens
@@ -193,6 +198,13 @@ def _cannot_load(paths: ModelPaths, error: Exception) -> RequestError:
     return RequestError(ErrorKind.NOT_FOUND, f"cannot load {', '.join(filter(None, paths))}: {first_line(error)}")
 
 
+def _count_tokens(chat: ChatRequest, loaded: LoadedModel, context: int) -> int:
+    try:
+        return len(prepare_prompt(chat, loaded, context).ids)
+    except PromptTooLong as error:
+        return error.num_tokens
+
+
 def _with_media_expanded(chat: ChatRequest, loaded: LoadedModel) -> ChatRequest:
     def expanded(message: Any) -> Any:
         if not any(isinstance(part, Media) and part.kind == "video" for part in message.content):
@@ -205,13 +217,11 @@ def _with_media_expanded(chat: ChatRequest, loaded: LoadedModel) -> ChatRequest:
     return dataclasses.replace(chat, messages=tuple(map(expanded, chat.messages)))
 
 
-def _check_vocabulary(chat: ChatRequest, prompt: Prompt, size: int) -> None:
+def _check_vocabulary(chat: ChatRequest, size: int) -> None:
     """Refuses ids that the model lacks. MLX does not check indices, so one could reach another request's logits."""
     sampling = chat.sampling
     if outside := [token for token in sampling.logit_bias or () if not 0 <= token < size]:
         raise InvalidInput(f"logit_bias has the token {outside[0]}, and this model's are 0 to {size - 1}")
-    if isinstance(chat.prompt, tuple) and not 0 <= prompt.tokens.min() <= prompt.tokens.max() < size:
-        raise InvalidInput(f"the prompt has a token outside this model's, which are 0 to {size - 1}")
     if sampling.temperature and (sampling.top_k or 0) >= size:
         raise InvalidInput(f"top_k must be less than this model's {size} tokens")
 

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.text import parse_size
+from kvstore_client.models.options import MAX_DRAFT_TOKENS
 
 MLX_LM, MLX_VLM = "mlx-lm", "mlx-vlm"
-_MAX_DRAFT_TOKENS = 256
 _SCHEMES = ("uniform", "turboquant")
 # They load what is no text generator, or start mlx-vlm's cluster.
 _OF_MLX_VLMS_SERVER = (
@@ -116,7 +116,7 @@ def _size(text: str) -> int:
 
 def _add_of_mlx_lm(flags: _Flags) -> None:
     add = flags.add
-    add("--num-draft-tokens", _number(int, 0, _MAX_DRAFT_TOKENS), "Tokens to draft in each round", 3)
+    add("--num-draft-tokens", _number(int, 0, MAX_DRAFT_TOKENS), "Tokens to draft in each round", 3)
     add("--chat-template", str, "A chat template in place of the model's")
     add("--use-default-chat-template", bool, "Use the tokenizer's default template")
     add("--pipeline", bool, "Under a distributed launch, use pipelining and not tensor parallelism")
@@ -185,6 +185,8 @@ def parse_flags(engine: str, arguments: Sequence[str], aliases: Sequence[str]) -
     flags.max_context, flags.kv_bits = flags.max_context or None, flags.kv_bits or None
     flags.max_requests = flags.max_num_seqs or max(flags.decode_concurrency, flags.prompt_concurrency)
     if engine == MLX_VLM:
+        in_environment = os.environ.get("MLX_VLM_MODEL_PATHS", "").split(os.pathsep)
+        flags.model_dir = flags.model_dir or list(filter(None, in_environment))
         pixels = {name: getattr(flags, name) for name in ("min_pixels", "max_pixels")}
         flags.media_options = {name: value for name, value in pixels.items() if value}
     return flags

@@ -12,12 +12,13 @@ from typing import Any
 from huggingface_hub import scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
+from kvstore.wire.errors import Unavailable
 from kvstore_client.api.access import is_loopback
 from kvstore_client.api.aliases import DEFAULT_MODEL
 from kvstore_client.api.backend.defaults import model_of
 from kvstore_client.api.backend.engine import Body, ChatEngine
 from kvstore_client.api.service import ModelInfo
-from kvstore_client.chat.events import ErrorKind, Event, Finished, RequestError, Waiting
+from kvstore_client.chat.events import ErrorKind, Event, Finished, RequestError
 from kvstore_client.chat.request import ChatRequest
 from kvstore_client.models.loaded import ModelPaths
 from kvstore_client.runtime.inbox import Inbox, Request
@@ -59,8 +60,8 @@ class _Outbox:
 class LocalService:
     """Runs requests on this process's model."""
 
-    def __init__(self, flags: argparse.Namespace, engine: ChatEngine, inbox: Inbox, keepalive_seconds: float) -> None:
-        self._flags, self._engine, self._inbox, self._keepalive_seconds = flags, engine, inbox, keepalive_seconds
+    def __init__(self, flags: argparse.Namespace, engine: ChatEngine, inbox: Inbox) -> None:
+        self._flags, self._engine, self._inbox = flags, engine, inbox
         self._outbox = _Outbox()
         self._default = ModelPaths(flags.model, flags.adapter_path, flags.draft_model) if flags.model else None
 
@@ -109,24 +110,18 @@ class LocalService:
     async def _run(self, body: Body) -> AsyncGenerator[list[Any], None]:
         paths, loop, mailbox = model_of(body.chat, self._flags), asyncio.get_running_loop(), _Mailbox()
         if paths not in (self._engine.paths, self._default):  # A swap stops all admissions, and drops every live cache.
-            checking = loop.run_in_executor(None, self._engine.check_files, paths)
-            while not (await asyncio.wait([checking], timeout=self._keepalive_seconds))[0]:
-                yield [Waiting()]
-            checking.result()
-        if self.is_stopping:
-            raise RequestError(ErrorKind.UNAVAILABLE, "the server is stopping")
+            await asyncio.to_thread(self._engine.check_files, paths)
         request = Request(paths, body, deliver=lambda event: self._outbox.send(loop, mailbox, event))
-        self._inbox.submit(request)
+        try:
+            self._inbox.submit(request)
+        except Unavailable as cause:
+            raise RequestError(ErrorKind.UNAVAILABLE, str(cause)) from None
         has_ended, finished = False, []
-        timer = _Repeating(loop, self._keepalive_seconds, mailbox.arrived.set)
         try:
             while not has_ended:
                 await mailbox.arrived.wait()
                 mailbox.arrived.clear()
                 batch, mailbox.events = mailbox.events, []
-                if not batch:
-                    yield [Waiting()]
-                    continue
                 has_ended = batch[-1] is None or isinstance(batch[-1], RequestError)
                 error = batch.pop() if has_ended else None
                 # `Finished` is held back until the device has confirmed the last tokens.
@@ -139,21 +134,5 @@ class LocalService:
                 if error:
                     raise error
         finally:
-            timer.cancel()
             if not has_ended:
                 self._inbox.cancel(request)
-
-
-class _Repeating:
-    """Calls a function at an interval. A timeout on each wait would cost a timer for every token."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float, function: Any) -> None:
-        self._loop, self._seconds, self._function = loop, seconds, function
-        self._handle = loop.call_later(seconds, self._call)
-
-    def _call(self) -> None:
-        self._function()
-        self._handle = self._loop.call_later(self._seconds, self._call)
-
-    def cancel(self) -> None:
-        self._handle.cancel()

@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import mlx.core as mx
 import uvicorn
@@ -38,7 +39,7 @@ def _number(variable: str, default: float) -> float:
         value = float(os.environ.get(variable) or default)
     except ValueError:
         raise InvalidInput(f"{variable} must be a number") from None
-    return value if value > 0 else default
+    return value if value >= 0 else default
 
 
 def _api_options(flags: argparse.Namespace) -> ApiOptions:
@@ -49,22 +50,20 @@ def _api_options(flags: argparse.Namespace) -> ApiOptions:
         flags.api_key,
         is_loopback(flags.host),
         os.environ.get("APC_DEFAULT_TENANT") or None,
-        int(_number("MLX_VLM_RESPONSE_STORE_LIMIT", ApiOptions.max_stored_responses)),
+        int(_number("MLX_VLM_RESPONSE_STORE_LIMIT", 0)) or ApiOptions.max_stored_responses,
         _number("MLX_VLM_STREAM_KEEPALIVE_INTERVAL", ApiOptions.keepalive_seconds),
     )
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
-            0
-        ]
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = found[0]
         listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
     except OSError as error:
         raise KVStoreError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # Its connections inherit this, and tokens go at once.
+    # Its connections inherit this, and tokens go at once.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
@@ -104,9 +103,13 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
     live = LiveCaches(flags.prompt_cache_size, flags.prompt_cache_bytes)
     limits = Limits(flags.prefill_step_size, flags.prompt_concurrency, flags.prompt_cache_bytes)
     loop = ServingLoop(engine, inbox, live, limits, flags.max_requests, ranks)
-    service = LocalService(flags, engine, inbox, options.keepalive_seconds)
+    service = LocalService(flags, engine, inbox)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until the loop runs, there is nothing to finish.
     try:
-        with _serving_http(flags, service, options) if ranks.rank == 0 else nullcontext():
+        with ExitStack() as stack:
+            if ranks.rank == 0:
+                stack.enter_context(_serving_http(flags, service, options))
+            stack.callback(loop.refuse_all)
             if flags.model:
                 loop.load(ModelPaths(flags.model, flags.adapter_path, flags.draft_model))
                 if flags.kv_bits:

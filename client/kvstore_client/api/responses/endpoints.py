@@ -15,7 +15,7 @@ from kvstore_client.api.responses.items import Transcript, read_items
 from kvstore_client.api.responses.reply import ResponsesReply
 from kvstore_client.api.responses.request import ResponsesBody, translate
 from kvstore_client.api.responses.store import ResponseStore, StoredResponse
-from kvstore_client.api.salts import request_salt, tenant_of
+from kvstore_client.api.salts import tenant_of
 
 
 class _Page(Fields):
@@ -42,9 +42,9 @@ class StoredResponses:
 
     def begin(self, body: ResponsesBody, tenant: str | None, media: MediaLoader) -> ResponsesReply:
         """Returns the reply to a request, which stores itself when it is finished unless the request forbids that."""
-        salt = request_salt(tenant, body.cache_salt)
-        previous = self._store.get(body.previous_response_id, salt) if body.previous_response_id else None
-        body = body.model_copy(update={"input": self._store.resolve(body.input, salt)})
+        owner = tenant, body.cache_salt
+        previous = self._store.get(body.previous_response_id, owner) if body.previous_response_id else None
+        body = body.model_copy(update={"input": self._store.resolve(body.input, owner)})
         translation = translate(body, tenant, media, previous.chain() if previous else ())
         if not body.store:
             return ResponsesReply(body, translation, keep=None)
@@ -53,14 +53,14 @@ class StoredResponses:
         def keep(response: Json) -> None:
             # The output is read as if the client had sent it back, so both ways of going on give one prompt.
             added = Transcript(asked.messages + read_items(response["output"], media).messages, asked.tools)
-            stored = StoredResponse(response["id"], salt, previous, added, to_json(response).encode(), input_items)
+            stored = StoredResponse(response["id"], owner, previous, added, to_json(response).encode(), input_items)
             self._store.add(stored)
 
         return ResponsesReply(body, translation, keep)
 
     def _find(self, http: Request) -> StoredResponse:
-        salt = request_salt(tenant_of(http.headers, self._default_tenant), http.query_params.get("cache_salt"))
-        return self._store.get(http.path_params["id"], salt)
+        owner = tenant_of(http.headers, self._default_tenant), http.query_params.get("cache_salt")
+        return self._store.get(http.path_params["id"], owner)
 
     def get(self, http: Request) -> Response:
         """Returns a stored response."""
@@ -71,7 +71,7 @@ class StoredResponses:
     def delete(self, http: Request) -> Response:
         """Deletes a stored response."""
         stored = self._find(http)
-        self._store.delete(stored.id, stored.salt)
+        self._store.delete(stored.id, stored.owner)
         return JSONResponse({"id": stored.id, "object": "response.deleted", "deleted": True})
 
     def input_items(self, http: Request) -> Response:

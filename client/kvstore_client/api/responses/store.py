@@ -15,6 +15,9 @@ from kvstore_client.models.options import Media
 MAX_STORED_BYTES = 256 * MIB
 _BYTES_PER_OBJECT = 256
 
+Owner = tuple[str | None, str | None]
+"""A tenant and a `cache_salt`. They stay apart, so that no `cache_salt` can pass for a tenant."""
+
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
     """Returns the id of an item of a response. The response can be found from it."""
@@ -26,7 +29,7 @@ class StoredResponse:
     """Holds one link of a chain: only what its request and its reply added, so a chain's size is linear."""
 
     id: str
-    salt: str | None
+    owner: Owner
     previous: "StoredResponse | None"
     added: Transcript
     body: bytes
@@ -56,7 +59,7 @@ def _estimate_size(response: StoredResponse) -> int:
 
 
 class ResponseStore:
-    """Holds the most recently used responses, each for its own salt alone. Any thread may use it.
+    """Holds the most recently used responses, each for its owner alone. Any thread may use it.
 
     A response that was evicted or deleted counts against the bytes for as long as a later one goes on from it.
     """
@@ -79,21 +82,21 @@ class ResponseStore:
             while len(self._by_id) > self._max_responses or self.held_bytes > self._max_bytes:
                 self._release(self._by_id.popitem(last=False)[1])
 
-    def get(self, response_id: str, salt: str | None) -> StoredResponse:
+    def get(self, response_id: str, owner: Owner) -> StoredResponse:
         """Returns a response. Another tenant's gets the same error as one that never was."""
         with self._lock:
             response = self._by_id.get(response_id)
-            if response is None or response.salt != salt:
+            if response is None or response.owner != owner:
                 raise RequestError(ErrorKind.NOT_FOUND, f"there is no stored response {response_id}")
             self._by_id.move_to_end(response_id)
             return response
 
-    def delete(self, response_id: str, salt: str | None) -> None:
+    def delete(self, response_id: str, owner: Owner) -> None:
         """Forgets a response."""
         with self._lock:
-            self._release(self._by_id.pop(self.get(response_id, salt).id))
+            self._release(self._by_id.pop(self.get(response_id, owner).id))
 
-    def resolve(self, items: list[Json], salt: str | None) -> list[Json]:
+    def resolve(self, items: list[Json], owner: Owner) -> list[Json]:
         """Returns the items, with each `item_reference` replaced by the stored output item that it names."""
         resolved, seen = [], set()
         for item in items:
@@ -102,12 +105,12 @@ class ResponseStore:
                 if wanted in seen:  # A small body could otherwise stand for any amount of text.
                     raise invalid(f"the item {wanted} is referred to twice")
                 seen.add(wanted)
-                item = self._output_item(wanted, salt)
+                item = self._output_item(wanted, owner)
             resolved.append(item)
         return resolved
 
-    def _output_item(self, wanted: str, salt: str | None) -> Json:
-        response = self.get("resp_" + wanted.partition("_")[2].partition("_")[0], salt)
+    def _output_item(self, wanted: str, owner: Owner) -> Json:
+        response = self.get("resp_" + wanted.partition("_")[2].partition("_")[0], owner)
         output: list[Json] = json.loads(response.body)["output"]
         for item in output:
             if item["id"] == wanted:

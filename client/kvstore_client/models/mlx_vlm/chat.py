@@ -2,7 +2,6 @@
 
 import io
 import re
-import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -18,6 +17,7 @@ from mlx_vlm.generate.video import processor_handles_video, resolve_video_inputs
 
 from kvstore_client.models.loaded import Encoded
 from kvstore_client.models.mlx_vlm.feeds import Inputs
+from kvstore_client.models.mlx_vlm.files import as_file, check_pixels
 from kvstore_client.models.mlx_vlm.media import ids_of_request
 from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import Media
@@ -31,14 +31,6 @@ _OF_AUDIO = "audio|sound|feature_extractor"
 def _count(message: dict[str, Any], kind: str) -> int:
     content = message.get("content")
     return sum(part.get("type") == kind for part in content) if isinstance(content, list) else 0
-
-
-def _as_file(media: Media, stack: ExitStack) -> str:
-    """Writes media to a private file, since mlx-vlm's decoder of videos takes only a path."""
-    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-    file.write(media.data)
-    file.flush()
-    return file.name
 
 
 def _model_type(config: Any) -> str:
@@ -132,7 +124,9 @@ class VlmChatModel:
         if media.kind != "video" or processor_handles_video(self._processor):
             return [media]
         with ExitStack() as stack:
-            frames = resolve_video_inputs(self._processor, [_as_file(media, stack)]).images
+            videos = [as_file(media, stack)]
+            check_pixels(0, videos, {})
+            frames = resolve_video_inputs(self._processor, videos).images
         files = [io.BytesIO() for _ in frames]
         for frame, file in zip(frames, files, strict=True):
             frame.save(file, "BMP")
@@ -141,8 +135,9 @@ class VlmChatModel:
     def encode(self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool) -> Encoded:
         with ExitStack() as stack:
             images = [utils.load_image(io.BytesIO(each.data)) for each in media if each.kind == "image"]
-            audio = [_as_file(each, stack) for each in media if each.kind == "audio"]
-            videos = [_as_file(each, stack) for each in media if each.kind == "video"]
+            audio = [as_file(each, stack) for each in media if each.kind == "audio"]
+            videos = [as_file(each, stack) for each in media if each.kind == "video"]
+            check_pixels(len(images), videos, options)
             stack.enter_context(self._lock)
             made = utils.prepare_inputs(
                 self._processor,
