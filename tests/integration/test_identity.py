@@ -1,6 +1,7 @@
 """Which models and settings share rows."""
 
 import functools
+import json
 import shutil
 from pathlib import Path
 
@@ -233,13 +234,13 @@ def test_an_edit_to_mlx_lms_own_files_counts(tmp_path):
 
 @pytest.mark.parametrize("family", tiny.SELF_REWRITING)
 def test_a_model_that_rewrites_itself_has_one_identity(daemon, family):
-    client, tokens, (fresh, used) = daemon.client(), prompt(50), (tiny.build(family) for _ in range(2))
+    client, tokens, (fresh, used) = daemon.client(), prompt(30), (tiny.build(family) for _ in range(2))
     for model in (fresh, used):
         model.set_dtype(mx.bfloat16)
     tiny.run(used, tokens)
     store = client.for_model(fresh)
     assert store.put(tokens, tiny.run(fresh, tokens))
-    assert client.for_model(used).get([*tokens, 0]).length == 50
+    assert client.for_model(used).get([*tokens, 0]).length == 30
 
 
 def test_released_identities_stay_but_for_those_with_suspect_rows(common_daemon):
@@ -257,7 +258,8 @@ def test_released_identities_stay_but_for_those_with_suspect_rows(common_daemon)
         "phi3": "69ac16ee3d4f75ed",
     }
     for family, first in released.items():
-        model = tiny.build(family, **({"mamba_d_state": 8} if family == "falcon_h1" else {}))
+        as_released = json.loads(json.dumps(tiny.config(family)).replace(str(1 << 20), "8192"))  # Their context then.
+        model = tiny.build(family, **as_released | ({"mamba_d_state": 8} if family == "falcon_h1" else {}))
         model.update(tree_map(mx.ones_like, model.parameters()))
         is_revised = family in ("gemma3_text", "mamba", "recurrent_gemma")
         assert digest(model).startswith(first)

@@ -225,9 +225,10 @@ def test_a_prompt_that_is_evicted_under_a_reader_is_still_read_whole(lending, mo
 def test_a_worker_that_holds_part_of_a_hit_fetches_only_the_rest(daemon, monkeypatch, family, settings):
     model, tokens, starts = tiny.model(family), prompt(1400), []
     first, second = (daemon.client().for_model(model, **settings) for _ in range(2))
+    steps = {"prefill_step_size": 256} if settings else {}  # A cache is quantized after its first step.
 
     def turn(store, length):
-        return list(store.stream_generate(tiny.tokenizer(), tokens[:length], 4))
+        return list(store.stream_generate(tiny.tokenizer(), tokens[:length], 4, **steps))
 
     turn(first, 800)
     turn(second, 1300)
@@ -241,7 +242,7 @@ def test_a_worker_that_holds_part_of_a_hit_fetches_only_the_rest(daemon, monkeyp
     monkeypatch.setattr(transfer, "restore", watched)
     ours = turn(first, 1400)
     assert ours[0].cached_tokens >= 1296 and starts == [768, 1024, 1280]
-    cold = list(mlx_lm.stream_generate(model, tiny.tokenizer(), tokens, 4, **settings))
+    cold = list(mlx_lm.stream_generate(model, tiny.tokenizer(), tokens, 4, **settings, **steps))
     assert [reply.token for reply in ours] == [reply.token for reply in cold]
     assert mx.allclose(ours[0].logprobs, cold[0].logprobs, atol=0.05 if settings else 1e-3).item()
 
