@@ -6,6 +6,7 @@ import json
 import resource
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +23,7 @@ from harness import MIB, private_bytes, until
 from kvstore.ram import memory
 from kvstore_client import InvalidInput
 from kvstore_client.caching.parking import WaitingFor
+from kvstore_client.tensors import transfer
 from running import Runtime
 from servers import user
 
@@ -185,3 +187,26 @@ def test_streams_go_on_beside_a_request_that_is_too_large(daemon, launch, saved)
         with refused(400, "limit of 4194304"):
             asked.result()
     assert max(b - a for a, b in itertools.pairwise(arrivals)) < max(arrivals[-1] - started, 4) / 2
+
+
+def test_a_prompt_waits_for_the_memory_that_a_restore_has_taken(daemon, model, machine, monkeypatch):
+    runtime, restore = Runtime(daemon.client(), model), transfer.restore
+    has_restored, may_return = threading.Event(), threading.Event()
+    runtime.finish(runtime.add(prompt(2000), 2))
+    runtime.live.trim_to(n_sequences=0)
+
+    def slow_restore(*arguments):
+        delivery = restore(*arguments)
+        has_restored.set()
+        may_return.wait(60)
+        return delivery
+
+    monkeypatch.setattr(transfer, "restore", slow_restore)
+    machine(250 * MIB)
+    restoring = runtime.add(prompt(2000), 2)
+    runtime.step_until(has_restored.is_set)
+    large, deadline = runtime.add(prompt(2000, 1), 2), time.monotonic() + 0.3
+    runtime.step_until(lambda: time.monotonic() > deadline)
+    may_return.set()
+    runtime.finish(restoring, large)
+    assert (restoring.error, large.error) == (None, None)

@@ -40,8 +40,9 @@ class Opener:
         return [seq.life.conversation for seq in self._seqs if seq.life.is_open and seq.life.is_trusted]
 
     def running_bytes(self) -> int:
-        """Returns the memory that their caches take, those in batches included."""
-        return sum(conversation.nbytes for conversation in self.running()) + self._decoder.batch_bytes
+        """Returns the memory that their caches take, those in batches and those being restored included."""
+        restoring = sum(seq.reserved_bytes for seq in self._admitted() if not seq.life.is_open)
+        return sum(conversation.nbytes for conversation in self.running()) + self._decoder.batch_bytes + restoring
 
     def open(self, seq: Sequence) -> Parkable[None]:
         """Waits for a slot, for a leader that shares the prompt's prefix, for memory, and for the cache."""
