@@ -60,13 +60,18 @@ def short_chats():
     with _servers(MODEL) as (servers, _):
         first, per_token = token_times(servers)
         eight = interleave({each: functools.partial(eight_chats, each, 24, numbers) for each in servers}, 3, 1)
-    rows = [_row("SmolLM2, first token on a miss", first), _row("SmolLM2, each further token", per_token)]
-    rows.append(_row("SmolLM2, eight chats", list(eight.values())))
+    rows = [_row("First token on a miss", first), _row("Each further token", per_token)]
+    rows.append(_row("Eight chats at once", list(eight.values())))
+    table("SmolLM2 beside the release, in ms", ["", *HEADER], rows)
+
+
+def tiny_chats():
+    numbers, rows = itertools.count(100), []
     for family in ("llama", "gemma3_text", "qwen3_next"):
         with tempfile.TemporaryDirectory() as folder, _servers(tiny.save(family, Path(folder, family))) as (servers, _):
-            eight = interleave({each: functools.partial(eight_chats, each, 200, numbers) for each in servers}, 9, 1)
-        rows.append(_row(f"Tiny {family}, eight chats", list(eight.values())))
-    table("Short chats beside the release, in ms", ["", *HEADER], rows)
+            eight = interleave({each: functools.partial(eight_chats, each, 200, numbers) for each in servers}, 21, 2)
+        rows.append(_row(f"tiny {family}", list(eight.values())))
+    table("Eight chats at once beside the release, in ms", ["", *HEADER], rows)
 
 
 def _long_chats(folder, settings, opener):

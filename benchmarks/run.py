@@ -33,6 +33,7 @@ BENCHMARKS = {
     "contention": scale.contention,
     "start": scale.start,
     "serve": release.short_chats,
+    "tiny-chats": release.tiny_chats,
     "prefill-wait": serving.beside_a_prefill,
     "restore-wait": release.pauses,
     "chat": release.long_chats,

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 from harness import free_port, short_folder, until
 
@@ -55,8 +56,11 @@ class Seaweed:
         from obstore.exceptions import BaseError
 
         assert self.process.poll() is None, (self.folder / "log").read_text()
+        bucket, data = self.raw("s3://bucket"), os.urandom(100_000)
         try:
-            self.raw("s3://bucket").put("ready", os.urandom(100_000))  # An administrator's put makes the bucket.
+            bucket.put("ready", data)  # An administrator's put makes the bucket.
+            with ThreadPoolExecutor(8) as pool:  # A new server can fail puts that come together.
+                list(pool.map(bucket.put, [f"ready-{number}" for number in range(32)], [data] * 32))
         except (BaseError, OSError):
             return False
         return True
