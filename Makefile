@@ -14,7 +14,7 @@ demo: .venv/.run
 
 test: bytecode .tools/mlx-lm-0.31.3 .tools/trl
 	$(MAKE) -j2 lint test-oldest-mlx-lm
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
 
 test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
@@ -22,7 +22,7 @@ test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 # It upgrades .venv past the pins, so delete that afterwards.
 test-newest: bytecode .tools/trl
 	$(UV) pip install -q --python $(BIN)/python --upgrade mlx mlx-lm mlx-vlm llguidance transformers
-	ALLOW_UNTESTED_MLX_VLM=1 $(BIN)/pytest -n 4 --dist loadgroup
+	ALLOW_UNTESTED_MLX_VLM=1 $(BIN)/pytest -n 3 --dist loadgroup
 	ALLOW_UNTESTED_MLX_VLM=1 $(MAKE) sweep
 
 lint: .venv/.dev

@@ -20,17 +20,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure():
-    """Where there are no more cores than xdist workers, keeps each worker and all that it starts on one core.
-
-    MLX wakes a thread of its own for each operation, and doing that across cores takes a sixth of the tests' CPU.
-    """
-    if sys.platform == "linux" and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
-        cores = sorted(os.sched_getaffinity(0))
-        if len(cores) <= int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
-            os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
-
-
 def pytest_collection_finish():
     """Keeps the imported libraries out of every later full collection, which would otherwise walk them all."""
     gc.freeze()
