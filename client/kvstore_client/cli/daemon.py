@@ -72,8 +72,8 @@ def start(as_json: bool, **flags: Any) -> None:
 
     Without flags, it starts the service if that is installed.
     """
-    from kvstore_client import launching
     from kvstore_client.client import Client
+    from kvstore_client.launch import daemons
 
     context = click.get_current_context()
     if (address := context.find_root().params["address"]) and not flags["listen"]:
@@ -90,7 +90,7 @@ def start(as_json: bool, **flags: Any) -> None:
         if not client.wait_ready(_SERVICE_START_SECONDS):
             raise KVStoreError(f"the service was started, but no daemon answers at {resolved.listen[0]}")
     elif not was_running:
-        was_running = launching.start(client, flags) is None
+        was_running = daemons.start(client, flags) is None
     pid = client.link.status().pid
     stats = client.link.stats()
     about = f"(pid {pid}), with {format_size(stats.ram.budget_bytes)} of RAM"

@@ -64,7 +64,7 @@ def _answer(address: str, model_name: str) -> None:
 
 def _run(folder: str, model: str, label: str) -> dict[str, Any]:
     from kvstore_client.client import Client
-    from kvstore_client.launching import answers_soon, private_child, private_daemon
+    from kvstore_client.launch.daemons import answers_soon, private_child, private_daemon
 
     with private_daemon(f"{folder}/store") as (address, daemon), Client(address) as client:
         if not answers_soon(client, daemon):

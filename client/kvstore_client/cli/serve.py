@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 
 def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> str | None:
     """What there is to tell the user."""
-    from kvstore_client import launching
+    from kvstore_client.launch import daemons
 
     address, problem = client.connection.address, client.connection.problem()
     if isinstance(address, UnixAddress):
-        launching.restart_after_crashes(address)
+        daemons.restart_after_crashes(address)
     if not problem:
         unused = ", ".join(map(options.flag, flags))
         return f"kvstored is running already, so {unused} had no effect; see `kvstore-cli resize`." if flags else None
     if not (may_start and isinstance(address, UnixAddress)):
         return f"No daemon answers at {address} ({problem}). Serving without it until `kvstored` runs there."
     try:
-        pid = launching.start(client, flags | {"listen": (str(address),)})
+        pid = daemons.start(client, flags | {"listen": (str(address),)})
     except (KVStoreError, OSError) as error:
         return f"Serving without a daemon, so nothing will be stored: {error}"
     if pid is None:

@@ -24,7 +24,7 @@ def _credentials_file() -> Path:
 
 
 def _command(flags: dict[str, Any], manager: Manager) -> tuple[list[str], dict[str, str]]:
-    from kvstore_client import launching
+    from kvstore_client.launch import daemons
 
     resolved = options.resolve(flags)
     if not resolved.token_file and any(isinstance(address, TcpAddress) for address in resolved.listen):
@@ -32,8 +32,8 @@ def _command(flags: dict[str, Any], manager: Manager) -> tuple[list[str], dict[s
     if resolved.shared and not resolved.credentials:
         flags = flags | {"credentials": str(_credentials_file())}
     if isinstance(manager, managers.Launchd):  # systemd has its journal.
-        flags = launching.with_log_file(flags)
-    command = [*launching.DAEMON, *launching.arguments_for(flags)]
+        flags = daemons.with_log_file(flags)
+    command = [*daemons.DAEMON, *daemons.arguments_for(flags)]
     homes = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
     environment = {name: value for name in homes if (value := os.environ.get(name))}
     if address := os.environ.get("KVSTORE_ADDRESS"):

@@ -13,7 +13,7 @@ from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore_client.client import Client
 from kvstore_client.doctor import machine
 from kvstore_client.doctor.findings import Finding, run_check
-from kvstore_client.launching import answers_soon, private_daemon
+from kvstore_client.launch.daemons import answers_soon, private_daemon
 
 
 def _options() -> str:
