@@ -13,6 +13,8 @@ from kvstore.wire.limits import MAX_TOKENS
 
 Tokens = NDArray[np.int64]
 
+_CHARS_PER_COMPARISON = 1 << 14
+
 
 def as_tokens(tokens: Any) -> Tokens:
     """Returns a private int64 copy of a list, NumPy array or MLX array of integers, flat or as a batch of one."""
@@ -77,3 +79,14 @@ def common_length(first: Tokens, second: Tokens) -> int:
     size = min(len(first), len(second))
     differences = np.flatnonzero(first[:size] != second[:size])
     return int(differences[0]) if len(differences) else size
+
+
+def common_chars(first: str, second: str) -> int:
+    """Returns how many leading characters the two share, at the speed of a memory comparison."""
+    size, shared, step = min(len(first), len(second)), 0, _CHARS_PER_COMPARISON
+    while step:
+        if shared + step <= size and second.startswith(first[shared : shared + step], shared):
+            shared += step
+        else:
+            step //= 2
+    return shared

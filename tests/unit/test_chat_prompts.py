@@ -159,7 +159,8 @@ def test_thinking_reaches_the_template_unless_its_arguments_say_otherwise():
 
 def test_a_cut_call_and_half_a_surrogate_pair_do_not_end_a_conversation():
     cut = Message("assistant", tool_calls=(ToolCall("1", "write", '{"path": "ab'),))
-    text = text_of(chat(user("a\ud83d"), cut, RESULT), chat_model("qwen3.6"))
+    halved = Message("assistant", tool_calls=(ToolCall("2", "write", json.dumps({"path": "a\ud83d"})),))
+    text = text_of(chat(user("a"), cut, RESULT, halved, RESULT), chat_model("qwen3.6"))
     assert "a\ufffd" in text and '{"path": "ab' in text
 
 
@@ -187,7 +188,7 @@ class Seeing(OtherTemplate):
         super().__init__(name)
         self.takes_media = frozenset(["image"])
 
-    def encode(self, text, media, options, is_chat):
+    def encode(self, text, media, options, is_chat, owner=None):
         assert text.count("<|image_pad|>") == len(media)
         tokens = np.array(self.tokenizer.encode(text.replace("<|image_pad|>", "<|image_pad|>" * 50)))
         return Encoded(tokens, tokens)

@@ -1,6 +1,5 @@
 """Reads a request's body within limits, and parses it into a typed request."""
 
-import re
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -10,11 +9,11 @@ from starlette.requests import Request
 from kvstore.wire.limits import MIB
 from kvstore_client.api.errors import invalid
 from kvstore_client.chat.events import ErrorKind, RequestError
+from kvstore_client.chat.json_values import levels, without_lone_surrogates
 
 MAX_BODY_BYTES = 128 * MIB
 MAX_VALUES = 4_000_000
 MAX_DEPTH = 100
-_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)", re.IGNORECASE)
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -62,16 +61,6 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return
-    raise invalid(f"the body is nested more than {MAX_DEPTH} levels deep")
-
-
 def validate(schema: type[Schema], value: Any) -> Schema:
     """Returns a JSON value as a typed object, or raises an error that names the field at fault."""
     try:
@@ -82,24 +71,17 @@ def validate(schema: type[Schema], value: Any) -> Schema:
         raise invalid(f"{place}: {message}" if place else message) from None
 
 
-def _without_lone_surrogates(body: bytes | bytearray) -> bytes | bytearray:
-    """Replaces the half of a character that a JavaScript client leaves where it cuts a text. No tokenizer takes it."""
-    if b"\\ud" not in body and b"\\uD" not in body:
-        return body
-    # Once escaped backslashes are out of the way, every backslash starts an escape.
-    return _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
-
-
 def parse_body(schema: type[Schema], body: bytes | bytearray) -> Schema:
     """Returns a body as a typed request. It can be slow, so call it off the event loop."""
     # The parser holds the GIL, and a small value takes twenty times its text in memory.
     if sum(map(body.count, b",[{")) > MAX_VALUES:
         raise RequestError(ErrorKind.TOO_LARGE, f"a body can have at most {MAX_VALUES:,} commas and opening brackets")
     try:
-        value = pydantic_core.from_json(_without_lone_surrogates(body), allow_inf_nan=False, cache_strings="keys")
+        value = pydantic_core.from_json(without_lone_surrogates(body), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise invalid(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise invalid("the body must be a JSON object")
-    _check_depth(value)
+    if any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value), 1)):
+        raise invalid(f"the body is nested more than {MAX_DEPTH} levels deep")
     return validate(schema, value)

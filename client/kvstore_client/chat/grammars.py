@@ -7,6 +7,7 @@ from typing import Any
 from kvstore.wire.errors import InvalidInput
 from kvstore_client.chat.arguments import GEMMA_QUOTE
 from kvstore_client.chat.formats import HARMONY, ReplyFormat, Section
+from kvstore_client.chat.json_values import levels
 from kvstore_client.chat.request import ChatRequest, Tool, ToolChoice
 from kvstore_client.chat.tools import ordered, properties_of, required_names, sole_type
 
@@ -42,11 +43,8 @@ def _check_references(schema: Any) -> None:
     A path follows each reference at most once, so the sum of the levels at which they stand bounds its length.
     """
     deepest: dict[str, int] = {}
-    level, depth = [schema], 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
+    for depth, level in enumerate(levels(schema), 1):
         deepest |= {str(each["$ref"]): depth for each in level if isinstance(each, dict) and "$ref" in each}
-        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
     if sum(deepest.values()) > MAX_REFERENCE_LEVELS:
         raise InvalidInput(f"the schema's references are more than {MAX_REFERENCE_LEVELS:,} levels deep in all")
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kvstore_client.chat.json_values import without_lone_surrogates
 from kvstore_client.chat.request import ChatRequest, Message, Part, Tool, ToolCall, ToolReference
 from kvstore_client.chat.templates import EFFORTS, TemplateMessage, TemplateTraits
 from kvstore_client.chat.tools import tool_json
@@ -125,7 +126,7 @@ def content_of(parts: Sequence[Part], tools: Sequence[Tool]) -> str | list[dict[
 
 def _call_json(call: ToolCall) -> dict[str, Any]:
     try:
-        arguments = json.loads(call.arguments or "{}")
+        arguments = json.loads(without_lone_surrogates(call.arguments.encode(errors="replace")) or "{}")
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):

@@ -22,6 +22,7 @@ from kvstore_client.chat.request import ChatRequest
 from kvstore_client.chat.templates import TemplateMessage, traits_of
 from kvstore_client.models.loaded import ChatModel, Encoded
 from kvstore_client.models.options import Media
+from kvstore_client.tokenizing import Owner
 from kvstore_client.tokens import as_tokens
 
 _PLAIN_ROLES = {"system": "ASSISTANT's RULE: ", "user": "USER: ", "assistant": "ASSISTANT: ", "stop": "\n"}
@@ -31,11 +32,6 @@ _OUR_ARGUMENTS = frozenset(
 )
 _MOST_USUAL_CHARS_PER_TOKEN = 5
 _SLICE_CHARS = 65536
-
-
-def _well_formed(text: str) -> str:
-    """Replaces lone surrogates, which JavaScript clients leave where they cut a text, and tokenizers refuse."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Chat:
         arguments = self.arguments | ({"continue_final_message": True} if continues else {})
         try:
             copies = [dict(each) for each in messages]  # A template that is written in Python may change them.
-            return _well_formed(self.model.apply_template(copies, add_generation_prompt=opens_reply, **arguments))
+            return self.model.apply_template(copies, add_generation_prompt=opens_reply, **arguments)
         except Exception as error:  # Templates raise what they like.
             raise InvalidInput(f"the model's chat template refuses this prompt ({error})") from None
 
@@ -104,11 +100,10 @@ def _refuse_huge(text: str, model: ChatModel, context_length: int) -> None:
             raise too_long(num_tokens * len(text) // (start + len(piece)), context_length)
 
 
-def _completion(prompt: str | tuple[int, ...], model: ChatModel, context_length: int) -> Encoded:
+def _completion(prompt: str | tuple[int, ...], model: ChatModel, context_length: int, owner: Owner) -> Encoded:
     if isinstance(prompt, str):
-        text = _well_formed(prompt)
-        _refuse_huge(text, model, context_length)
-        return model.encode(text, (), {}, False)
+        _refuse_huge(prompt, model, context_length)
+        return model.encode(prompt, (), {}, False, owner)
     # MLX does not check indices, so such a token would read outside the embeddings.
     if outside := [token for token in prompt if not 0 <= token < model.vocabulary_size]:
         raise InvalidInput(
@@ -136,16 +131,17 @@ def _check_messages(request: ChatRequest, takes_media: frozenset[str]) -> None:
 
 def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int = MAX_TOKENS) -> Prompt:
     """Renders and tokenizes a request, on any thread. It raises InvalidInput for the caller's mistakes."""
+    owner = Owner(request.salt)
     if request.prompt is not None:
-        return _prompt(_completion(request.prompt, model, context_length), model)
+        return _prompt(_completion(request.prompt, model, context_length, owner), model)
     has_template = model.chat_template(bool(request.tools)) is not None
     _check_messages(request, model.takes_media if has_template else frozenset())
     if not has_template:
-        return _prompt(_completion(_without_template(request), model, context_length), model)
+        return _prompt(_completion(_without_template(request), model, context_length, owner), model)
     chat, continues = Chat.of(request, model), request.continues_last_message
     text = chat.render(chat.messages, not continues, continues)
     _refuse_huge(text, model, context_length)
-    encoded = model.encode(text, chat.media, request.media_options, True)
+    encoded = model.encode(text, chat.media, request.media_options, True, owner)
     boundaries = Boundaries(model, chat.messages, chat.render, text, encoded.tokens, chat.first_transient)
     has_system_prompt = chat.num_system_messages or chat.arguments["tools"]
     return _prompt(

@@ -42,8 +42,10 @@ def _read_text(path: str) -> str:
 
 
 def _json(text: str) -> Any:
+    from kvstore_client.chat.json_values import without_lone_surrogates
+
     try:
-        return json.loads(text)
+        return json.loads(without_lone_surrogates(text.encode()))
     except (ValueError, RecursionError):
         return None
 
@@ -131,6 +133,8 @@ class GivenPrompt:
             if not isinstance(tokens := _json(_read_text(tokens_file)), list):
                 raise InvalidInput(f"{tokens_file} must hold a JSON list of token ids, such as [1, 15, 7]")
             return cls(tokens, None, is_raw=True)
+        if text is not None and text.encode(errors="replace").decode() != text:
+            raise InvalidInput("--prompt is not UTF-8 text")
         text = text if text_file is None else _read_text(text_file)
         return cls(text if role or raw else _chat_in(text) or text, role, raw)
 

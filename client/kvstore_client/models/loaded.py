@@ -8,6 +8,7 @@ import mlx.core as mx
 from kvstore_client.models.options import Media, SamplingOptions
 from kvstore_client.models.protocol import Model, Sample
 from kvstore_client.tensors.layers import Cache
+from kvstore_client.tokenizing import Owner
 from kvstore_client.tokens import Tokens
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -44,8 +45,13 @@ class ChatModel(Protocol):
         {"type": "video"} and {"type": "audio"}.
         """
 
-    def encode(self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool) -> Encoded:
-        """Tokenizes a prompt, with its media in the order of their placeholders. A template has added any BOS."""
+    def encode(
+        self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool, owner: Owner | None = None
+    ) -> Encoded:
+        """Tokenizes a prompt, with its media in the order of their placeholders. A template has added any BOS.
+
+        With an owner, text that one of its recent prompts began with is not tokenized again.
+        """
 
 
 class ModelPaths(NamedTuple):

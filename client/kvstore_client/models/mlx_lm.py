@@ -15,6 +15,7 @@ from kvstore_client.models.loaded import Encoded
 from kvstore_client.models.options import Media
 from kvstore_client.models.protocol import Feed
 from kvstore_client.tensors.layers import Cache, leaves
+from kvstore_client.tokenizing import Owner, encode_text
 from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
 
 Embed = Callable[[int], mx.array | None]
@@ -132,16 +133,18 @@ class MlxLmChatModel:
         text: str = self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
         return text
 
-    def encode(self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool) -> Encoded:
+    def encode(
+        self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool, owner: Owner | None = None
+    ) -> Encoded:
         if not media:
-            tokens = as_tokens(self.tokenizer.encode(text, add_special_tokens=not is_chat))
+            tokens = encode_text(self.tokenizer, text, not is_chat, owner)
             return Encoded(tokens, tokens)
         import PIL.Image
 
         pictures = [np.asarray(PIL.Image.open(io.BytesIO(each.data)).convert("RGB")) for each in media]
         text, pixels = self._processor(text, images=pictures)
         mx.eval(pixels)  # The model's thread could not.
-        tokens = as_tokens(self.tokenizer.encode(text, add_special_tokens=False))
+        tokens = encode_text(self.tokenizer, text, False, owner)
         is_patch = tokens == self.tokenizer.convert_tokens_to_ids(self._processor.image_token)
         spans = np.flatnonzero(np.diff(is_patch, prepend=False, append=False)).reshape(-1, 2).tolist()
         if len(spans) != len(media):

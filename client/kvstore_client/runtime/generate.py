@@ -158,7 +158,7 @@ def stream_generate(
         raise InvalidInput("max_tokens must not be 0; -1 means no limit")
     if not isinstance(tokenizer, TokenizerWrapper):
         tokenizer = TokenizerWrapper(tokenizer)
-    prompt, detokenizer = read_prompt(tokenizer, given, options), tokenizer.detokenizer
+    prompt, detokenizer = read_prompt(tokenizer, given, options, spec.scope.model.salt), tokenizer.detokenizer
     decoding = DecodeOptions(Sampler(options.sampler, options.logits_processors), max_tokens, options.num_draft_tokens)
     generation = _Generation(module, spec, live, prompt, options, decoding, tokenizer.eos_token_ids)
     count, finish_reason = 0, None

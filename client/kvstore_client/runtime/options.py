@@ -20,6 +20,7 @@ from kvstore_client.runtime.sampling import Processor
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
 from kvstore_client.tensors.arrays import as_matrix, raw_views
 from kvstore_client.tensors.layers import Cache
+from kvstore_client.tokenizing import Owner, encode_text
 from kvstore_client.tokens import Image, Tokens, as_tokens, negative_id, with_images
 
 Progress = Callable[[int, int], None]
@@ -49,11 +50,11 @@ class Options:
             raise InvalidInput("give the whole prompt, and no prompt_cache or an empty one: the store fills it")
 
 
-def encode(tokenizer: Any, prompt: Any) -> Tokens:
+def encode(tokenizer: Any, prompt: Any, owner: Owner | None = None) -> Tokens:
     """Returns a prompt's tokens. As in mlx-lm, text gets special tokens unless it begins with them."""
     if isinstance(prompt, str) and tokenizer is not None:
         has_bos = tokenizer.bos_token is not None and prompt.startswith(tokenizer.bos_token)
-        prompt = tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        return encode_text(tokenizer, prompt, not has_bos, owner)
     return as_tokens(prompt)
 
 
@@ -88,9 +89,9 @@ def _named_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
     return sorted(set(lengths))
 
 
-def read_prompt(tokenizer: Any, given: Any, options: Options) -> Prompt:
+def read_prompt(tokenizer: Any, given: Any, options: Options, salt: str) -> Prompt:
     """Returns the prompt for some text or tokens, with the images and checkpoints of the options."""
-    tokens, embeddings = encode(tokenizer, given), options.input_embeddings
+    tokens, embeddings = encode(tokenizer, given, Owner(salt)), options.input_embeddings
     if embeddings is not None and not len(tokens):
         tokens = np.zeros(len(embeddings), tokens.dtype)
     if not len(tokens):

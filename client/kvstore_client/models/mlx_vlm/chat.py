@@ -21,6 +21,7 @@ from kvstore_client.models.mlx_vlm.files import as_file, check_pixels
 from kvstore_client.models.mlx_vlm.media import ids_of_request
 from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import Media
+from kvstore_client.tokenizing import Owner, can_cut, encode_text
 from kvstore_client.tokens import as_tokens
 
 # These take one text and no chat.
@@ -132,7 +133,17 @@ class VlmChatModel:
             frame.save(file, "BMP")
         return [Media("image", file.getvalue()) for file in files]
 
-    def encode(self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool) -> Encoded:
+    def encode(
+        self, text: str, media: Sequence[Media], options: dict[str, Any], is_chat: bool, owner: Owner | None = None
+    ) -> Encoded:
+        add_special_tokens = utils.should_add_special_tokens(self._config.model_type, self._processor)
+        own = getattr(self._processor, "tokenizer", self._processor)
+        if not media and can_cut(own):  # mlx-vlm would do no more than call it.
+            with self._lock:
+                tokens = encode_text(own, text, add_special_tokens, owner)
+            mask = mx.ones((1, len(tokens)), mx.int32)
+            mx.eval(mask)  # The model's thread could not.
+            return Encoded(tokens, tokens, Inputs({"attention_mask": mask}, has_ids=True))
         with ExitStack() as stack:
             images = [utils.load_image(io.BytesIO(each.data)) for each in media if each.kind == "image"]
             audio = [as_file(each, stack) for each in media if each.kind == "audio"]
@@ -146,7 +157,7 @@ class VlmChatModel:
                 videos=videos or None,
                 prompts=text,
                 image_token_index=getattr(self._config, "image_token_index", None),
-                add_special_tokens=utils.should_add_special_tokens(self._config.model_type, self._processor),
+                add_special_tokens=add_special_tokens,
                 **(options if media else {}),
             )
         mx.eval(list(made.values()))  # The model's thread could not.
