@@ -63,7 +63,7 @@ class Player:
         self.steps, self.requests, self.running = [], [], 0
 
     def models(self):
-        return [ModelInfo("org/model", 4096)]
+        return [ModelInfo("org/model", 4096, "org/model")]
 
     async def generate(self, request):
         self.requests.append(request)
@@ -273,7 +273,7 @@ def test_the_key_is_taken_in_either_header(site):
     ):
         assert site.http.get("/v1/models", headers=headers).status_code == status
     assert site.http.post("/v1/messages").json()["error"]["type"] == "authentication_error"
-    assert site.http.get("/health").json() == {"status": "ok"}
+    assert site.http.get("/health").json() == {"status": "ok", "server": "kvstore"}
     assert site.http.get("/health", headers={"x-api-key": KEY}).json()["loaded_model"] == "org/model"
     asking = {"Origin": "http://localhost:3000", "Access-Control-Request-Headers": "authorization"}
     preflight = site.http.options("/v1/messages", headers=asking)

@@ -107,6 +107,7 @@ class _Endpoints:
             "object": "model",
             "created": self._started_at,
             "owned_by": "kvstore",
+            "root": model.root,
             "context_length": model.context_length,
             "type": "model",
             "display_name": model.name,
@@ -126,7 +127,7 @@ class _Endpoints:
 
     async def health(self, http: Request) -> Response:
         is_stopping = self._service.is_stopping
-        health: Json = {"status": "unavailable" if is_stopping else "ok"}
+        health: Json = {"status": "unavailable" if is_stopping else "ok", "server": "kvstore"}
         if has_key(http.headers, self._options.api_key):  # A model's name is often a path on this machine.
             health["loaded_model"] = self._service.loaded_model
         return JSONResponse(health, 503 if is_stopping else 200)

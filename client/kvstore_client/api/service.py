@@ -12,6 +12,8 @@ class ModelInfo(NamedTuple):
 
     name: str
     context_length: int | None
+    root: str
+    """The folder or repository that the name stands for."""
 
 
 class Service(Protocol):

@@ -10,7 +10,7 @@ from click.shell_completion import get_completion_class
 
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.text import printable
-from kvstore_client.cli import archives, daemon, demo, doctor, manage, models, reports, serve, service
+from kvstore_client.cli import archives, daemon, demo, doctor, launch, manage, models, reports, serve, service
 
 # Each may come before the command or after it.
 _CONNECTION_OPTIONS = {
@@ -19,7 +19,7 @@ _CONNECTION_OPTIONS = {
     "--tls-ca": ("PATH", "The certificate to trust for TCP."),
 }
 _SECTIONS = {
-    "Run": (serve.serve, *daemon.COMMANDS, service.service),
+    "Run": (launch.launch, serve.serve, *daemon.COMMANDS, service.service),
     "Look": (*reports.COMMANDS, doctor.doctor, demo.demo),
     "Manage": manage.COMMANDS,
     "Fill and move": (*models.COMMANDS, *archives.COMMANDS),

@@ -1,5 +1,8 @@
 """serve: the HTTP server, and a daemon for it if there is none."""
 
+import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +16,16 @@ from kvstore_client.cli.common import new_client
 
 if TYPE_CHECKING:
     from kvstore_client.client import Client
+
+_COMMON_OPTIONS = (
+    click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm", help="Default: mlx-lm."),
+    click.option(
+        "--alias", "aliases", metavar="NAME", multiple=True, help="Another name for --model; may be repeated."
+    ),
+    click.option("--budget", metavar="SIZE", help="RAM for the daemon, if this starts one."),
+    click.option("--disk-budget", metavar="SIZE", help="Its SSD space."),
+    click.option("--dir", metavar="PATH", help="Its store's directory."),
+)
 
 
 def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> str | None:
@@ -36,12 +49,31 @@ def _find_daemon(client: "Client", flags: dict[str, Any], may_start: bool) -> st
     return f"Started kvstored (pid {pid}). It outlives this server; `kvstore-cli stop` stops it."
 
 
+def find_daemon(client: "Client", flags: dict[str, Any]) -> None:
+    """Starts a daemon with these flags unless one runs or --address names another's, and says what it did."""
+    may_start = click.get_current_context().find_root().params["address"] is None or bool(flags)
+    if message := _find_daemon(client, flags, may_start):
+        click.echo(printable(message), err=True)
+
+
+def given_daemon_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that were given. A mistyped size is refused here, before the model is loaded."""
+    flags = {name: value for name, value in values.items() if value is not None}
+    if flags:
+        options.resolve(flags)
+    return flags
+
+
+def common_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that serve and launch read themselves, and that no engine does."""
+    for option in reversed(_COMMON_OPTIONS):
+        command = option(command)
+    return command
+
+
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
-@click.option("--engine", type=click.Choice(["mlx-lm", "mlx-vlm"]), default="mlx-lm", help="Default: mlx-lm.")
-@click.option("--alias", "aliases", metavar="NAME", multiple=True, help="Another name for --model; may be repeated.")
-@click.option("--budget", metavar="SIZE", help="RAM for the daemon, if this starts one.")
-@click.option("--disk-budget", metavar="SIZE", help="Its SSD space.")
-@click.option("--dir", metavar="PATH", help="Its store's directory.")
+@common_options
+@click.option("--while-locked", type=click.Path(path_type=Path), hidden=True, help="For launch: see launch/servers.py.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="--model MODEL [FURTHER OPTIONS]")
 @click.pass_context
 def serve(
@@ -49,6 +81,7 @@ def serve(
     /,
     engine: str,
     aliases: tuple[str, ...],
+    while_locked: Path | None,
     arguments: tuple[str, ...],
     **daemon_flags: Any,
 ) -> None:
@@ -63,14 +96,15 @@ def serve(
         )
         return
     serving = flags_of_serve.parse_flags(engine, arguments, aliases)
-    client, given = new_client(), context.find_root().params
-    flags = {name: value for name, value in daemon_flags.items() if value is not None}
-    if flags:
-        options.resolve(flags)  # A mistyped size is refused before the model is loaded.
+    client, flags, is_loaded = new_client(), given_daemon_flags(daemon_flags), threading.Event()
+    if while_locked:
+        from kvstore_client.launch.servers import stop_when_unlocked
 
-    def find_daemon() -> None:
-        if message := _find_daemon(client, flags, may_start=given["address"] is None or bool(flags)):
-            click.echo(printable(message), err=True)
+        stop_when_unlocked(while_locked, is_loaded)
+
+    def after_loading() -> None:
+        is_loaded.set()
+        find_daemon(client, flags)
 
     from kvstore_client.engines import check_mlx_lm_for_serving, check_mlx_vlm
 
@@ -79,4 +113,4 @@ def serve(
         check_mlx_vlm()
     from kvstore_client.api.backend import run
 
-    run.serve(client, serving, find_daemon)
+    run.serve(client, serving, after_loading)

@@ -14,7 +14,8 @@ from huggingface_hub.errors import CacheNotFound
 
 from kvstore.wire.errors import Unavailable
 from kvstore_client.api.access import is_loopback
-from kvstore_client.api.aliases import DEFAULT_MODEL
+from kvstore_client.api.aliases import DEFAULT_MODEL, full_name
+from kvstore_client.api.backend.awake import KeepAwake
 from kvstore_client.api.backend.defaults import model_of
 from kvstore_client.api.backend.engine import Body, ChatEngine
 from kvstore_client.api.service import ModelInfo
@@ -62,7 +63,7 @@ class LocalService:
 
     def __init__(self, flags: argparse.Namespace, engine: ChatEngine, inbox: Inbox) -> None:
         self._flags, self._engine, self._inbox = flags, engine, inbox
-        self._outbox = _Outbox()
+        self._outbox, self._awake = _Outbox(), KeepAwake()
         self._default = ModelPaths(flags.model, flags.adapter_path, flags.draft_model) if flags.model else None
 
     @property
@@ -77,15 +78,14 @@ class LocalService:
     def models(self) -> list[ModelInfo]:
         flags = self._flags
         names = [DEFAULT_MODEL, *flags.aliases, flags.model] if flags.model else []
-        found = [ModelInfo(name, self._engine.context_length_of(flags.model)) for name in names]
+        found = [self._info(name, flags.model) for name in names]
         if is_loopback(flags.host):
             others = [self.loaded_model, *self._models_on_disk()]
-            found += [
-                ModelInfo(name, self._engine.context_length_of(name))
-                for name in dict.fromkeys(others)
-                if name and name not in names
-            ]
+            found += [self._info(name, name) for name in dict.fromkeys(others) if name and name not in names]
         return found
+
+    def _info(self, name: str, model: str) -> ModelInfo:
+        return ModelInfo(name, self._engine.context_length_of(model), full_name(model))
 
     def _models_on_disk(self) -> list[str]:
         folders = [each for root in self._flags.model_dir for each in (Path(root), *sorted(Path(root).glob("*")))]
@@ -104,8 +104,11 @@ class LocalService:
             counts = [event async for batch in batches for event in batch if isinstance(event, int)]
         return counts[0]
 
-    def generate(self, request: ChatRequest) -> AsyncGenerator[list[Event], None]:
-        return self._run(Body(request))
+    async def generate(self, request: ChatRequest) -> AsyncGenerator[list[Event], None]:
+        with self._awake.during_request():
+            async with aclosing(self._run(Body(request))) as batches:
+                async for batch in batches:
+                    yield batch
 
     async def _run(self, body: Body) -> AsyncGenerator[list[Any], None]:
         paths, loop, mailbox = model_of(body.chat, self._flags), asyncio.get_running_loop(), _Mailbox()
