@@ -24,7 +24,7 @@ HEADER = ["mlx_lm.server", "The release", "Now", "Now over the release"]
 
 
 @functools.cache
-def _release_env():
+def release_env():
     """The environment in which our commands run the release's code."""
     folder = OUTPUT / RELEASE
     if not folder.exists():
@@ -46,7 +46,7 @@ def _servers(model, *flags):
     """The stock server, the release and this code; and the daemons of the last two."""
     with ExitStack() as stack:
         stock = warmed(stack.enter_context(Server(model, *flags, stock=True)))
-        ours = [stack.enter_context(_ours(env, model, *flags)) for env in (_release_env(), None)]
+        ours = [stack.enter_context(_ours(env, model, *flags)) for env in (release_env(), None)]
         yield [stock, *(server for server, _ in ours)], [daemon for _, daemon in ours]
 
 
@@ -120,7 +120,7 @@ def pauses():
     rows = []
     with saved_model() as (folder, args):
         text = text_of(GIB // args.kv_bytes(1), 0)
-        for name, env in (("The release", _release_env()), ("Now", None)):
+        for name, env in (("The release", release_env()), ("Now", None)):
             with _ours(env, folder, *flags_of({"prompt_cache_size": 0})) as (server, daemon):
                 server.complete(text, 1)
                 time.sleep(2)
