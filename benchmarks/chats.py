@@ -61,6 +61,14 @@ def flags_of(settings):
     return ["--trust-remote-code", "--log-level", "WARNING", *flags]
 
 
+def await_stored(daemon):
+    """A real model would have taken long enough over a first prompt for the store to have caught up."""
+    received = None
+    while received != (received := daemon.stats()["bytes_received"]):
+        daemon.flush()
+        time.sleep(2)
+
+
 class Chat:
     """An agent: each turn adds the reply and a tool's result. With `opener`, the history lacks the prompt's end."""
 
@@ -79,11 +87,7 @@ class Chat:
 
     def first_turn(self, server, daemon):
         self.turn(server)
-        # A real model would have taken long enough over the first prompt for the store to have caught up.
-        received = None
-        while received != (received := daemon.stats()["bytes_received"]):
-            daemon.flush()
-            time.sleep(2)
+        await_stored(daemon)
 
     def later_turns(self, server, daemon):
         self.first_turn(server, daemon)
@@ -171,25 +175,3 @@ def generate():
             rows.append([name, theirs[0], ours[0], *(f"{each:.2f}" for each in (theirs[1], ours[1], restarted))])
     header = ["Layout", "mlx-lm, ms a turn", "kvstore", "mlx-lm, peak over KV", "kvstore", "After a restart"]
     table("The same chat through stream_generate, beside mlx-lm's on one cache", header, rows)
-
-
-def _tokenizing(chat):
-    tokenizer = tiny.tokenizer()
-    return Times(timed(lambda: tokenizer.apply_chat_template(chat.messages))[0] for _ in range(5)).median
-
-
-def growth():
-    """At a quarter of the width, so that 120,000 tokens fit beside the daemon's copy."""
-    rows = []
-    for name, (shape, settings) in LAYOUTS.items():
-        with saved_model(**shape, heads=2) as (folder, _):
-            cells = []
-            for length in (FIRST, 10 * FIRST):
-                chat = Chat(length, opener=True)
-                with Daemon(*BUDGETS) as daemon, Server(folder, *flags_of(settings), address=daemon.address) as server:
-                    cells.append((chat.later_turns(server, daemon), _tokenizing(chat)))
-        (short, short_text), (long, long_text) = cells
-        ratio = (long.median - long_text) / (short.median - short_text)
-        rows.append([name, short, f"{short_text * 1e3:.0f}", long, f"{long_text * 1e3:.0f}", f"{ratio:.2f}"])
-    header = ["Layout", "12,000 tokens", "Of which tokenizing", "120,000", "Of which tokenizing", "Ratio without it"]
-    table("A later turn through serve as the context grows, in ms", header, rows)

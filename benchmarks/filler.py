@@ -20,6 +20,8 @@ LETTER = ord("a")
 @dataclass
 class ModelArgs(BaseModelArgs):
     model_type: str = "filler"
+    vocabulary: int = VOCABULARY
+    """Of the prompts. The logits stay narrow, since sampling from wide ones is arithmetic."""
     plain_layers: int = 16
     ring_layers: int = 0
     recurrent_layers: int = 0
@@ -43,7 +45,7 @@ class Model(nn.Module):
     def __init__(self, args):
         super().__init__()
         self.args, self.model_type = args, args.model_type
-        self.embed_tokens = nn.Embedding(VOCABULARY, args.heads * args.width)
+        self.embed_tokens = nn.Embedding(args.vocabulary, args.heads * args.width)
         self.set_dtype(mx.bfloat16)
         if args.pool_bytes:
             mx.set_cache_limit(args.pool_bytes)

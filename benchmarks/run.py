@@ -7,6 +7,7 @@ import sys
 import mlx.core as mx
 
 import chats
+import growth
 import release
 import restores
 import saves
@@ -38,7 +39,7 @@ BENCHMARKS = {
     "restore-wait": release.pauses,
     "chat": release.long_chats,
     "generate": chats.generate,
-    "growth": chats.growth,
+    "growth": growth.growth,
     "chat-shapes": chats.shapes,
     "vlm": vlm.beside_stock,
     "shared": serving.shared,

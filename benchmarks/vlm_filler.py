@@ -17,6 +17,7 @@ LETTER = ord("a")
 @dataclass
 class ModelConfig(BaseModelConfig):
     model_type: str = "llama"
+    vocabulary: int = VOCABULARY
     plain_layers: int = 16
     ring_layers: int = 0
     recurrent_layers: int = 0
@@ -27,7 +28,7 @@ class LanguageModel(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.embed_tokens = nn.Embedding(VOCABULARY, HEADS * WIDTH)
+        self.embed_tokens = nn.Embedding(config.vocabulary, HEADS * WIDTH)
         self.set_dtype(mx.bfloat16)
 
     @property

@@ -1,5 +1,6 @@
 """Reads a request's body within limits, and parses it into a typed request."""
 
+import functools
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -20,7 +21,9 @@ Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 def drop_nulls(value: Any) -> Any:
     """Returns an object without its null fields, and any other value as it is."""
-    return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else value
+    if isinstance(value, dict) and None in value.values():
+        return {key: each for key, each in value.items() if each is not None}
+    return value
 
 
 class Fields(pydantic.BaseModel):
@@ -71,13 +74,21 @@ def validate(schema: type[Schema], value: Any) -> Schema:
         raise invalid(f"{place}: {message}" if place else message) from None
 
 
+def _from_json(body: bytes | bytearray) -> Any:
+    parse = functools.partial(pydantic_core.from_json, allow_inf_nan=False, cache_strings="keys")
+    try:
+        return parse(body)
+    except ValueError:  # Looking for surrogates takes longer than parsing, and few bodies have one.
+        return parse(without_lone_surrogates(body))
+
+
 def parse_body(schema: type[Schema], body: bytes | bytearray) -> Schema:
     """Returns a body as a typed request. It can be slow, so call it off the event loop."""
     # The parser holds the GIL, and a small value takes twenty times its text in memory.
-    if sum(map(body.count, b",[{")) > MAX_VALUES:
+    if len(body) > MAX_VALUES and sum(map(body.count, b",[{")) > MAX_VALUES:
         raise RequestError(ErrorKind.TOO_LARGE, f"a body can have at most {MAX_VALUES:,} commas and opening brackets")
     try:
-        value = pydantic_core.from_json(without_lone_surrogates(body), allow_inf_nan=False, cache_strings="keys")
+        value = _from_json(body)
     except ValueError as error:
         raise invalid(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
