@@ -40,11 +40,11 @@ def stats(
     stats.pinned_bytes = pins.pinned_bytes
     stats.bytes_written, stats.bytes_saved_by_compression = counters.bytes_written, counters.bytes_saved_by_compression
     stats.ssd.evictions, stats.damaged = counters.evictions, counters.damaged
-    stats.ssd.budget_bytes, stats.ssd.problem = ssd_manager.budget_bytes or 0, ssd_manager.problem or ""
+    stats.ssd.budget_bytes, stats.ssd.problem = ssd_manager.budget_bytes, ssd_manager.problem or ""
     if ssd := tiers.ssd:
         usage = ssd.usage()
         stats.ssd.used_bytes, stats.ssd.records = usage.used_bytes, usage.records
-        stats.ssd.problem = ssd_writer.problem or ""
+        stats.ssd.problem, stats.ssd.budget_reason = ssd_writer.problem or "", ssd.budget_reason
         stats.bytes_written_today, stats.unwritten_bytes = usage.bytes_today, ram.queued_bytes
     if shared:
         shared.report(stats)

@@ -66,8 +66,18 @@ class Budgets:
     @property
     def pin_limit_bytes(self) -> int:
         """Returns how much may be pinned: half the smaller budget."""
+        return self._half_the_smaller(self._ssd_manager.budget_bytes)
+
+    def _half_the_smaller(self, disk_budget_bytes: int | None) -> int:
         budget_bytes = self._ram.usage().budget_bytes
-        return min(budget_bytes, self._ssd_manager.budget_bytes or budget_bytes) // 2
+        return min(budget_bytes, disk_budget_bytes or budget_bytes) // 2
+
+    def expire_pins(self) -> bool:
+        """Releases the pins that are due or past the limit, and returns True if the pins need saving.
+
+        A default disk budget that falls releases none.
+        """
+        return self._pins.expire(self._half_the_smaller(self._ssd_manager.given_budget_bytes))
 
     def set_ram_budget(self, budget_bytes: int) -> None:
         """Splits the budget between the RAM tier and the SSD's commits.
@@ -84,9 +94,8 @@ class Budgets:
             self._ssd_manager.turn_off()
         elif budget_bytes:
             self._ssd_manager.turn_on(budget_bytes)
-        self._pins.expire(self.pin_limit_bytes)
-        if ssd := self._tiers.ssd:
-            yield from ssd.fit(budget_bytes or ssd.budget_bytes)
+        self.expire_pins()
+        yield from self._ssd_manager.fit()
 
     def resize(self, budget_bytes: int | None, disk_budget_bytes: int | None) -> pb.ResizeResponse:
         """Changes the budgets that are given, evicts to fit them, and returns both."""

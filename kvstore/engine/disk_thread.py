@@ -177,13 +177,14 @@ class DiskThread:
         return any(done)
 
     def poll_ssd(self, now: bool = False) -> None:
-        """Closes the SSD tier if its directory has gone, and opens it if that is back. For this thread only."""
+        """Has the SSD tier follow its directory, which may go and return, and the free space. For this thread only."""
         ssd = self._tiers.ssd
         if ssd and not ssd.is_in_place():
             self._drop_repair()
             self._fail(self._jobs, "the store's directory has gone")
-        if self._ssd_manager.poll(now) and (ssd := self._tiers.ssd):
-            self.submit_job(ssd.fit(ssd.budget_bytes))
+        has_changed = self._ssd_manager.poll(now)
+        if (ssd := self._tiers.ssd) and (has_changed or ssd.follow_free_space()):
+            self.submit_job(self._ssd_manager.fit())
 
     def _start_repair(self) -> bool:
         """Starts a repair if one is needed and possible, and returns True if one is under way."""

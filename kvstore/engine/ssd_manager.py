@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from kvstore.matching.ghosts import Ghosts
 from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
+from kvstore.ssd import backups
 from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
@@ -42,18 +43,24 @@ class SsdManager:
         self._path, self._open_tier = path, open_tier
         self._tiers, self._ghosts, self._pins, self._shared = tiers, ghosts, pins, shared
         self._quotas, self._registry = quotas, registry
-        self.budget_bytes: int | None = 0
-        """0 while the tier is off. None stands for the default, until the tier has been open."""
+        self.given_budget_bytes: int | None = 0
+        """0 while the tier is off, and None for the default."""
         self.problem: str | None = None
         """Why the tier is away."""
         self._budget_at_start: int | None = None
-        self._commit_bytes = 0
+        self._commit_bytes = self._last_budget_bytes = 0
         self._device: int | None = None
         self._retry_at = 0.0
 
     @property
     def is_off(self) -> bool:
-        return self.budget_bytes == 0
+        return self.given_budget_bytes == 0
+
+    @property
+    def budget_bytes(self) -> int:
+        """Returns the budget as it stands. A default one is 0 until its drive has been there."""
+        ssd = self._tiers.ssd
+        return ssd.budget_bytes if ssd else self.given_budget_bytes or self._last_budget_bytes
 
     def check_present(self) -> None:
         """Raises Unavailable if the drive is away.
@@ -85,24 +92,25 @@ class SsdManager:
 
         Raises InvalidInput for a directory that cannot be ours. An absent drive is waited for.
         """
-        earlier, self.budget_bytes = self.budget_bytes, budget_bytes
+        earlier, self.given_budget_bytes = self.given_budget_bytes, budget_bytes
         try:
             if self._tiers.ssd is None:
                 self._open()
         except DriveAbsent as error:
             self._set_away(str(error))
         except BaseException:
-            self.budget_bytes = earlier
+            self.given_budget_bytes = earlier
             raise
 
     def _open(self) -> None:
         directory = Directory(self._path, self._device)
         try:
-            ssd = self._open_tier(directory, self.budget_bytes)
+            ssd = self._open_tier(directory, self.given_budget_bytes)
         except BaseException:
             directory.close()
             raise
-        self._device, self.budget_bytes = directory.device, ssd.budget_bytes
+        self._device = directory.device
+        backups.exclude(self._path)
         if self._budget_at_start:
             ssd.remember_budget(self._budget_at_start)
         if self._commit_bytes:
@@ -125,6 +133,7 @@ class SsdManager:
         self._ghosts.load((metadata and metadata.read_metadata("ghosts")) or ())
         if self._shared:
             self._shared.attach(metadata)
+        self._last_budget_bytes = self.budget_bytes
         self._tiers.ssd = ssd
         self._tiers.rebuilt()
 
@@ -148,6 +157,11 @@ class SsdManager:
         except (KVStoreError, OSError) as error:
             self._set_away(str(error))
         return self._tiers.ssd is not None
+
+    def fit(self) -> Generator[None, None, None]:
+        """Evicts in slices until the tier, if it is open by then, is within its budget."""
+        if ssd := self._tiers.ssd:
+            yield from ssd.fit(self.given_budget_bytes)
 
     def _save_ghosts(self, ssd: SsdTier) -> None:
         ghosts = self._ghosts.dump(ssd.budget_bytes // _BUDGET_BYTES_PER_GHOST)
@@ -178,4 +192,4 @@ class SsdManager:
             self._pins.save()
             self._attach(None)
             ssd.close()
-        self.budget_bytes, self.problem = 0, None
+        self.given_budget_bytes, self._last_budget_bytes, self.problem = 0, 0, None

@@ -198,7 +198,7 @@ class Store:
     def _tick(self) -> None:
         self._governor.tick(self._under_pressure())
         self.ram.fit()
-        if self.pins.expire(self.budgets.pin_limit_bytes):
+        if self.budgets.expire_pins():
             self.disk_thread.submit_task(self.pins.save)
         if self.registry.take_turn_to_save():
             self.disk_thread.submit_task(self.registry.save)

@@ -19,10 +19,14 @@ from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_METADATA = ("budget", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
+_METADATA = ("budget", "deleted", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
 _OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_METADATA)})\.kvs(\.new)?")
-_HARMLESS = {".DS_Store", "lost+found"}
-
+# What macOS, Linux and Windows leave in a folder, or at a drive's root.
+_HARMLESS = re.compile(
+    r"\.(DS_Store|localized|fseventsd|Spotlight-V100|DocumentRevisions-V100.*|TemporaryItems|Trashes|Trash-\d+|apdisk"
+    r"|VolumeIcon\.(icns|ico)|metadata_never_index.*|com\.apple\..*|_.*)"
+    r"|Icon\r|lost\+found|System Volume Information|\$RECYCLE\.BIN"
+)
 
 # Drives are mounted in these, or in a folder of the user's name in them.
 _MOUNT_ROOTS = ("/Volumes", "/mnt", "/media", "/run/media")
@@ -111,8 +115,8 @@ class Directory:
         except BlockingIOError:
             raise InvalidInput(f"another kvstored is using {self.path}") from None
         if os.fstat(self._descriptor).st_uid != os.geteuid():
-            raise InvalidInput(f"{self.path} belongs to another user")
-        names = set(os.listdir(self.path)) - _HARMLESS
+            raise InvalidInput(f"{self.path} belongs to another user; choose a folder of your own as --dir")
+        names = {name for name in os.listdir(self.path) if not _HARMLESS.fullmatch(name)}
         versions = [int(match[1]) for name in names if (match := _MARKER.fullmatch(name))]
         if max(versions, default=0) > FORMAT_VERSION:
             raise InvalidInput(
@@ -160,6 +164,9 @@ class Directory:
         matches = (_DATABASE.fullmatch(name) for name in os.listdir(self.path))
         return sorted(int(match[2]) for match in matches if match and match[1] == kind)
 
+    def _files(self, pattern: re.Pattern[str]) -> list[Path]:
+        return sorted(path for path in self.path.glob("*") if pattern.fullmatch(path.name))
+
     def free_bytes(self) -> tuple[int, int]:
         """Returns the free and the total space of the file system."""
         usage = shutil.disk_usage(self.path)
@@ -167,7 +174,7 @@ class Directory:
 
     def allocated_bytes(self) -> int:
         """Returns the space that all its files take."""
-        return sum(allocated_bytes(path) for path in self.path.glob("*"))
+        return sum(allocated_bytes(path) for path in self._files(_OURS))
 
     def metadata_bytes(self) -> int:
         """Returns the space that the metadata files take."""
@@ -196,7 +203,7 @@ class Directory:
         The index is small enough to checksum whole. For volumes, size and time must do.
         """
         signature = []
-        for path in sorted(self.path.glob("*.mdb")):
+        for path in self._files(_DATABASE):
             with path.open("rb") as file:
                 stat = os.fstat(file.fileno())
                 checksum = hashlib.file_digest(file, xxhash.xxh3_64).digest() if "index" in path.name else b""

@@ -1,5 +1,6 @@
 """Keeps the directory within its budget: what to evict, where to write, which volume to give back."""
 
+import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ from kvstore.format.records import Record
 from kvstore.format.totals import Totals
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import database, repair
-from kvstore.ssd.directory import Directory
+from kvstore.ssd.default_budget import DefaultBudget, FreeSpace, floor_bytes
 from kvstore.ssd.files import Files
 from kvstore.ssd.reserve import Reserve
 from kvstore.ssd.volume import Placed, Volume
@@ -21,20 +22,14 @@ _FILL = 0.8
 _WASTE_WORTH_A_MOVE = 0.15
 _SLACK_BYTES = 256 * KIB
 _MAX_BATCH_BYTES = 128 * MIB
-_MAX_DEFAULT_BUDGET_BYTES = 100 * GIB
 _RECORDS_PER_EVICTION = 1000
+_VOLUMES = 32
+_GIVE_WAY_PAUSE_SECONDS = 60.0
 # The reserve pays for one volume's move, and for the pages that a delete rewrites.
 _RESERVE_SHARE_OF_LIVE = 1 / 8
+_AS_GIVEN = "as it was given"
 
-
-def default_budget(directory: Directory) -> int:
-    """Returns a tenth of the space that would be free without the store.
-
-    Or what a start was last given, if that is more: a start that forgets the flag must not evict most of the store.
-    """
-    last_given: int = directory.read_metadata("budget") or 0
-    free, _ = directory.free_bytes()
-    return max(min((free + directory.allocated_bytes()) // 10, _MAX_DEFAULT_BUDGET_BYTES), last_given)
+NEVER = 2**63
 
 
 class Space:
@@ -49,20 +44,52 @@ class Space:
         pinned: Pinned,
         ghosts: Ghosts,
         save_uses: Callable[[], None],
-        budget_bytes: int,
+        budget_bytes: int | None,
         daily_write_bytes: int | None,
     ) -> None:
         self._files, self._pinned, self._ghosts, self._save_uses = files, pinned, ghosts, save_uses
-        self._file_system_bytes = files.directory.free_bytes()[1]
-        self.budget_bytes, self._daily_write_bytes = budget_bytes, daily_write_bytes
+        self._free_space = FreeSpace(files.directory)
+        self._daily_write_bytes = daily_write_bytes
         self.promised_bytes = 0
         """To spills that are being written."""
         self.reserve = Reserve(files.directory.path)
         self._pin_releases = pinned.releases
         self._probation = Probation()
+        self._give_way_at = 0.0
+        self.budget_bytes, self.budget_reason = budget_bytes or 0, _AS_GIVEN
+        self._default = None if budget_bytes else DefaultBudget(files.directory, self._free_space)
+        self.measure()
+
+    # ---- The budget ----
+
+    def set_budget(self, budget_bytes: int) -> None:
+        """Sets a budget that no longer follows the free space."""
+        self._default, self.budget_bytes, self.budget_reason = None, budget_bytes, _AS_GIVEN
+
+    def measure(self) -> None:
+        """Measures the free space, and has a default budget follow it."""
+        self._free_space.measure()
+        if self._default:
+            self.budget_bytes, self.budget_reason = self._default.choose(self._held_bytes())
+
+    def follow_free_space(self) -> bool:
+        """Measures now and then, and returns True if it is time to call `fit`."""
+        if not self._free_space.is_due:
+            return False
+        self.measure()
+        if not (self._default and self._free_space.lacking_bytes) or time.monotonic() < self._give_way_at:
+            return False
+        self._give_way_at = time.monotonic() + _GIVE_WAY_PAUSE_SECONDS
+        return True
+
+    def fit(self) -> Generator[None, None, None]:
+        """Evicts and compacts down to a budget that was given. Under the default, only for a disk that is short."""
+        self.keep_reserve()
+        yield from self._give_way() if self._default else self.make_room(0, NEVER)
+        self.keep_reserve()
 
     def remember_budget(self, budget_bytes: int) -> None:
-        """Saves the budget for `default_budget`, at a later start."""
+        """Saves a budget, below which the default of a later start does not go."""
         directory = self._files.directory
         if budget_bytes != directory.read_metadata("budget"):
             with suppress(OSError):
@@ -76,7 +103,7 @@ class Space:
     def _spare_bytes(self) -> int:
         """Returns the free space beyond what is always left to the rest of the machine."""
         free, total = self._files.directory.free_bytes()
-        return free - min(total // 20, 10 * GIB)
+        return free - floor_bytes(total)
 
     def obstacle(self, next_bytes: int) -> str | None:
         """Returns why that much cannot be written now, or None if it can."""
@@ -103,14 +130,23 @@ class Space:
     def _volume_bytes(self) -> int:
         return sum(volume.disk_bytes for volume in self._files.volumes.values()) + self.promised_bytes
 
+    def _overhead_bytes(self) -> int:
+        """Returns what all but the volumes need. The index counts twice, since a rebuild holds two."""
+        return 2 * self._index_bytes() + self._files.directory.metadata_bytes() + _SLACK_BYTES
+
     def _room_bytes(self) -> int:
-        """Returns what the budget leaves for the volumes. The index counts twice, since a rebuild holds two."""
-        others = 2 * self._index_bytes() + self._files.directory.metadata_bytes() + _SLACK_BYTES
-        return max(self.budget_bytes - others, 0)
+        """Returns what the budget leaves for the volumes."""
+        return max(self.budget_bytes - self._overhead_bytes(), 0)
+
+    def _held_bytes(self) -> int:
+        """Returns the least budget under which nothing would be evicted or moved."""
+        overhead = self._overhead_bytes()
+        with_a_move = (self._volume_bytes() + overhead) * _VOLUMES // (_VOLUMES - 1)
+        return max(int(self._all_live_bytes() / _FILL) + overhead, with_a_move) + 1
 
     @property
     def _usual_volume_bytes(self) -> int:
-        return min(self.budget_bytes // 32, self._file_system_bytes // 64, GIB)
+        return min(self.budget_bytes // _VOLUMES, self._free_space.total_bytes // 64, GIB)
 
     @property
     def batch_bytes(self) -> int:
@@ -190,25 +226,52 @@ class Space:
             usual, room = self._usual_volume_bytes, self._room_bytes()
             moved = sum(volume.moved_bytes or 0 for volume in files.volumes.values())
             taken = self._volume_bytes() - moved
+            excess = self._all_live_bytes() + self.promised_bytes + need - int(room * _FILL)
             if need:
-                room = min(room, taken + self.reserve.size_bytes + self._spare_bytes())
+                spare = self._spare_bytes() + self._free_space.hidden_bytes
+                room = min(room, taken + self.reserve.size_bytes + spare)
                 if need + usual > room * _FILL:
                     return False
-            excess = self._all_live_bytes() + self.promised_bytes + need - int(room * _FILL)
             if excess <= 0 and taken + need + usual <= max(room, usual):
                 return True
-            volumes = [files.volumes[number] for number in movable if number in files.volumes]
-            emptiest = max(volumes, key=lambda v: self._waste_bytes(v) / max(v.disk_bytes, 1), default=None)
+            emptiest = self._emptiest(movable)
             if self._index_is_bloated():
                 files.needs_rebuild = True
             elif excess <= 0 and emptiest and self._is_worth_moving(emptiest, _WASTE_WORTH_A_MOVE):
                 yield from self._move(emptiest)
-            elif evicted := self.evict(max(excess, 0) + self.batch_bytes // 2, before, lambda r: r.key not in own):
-                self._ghosts.add(evicted)
-                files.counters.evictions += len(evicted)
-            else:
+            elif not self._evict_for_room(max(excess, 0) + self.batch_bytes // 2, before, own):
                 return False
+            self.measure()
             yield
+
+    def _give_way(self) -> Iterator[None]:
+        """Evicts and compacts until the rest of the machine has its free space, or only pins are left."""
+        movable = set(self._files.volumes)
+        self.measure()
+        while lacking := self._free_space.lacking_bytes:
+            emptiest = self._emptiest(movable)
+            has_holes = emptiest is not None and self._has_holes(emptiest, _WASTE_WORTH_A_MOVE)
+            if emptiest and has_holes and self._can_move(emptiest):
+                yield from self._move(emptiest)
+            elif has_holes and sum(map(self._waste_bytes, self._files.volumes.values())) > lacking + self.batch_bytes:
+                return  # Enough has been evicted, and there is no room for the move that would free it.
+            elif self._evict_for_room(max(lacking // 4, self.batch_bytes // 2), NEVER):
+                movable = set(self._files.volumes)
+            else:
+                return
+            self.measure()
+            yield
+        self._give_way_at = 0.0
+
+    def _evict_for_room(self, num_bytes: int, before: int, own: Container[bytes] = ()) -> bool:
+        evicted = self.evict(num_bytes, before, lambda record: record.key not in own)
+        self._ghosts.add(evicted)
+        self._files.counters.evictions += len(evicted)
+        return bool(evicted)
+
+    def _emptiest(self, numbers: Iterable[int]) -> Volume | None:
+        volumes = [self._files.volumes[number] for number in numbers if number in self._files.volumes]
+        return max(volumes, key=lambda volume: self._waste_bytes(volume) / max(volume.disk_bytes, 1), default=None)
 
     def _move(self, volume: Volume) -> Iterator[None]:
         self.reserve.release()
@@ -217,8 +280,13 @@ class Space:
     def _is_worth_moving(self, volume: Volume, waste: float) -> bool:
         room, taken, live = self._room_bytes(), self._volume_bytes(), self._live_bytes(volume)
         fits = taken + live <= room or taken > room  # After the budget was lowered, there is no way but through.
-        can_move = fits and volume.moved_bytes is None and live + _SLACK_BYTES < self._free_bytes()
-        return can_move and self._waste_bytes(volume) > volume.disk_bytes * waste
+        return fits and self._can_move(volume) and self._has_holes(volume, waste)
+
+    def _can_move(self, volume: Volume) -> bool:
+        return volume.moved_bytes is None and self._live_bytes(volume) + _SLACK_BYTES < self._free_bytes()
+
+    def _has_holes(self, volume: Volume, waste: float) -> bool:
+        return self._waste_bytes(volume) > volume.disk_bytes * waste
 
     def _index_is_bloated(self) -> bool:
         """Returns True if a rebuild would make the index much smaller. An LMDB file never shrinks."""

@@ -14,12 +14,11 @@ from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files, Listener, SsdCounters, ToWrite, VolumeReader
-from kvstore.ssd.space import Space, default_budget
+from kvstore.ssd.space import NEVER, Space
 from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MIB
 
-_NEVER = 2**63
 _USES_BYTES = 4 * MIB
 _RECENT_LEAVES = 5000
 
@@ -56,7 +55,6 @@ class SsdTier:
     ) -> None:
         """Opens the tier. `save_uses` brings the index up to date with the latest uses, before an eviction."""
         self._files = Files(directory, clock, counters, changed_chains, listener)
-        budget_bytes = default_budget(directory) if budget_bytes is None else budget_bytes
         self._space = Space(self._files, pinned, ghosts, save_uses, budget_bytes, daily_write_bytes)
         self.metadata: Metadata = directory
 
@@ -123,6 +121,10 @@ class SsdTier:
     @property
     def budget_bytes(self) -> int:
         return self._space.budget_bytes
+
+    @property
+    def budget_reason(self) -> str:
+        return self._space.budget_reason
 
     @property
     def has_evicted(self) -> bool:
@@ -240,8 +242,8 @@ class SsdTier:
     def evict(
         self,
         may_go: Callable[[Record], bool],
-        before: int = _NEVER,
-        num_bytes: int = _NEVER,
+        before: int = NEVER,
+        num_bytes: int = NEVER,
         also_freed: Mapping[bytes, int] | None = None,
     ) -> list[Record]:
         """Evicts one slice, in eviction order, of what was last used before a stamp, and returns it.
@@ -259,12 +261,15 @@ class SsdTier:
         """Returns holes to the file system, where they are more than that share of a volume."""
         return self._space.give_back(waste)
 
-    def fit(self, budget_bytes: int) -> Generator[None, None, None]:
-        """Sets the budget, and evicts and compacts in slices until the directory is within it."""
-        self._space.budget_bytes = budget_bytes
-        self._space.keep_reserve()
-        yield from self._space.make_room(0, _NEVER)
-        self._space.keep_reserve()
+    def fit(self, budget_bytes: int | None = None) -> Generator[None, None, None]:
+        """Sets the budget if one is given, and evicts and compacts in slices until the directory is within it."""
+        if budget_bytes:
+            self._space.set_budget(budget_bytes)
+        yield from self._space.fit()
+
+    def follow_free_space(self) -> bool:
+        """Keeps a default budget up to date, and returns True if it has fallen so far that `fit` has work to do."""
+        return self._space.follow_free_space()
 
     # ---- Checking and repairing ----
 

@@ -313,18 +313,20 @@ class Reason(_message.Message):
     def __init__(self, kind: _Optional[_Union[Reason.Kind, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class GetStart(_message.Message):
-    __slots__ = ("query", "session", "misses_while_away", "reads_files", "worker")
+    __slots__ = ("query", "session", "misses_while_away", "reads_files", "worker", "live_id")
     QUERY_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     MISSES_WHILE_AWAY_FIELD_NUMBER: _ClassVar[int]
     READS_FILES_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     query: Query
     session: bytes
     misses_while_away: int
     reads_files: bool
     worker: Worker
-    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ..., reads_files: bool = ..., worker: _Optional[_Union[Worker, _Mapping]] = ...) -> None: ...
+    live_id: int
+    def __init__(self, query: _Optional[_Union[Query, _Mapping]] = ..., session: _Optional[bytes] = ..., misses_while_away: _Optional[int] = ..., reads_files: bool = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., live_id: _Optional[int] = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("start", "copied")
@@ -432,20 +434,22 @@ class ReportResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PutStart(_message.Message):
-    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only")
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ROWS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     layout: Layout
     checkpoint: Checkpoint
     session: bytes
     rows_only: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ...) -> None: ...
+    live_id: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")
@@ -830,20 +834,22 @@ class Savings(_message.Message):
 class StatsResponse(_message.Message):
     __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses", "tokens_reused", "seconds_saved", "today", "counted_since", "tokens_served_live", "history")
     class Fill(_message.Message):
-        __slots__ = ("used_bytes", "budget_bytes", "records", "evictions", "tokens_served", "problem")
+        __slots__ = ("used_bytes", "budget_bytes", "records", "evictions", "tokens_served", "problem", "budget_reason")
         USED_BYTES_FIELD_NUMBER: _ClassVar[int]
         BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
         RECORDS_FIELD_NUMBER: _ClassVar[int]
         EVICTIONS_FIELD_NUMBER: _ClassVar[int]
         TOKENS_SERVED_FIELD_NUMBER: _ClassVar[int]
         PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        BUDGET_REASON_FIELD_NUMBER: _ClassVar[int]
         used_bytes: int
         budget_bytes: int
         records: int
         evictions: int
         tokens_served: int
         problem: str
-        def __init__(self, used_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., records: _Optional[int] = ..., evictions: _Optional[int] = ..., tokens_served: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+        budget_reason: str
+        def __init__(self, used_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., records: _Optional[int] = ..., evictions: _Optional[int] = ..., tokens_served: _Optional[int] = ..., problem: _Optional[str] = ..., budget_reason: _Optional[str] = ...) -> None: ...
     class Shared(_message.Message):
         __slots__ = ("url", "tokens_served", "bytes_uploaded", "bytes_downloaded", "pending_uploads", "errors", "problem")
         URL_FIELD_NUMBER: _ClassVar[int]

@@ -69,7 +69,7 @@ _SPECS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "disk_budget": (
         parse_size,
         "SIZE",
-        "SSD space; 0 for RAM only. Default: a tenth of what is free, up to 100G, or the last given if that is more.",
+        "SSD space; 0 for RAM only. Default: a third of what is free or the store's, up to 200G.",
     ),
     "daily_write_cap": (parse_size, "SIZE", "The most to write to the SSD in a day. Default: no cap."),
     "listen": (

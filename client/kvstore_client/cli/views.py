@@ -189,6 +189,8 @@ def status(facts: dict[str, Any]) -> RenderableType:
         ("Log", printable(facts["log_file"]) or "its standard error; see `kvstore-cli logs`"),
         *_tiers(facts),
     ]
+    if reason := facts["ssd"]["budget_reason"]:
+        rows.append(("Disk budget", f"{format_size(facts['ssd']['budget_bytes'])}, {printable(reason)}"))
     for each in facts["workers"]:
         where = "" if each["host"] == facts["host"] else f" on {each['host']}"
         about = f"{each['program']} (pid {each['pid']}{where}), {each['model']}, seen {_ago(each['last_seen'])}"
