@@ -5,7 +5,6 @@ import tarfile
 import pytest
 
 import released
-import seaweed
 from caches import assert_hit
 from harness import TESTS, Daemon
 
@@ -40,11 +39,11 @@ def test_a_store_of_format_1(unpacked, has_index):
         unpacked.stop()
 
 
-@pytest.mark.skipif(not seaweed.AVAILABLE, reason="it needs SeaweedFS (`weed`) on the PATH")
-@pytest.mark.xdist_group("seaweed")
-def test_a_bucket_of_format_1(unpacked, start_daemon):
-    with seaweed.Seaweed() as weed:
-        url, folder = weed.new_url(), unpacked.folder / "bucket"
-        for path in (path for path in folder.rglob("*") if path.is_file()):
-            weed.raw(url).put(path.relative_to(folder).as_posix(), path.read_bytes())
-        assert_whole(start_daemon("--shared", url, env=weed.env), "shared")
+@pytest.mark.parametrize("archive", ["format-1.tar.gz", "bucket-b0e0f55.tar.gz"])
+def test_a_bucket_of_format_1(weed, start_daemon, archive):
+    url = weed.new_url()
+    raw = weed.raw(url)
+    with tarfile.open(TESTS / "data" / archive) as tar:
+        for member in (member for member in tar if member.isfile() and member.name.startswith("bucket/")):
+            raw.put(member.name.removeprefix("bucket/"), tar.extractfile(member).read())
+    assert_whole(start_daemon("--shared", url, env=weed.env), "shared")

@@ -11,7 +11,6 @@ import mlx_lm
 import pytest
 from mlx_lm.models import cache as lm
 
-import seaweed
 import tiny
 from caches import assert_hit, assert_same, feed, heavy, hybrid, plain, prompt, quantized, reach, windowed
 from harness import MIB, InProcess, until
@@ -28,17 +27,6 @@ from kvstore.shared.tier import SharedTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.tensors import transfer
 from kvstore_client.tokens import as_tokens
-
-pytestmark = [
-    pytest.mark.skipif(not seaweed.AVAILABLE, reason="the shared tier's tests need SeaweedFS (`weed`) on the PATH"),
-    pytest.mark.xdist_group("seaweed"),
-]
-
-
-@pytest.fixture(scope="module")
-def weed():
-    with seaweed.Seaweed() as server:
-        yield server
 
 
 class Team:
@@ -239,7 +227,10 @@ def test_losing_the_bucket_midway_breaks_nothing_and_uploads_resume(team, weed, 
     large = prompt(60 * 256)
     team.upload(large, heavy)
     second = team.join("--budget", "8M")
-    copy, stops = transfer.copy, [lambda: weed.process.send_signal(signal.SIGSTOP) if how == "paused" else weed.kill()]
+    copy, stops = (
+        transfer.copy,
+        [lambda: weed.gateway.send_signal(signal.SIGSTOP) if how == "paused" else weed.kill_gateway()],
+    )
     try:
         with monkeypatch.context() as patch:
             patch.setattr(transfer, "copy", lambda *args, **kwargs: (stops and stops.pop()(), copy(*args, **kwargs)))
@@ -252,7 +243,7 @@ def test_losing_the_bucket_midway_breaks_nothing_and_uploads_resume(team, weed, 
         shared = second.stats()["shared"]
         assert (bool(shared["problem"]), shared["pending_uploads"]) == (True, 3)
     finally:
-        weed.process.send_signal(signal.SIGCONT) if how == "paused" else weed.start()
+        weed.gateway.send_signal(signal.SIGCONT) if how == "paused" else weed.start_gateway()
     until(lambda: not second.stats()["shared"]["pending_uploads"], 90)
     assert_hit(team.join().store(), later, plain(later), "shared")
     assert second.log.count("the shared tier is away") == 1
