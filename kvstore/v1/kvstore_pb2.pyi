@@ -255,7 +255,7 @@ class FileLease(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length", "is_export")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length", "is_export", "is_ahead")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +268,7 @@ class Query(_message.Message):
     IS_REPORTED_FIELD_NUMBER: _ClassVar[int]
     LIVE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     IS_EXPORT_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
@@ -280,7 +281,8 @@ class Query(_message.Message):
     is_reported: bool
     live_length: int
     is_export: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ..., is_export: bool = ...) -> None: ...
+    is_ahead: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ..., is_export: bool = ..., is_ahead: bool = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")
@@ -402,8 +404,14 @@ class ReadAheadResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class LatestResponse(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: bytes
+    def __init__(self, tokens: _Optional[bytes] = ...) -> None: ...
+
 class ReportRequest(_message.Message):
-    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late")
+    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used")
     class Prefill(_message.Message):
         __slots__ = ("tokens", "seconds")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -419,6 +427,8 @@ class ReportRequest(_message.Message):
     RESTORE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EARLY_FIELD_NUMBER: _ClassVar[int]
     LATE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_AHEAD_USED_FIELD_NUMBER: _ClassVar[int]
     model: Model
     worker: Worker
     tokens_asked: int
@@ -427,14 +437,16 @@ class ReportRequest(_message.Message):
     restore_seconds: float
     early: ReportRequest.Prefill
     late: ReportRequest.Prefill
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ...) -> None: ...
+    tokens_ahead: int
+    tokens_ahead_used: int
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class PutStart(_message.Message):
-    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id")
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id", "is_ahead")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -442,6 +454,7 @@ class PutStart(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ROWS_ONLY_FIELD_NUMBER: _ClassVar[int]
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     layout: Layout
@@ -449,7 +462,8 @@ class PutStart(_message.Message):
     session: bytes
     rows_only: bool
     live_id: int
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ...) -> None: ...
+    is_ahead: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")
@@ -832,7 +846,7 @@ class Savings(_message.Message):
     def __init__(self, tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ...) -> None: ...
 
 class StatsResponse(_message.Message):
-    __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses", "tokens_reused", "seconds_saved", "today", "counted_since", "tokens_served_live", "history")
+    __slots__ = ("ram", "ssd", "shared", "gets", "puts", "tokens_asked", "misses", "bytes_received", "bytes_written", "bytes_written_today", "bytes_saved_by_dedup", "bytes_saved_by_compression", "unwritten_bytes", "pinned_bytes", "damaged", "restore_p50_seconds", "restore_p99_seconds", "uptime_seconds", "models", "recent_misses", "tokens_reused", "seconds_saved", "today", "counted_since", "tokens_served_live", "history", "tokens_ahead", "tokens_ahead_used")
     class Fill(_message.Message):
         __slots__ = ("used_bytes", "budget_bytes", "records", "evictions", "tokens_served", "problem", "budget_reason")
         USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -951,6 +965,8 @@ class StatsResponse(_message.Message):
     COUNTED_SINCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_SERVED_LIVE_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_AHEAD_USED_FIELD_NUMBER: _ClassVar[int]
     ram: StatsResponse.Fill
     ssd: StatsResponse.Fill
     shared: StatsResponse.Shared
@@ -977,4 +993,6 @@ class StatsResponse(_message.Message):
     counted_since: float
     tokens_served_live: int
     history: _containers.RepeatedCompositeFieldContainer[StatsResponse.Minute]
-    def __init__(self, ram: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., ssd: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., shared: _Optional[_Union[StatsResponse.Shared, _Mapping]] = ..., gets: _Optional[int] = ..., puts: _Optional[int] = ..., tokens_asked: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., bytes_received: _Optional[int] = ..., bytes_written: _Optional[int] = ..., bytes_written_today: _Optional[int] = ..., bytes_saved_by_dedup: _Optional[int] = ..., bytes_saved_by_compression: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., restore_p50_seconds: _Optional[float] = ..., restore_p99_seconds: _Optional[float] = ..., uptime_seconds: _Optional[float] = ..., models: _Optional[_Iterable[_Union[StatsResponse.StoredModel, _Mapping]]] = ..., recent_misses: _Optional[_Iterable[_Union[StatsResponse.Miss, _Mapping]]] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., today: _Optional[_Union[Savings, _Mapping]] = ..., counted_since: _Optional[float] = ..., tokens_served_live: _Optional[int] = ..., history: _Optional[_Iterable[_Union[StatsResponse.Minute, _Mapping]]] = ...) -> None: ...
+    tokens_ahead: int
+    tokens_ahead_used: int
+    def __init__(self, ram: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., ssd: _Optional[_Union[StatsResponse.Fill, _Mapping]] = ..., shared: _Optional[_Union[StatsResponse.Shared, _Mapping]] = ..., gets: _Optional[int] = ..., puts: _Optional[int] = ..., tokens_asked: _Optional[int] = ..., misses: _Optional[_Mapping[str, int]] = ..., bytes_received: _Optional[int] = ..., bytes_written: _Optional[int] = ..., bytes_written_today: _Optional[int] = ..., bytes_saved_by_dedup: _Optional[int] = ..., bytes_saved_by_compression: _Optional[int] = ..., unwritten_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., damaged: _Optional[int] = ..., restore_p50_seconds: _Optional[float] = ..., restore_p99_seconds: _Optional[float] = ..., uptime_seconds: _Optional[float] = ..., models: _Optional[_Iterable[_Union[StatsResponse.StoredModel, _Mapping]]] = ..., recent_misses: _Optional[_Iterable[_Union[StatsResponse.Miss, _Mapping]]] = ..., tokens_reused: _Optional[int] = ..., seconds_saved: _Optional[float] = ..., today: _Optional[_Union[Savings, _Mapping]] = ..., counted_since: _Optional[float] = ..., tokens_served_live: _Optional[int] = ..., history: _Optional[_Iterable[_Union[StatsResponse.Minute, _Mapping]]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ...) -> None: ...

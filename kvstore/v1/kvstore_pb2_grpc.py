@@ -59,6 +59,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
                 _registered_method=True)
+        self.Latest = channel.unary_unary(
+                '/kvstore.v1.KVStore/Latest',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/kvstore.v1.KVStore/Report',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
@@ -174,6 +179,13 @@ class KVStoreServicer(object):
 
     def ReadAhead(self, request, context):
         """Says that a worker is starting. The daemon may bring the model's latest prompts into RAM.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Latest(self, request, context):
+        """Gives the tokens of the conversation that a starting worker is likeliest to be asked to go on with.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -316,6 +328,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.ReadAhead,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.SerializeToString,
+            ),
+            'Latest': grpc.unary_unary_rpc_method_handler(
+                    servicer.Latest,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Model.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.SerializeToString,
             ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
@@ -533,6 +550,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/ReadAhead',
             kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ReadAheadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Latest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Latest',
+            kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.FromString,
             options,
             channel_credentials,
             insecure,
