@@ -98,8 +98,8 @@ class Agent:
                 return connection.getresponse().read()
 
             seconds, answer = timed(exchange)
-        assert "usage" in (answer := json.loads(answer)) or "input_tokens" in answer, answer
-        return seconds, answer
+        assert b"_tokens" in answer, answer
+        return seconds, json.loads(answer)
 
     def turn(self, api):
         seconds, _ = self._post(api, APIS[api](self._grown(_LATER_RESULT_CHARS)))

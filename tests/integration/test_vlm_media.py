@@ -1,13 +1,20 @@
 """What a request's media can make mlx-vlm's decoders and processors do."""
 
 import base64
+import io
 import os
 import tempfile
+import wave
 
 import openai
 import pytest
+from mlx_vlm import load
 
 import tiny_vlm
+from kvstore.wire.errors import InvalidInput
+from kvstore_client.models.mlx_vlm import files
+from kvstore_client.models.mlx_vlm.chat import VlmChatModel
+from kvstore_client.models.options import Media
 from servers import VlmServer, user
 
 pytestmark = pytest.mark.xdist_group("vlm-media")
@@ -41,3 +48,32 @@ def test_small_media_cannot_be_scaled_up_without_limit(server, tmp_path):
     for fields in ({"min_pixels": 64_000_000, "max_pixels": 64_000_000}, {"resize_shape": [8000, 8000]}):
         with pytest.raises(openai.BadRequestError, match="scaled to more than"):
             server.answer(many, **fields)
+
+
+def silence(seconds, rate, channels=1):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((channels, 2, rate, 0, "NONE", ""))
+        sound.writeframes(bytes(2 * channels * rate * seconds))
+    return Media("audio", file.getvalue())
+
+
+def test_small_audio_cannot_be_decoded_without_limit(tmp_path, monkeypatch):
+    folder = tiny_vlm.save("qwen3_5", tmp_path / "model")
+    model, decoded = VlmChatModel(*load(str(folder)), folder, False), []
+
+    def decode(_, audio, **options):
+        decoded.append(len(audio))
+        return {"input_ids": [1]}
+
+    monkeypatch.setattr("mlx_vlm.utils.prepare_inputs", decode)  # No tiny model hears.
+    monkeypatch.setattr(files, "MAX_AUDIO_SAMPLES", 100_000)
+    # At 10 Hz, an hour is 72 KB, and becomes 230 MB when it is resampled.
+    for media in ([silence(3601, 10)], [silence(1801, 10)] * 2, [silence(2, 16000, 2)] * 2):
+        with pytest.raises(InvalidInput, match="at most 60 minutes"):
+            model.encode("Listen.", media, {}, True)
+    with pytest.raises(InvalidInput, match="cannot read the audio"):
+        model.encode("Listen.", [Media("audio", b"RIFF0000WAVE")], {}, True)
+    for media in ([silence(3600, 10)], [silence(1, 16000, 2)] * 3):
+        model.encode("Listen.", media, {}, True)
+    assert decoded == [1, 3]

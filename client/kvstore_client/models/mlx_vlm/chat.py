@@ -17,7 +17,7 @@ from mlx_vlm.generate.video import processor_handles_video, resolve_video_inputs
 
 from kvstore_client.models.loaded import Encoded
 from kvstore_client.models.mlx_vlm.feeds import Inputs
-from kvstore_client.models.mlx_vlm.files import as_file, check_pixels
+from kvstore_client.models.mlx_vlm.files import as_file, check_audio, check_pixels
 from kvstore_client.models.mlx_vlm.media import ids_of_request
 from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import Media
@@ -149,6 +149,7 @@ class VlmChatModel:
             audio = [as_file(each, stack) for each in media if each.kind == "audio"]
             videos = [as_file(each, stack) for each in media if each.kind == "video"]
             check_pixels(len(images), videos, options)
+            check_audio(audio)
             stack.enter_context(self._lock)
             made = utils.prepare_inputs(
                 self._processor,
