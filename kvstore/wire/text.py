@@ -21,24 +21,26 @@ _TIME_UNITS = {
 }
 
 
-def _parse(text: str, units: dict[str, int], wanted: str) -> int:
+def _parse(text: str, units: dict[str, int], least: str, wanted: str) -> int:
     match = _QUANTITY.fullmatch(" ".join(text.lower().split()))
     if not match or match[2] not in units:
         raise InvalidInput(f"{text[:80]!r} is not {wanted}")
     value = int(float(match[1]) * units[match[2]])
     if value >= 2**62:
         raise InvalidInput(f"{text[:80]!r} is too large")
+    if not value and float(match[1]):  # 0 has a meaning of its own: it empties a tier, or lifts a cap.
+        raise InvalidInput(f"{text[:80]!r} is less than one {least}, so it is not {wanted}")
     return value
 
 
 def parse_size(text: str) -> int:
     """Parses a size such as 1.5G into bytes. Units are binary however they are spelled."""
-    return _parse(text, _SIZE_UNITS, "a size; write it like 28G, 1.5G or 512M")
+    return _parse(text, _SIZE_UNITS, "byte", "a size; write it like 28G, 1.5G or 512M")
 
 
 def parse_duration(text: str) -> int:
     """Parses a duration such as 30m into seconds. A bare number is refused: it could mean seconds or days."""
-    return _parse(text, _TIME_UNITS, "a duration; write it like 90s, 30m, 12h or 7d")
+    return _parse(text, _TIME_UNITS, "second", "a duration; write it like 90s, 30m, 12h or 7d")
 
 
 def format_size(num_bytes: float) -> str:

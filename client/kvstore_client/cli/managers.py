@@ -3,10 +3,12 @@
 import os
 import plistlib
 import re
+import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.parsers.expat import ExpatError
@@ -81,6 +83,10 @@ class Launchd:
         """Returns the environment variables in the installed property list, if there is one."""
         return dict(self._installed().get("EnvironmentVariables", {}))
 
+    def installed_command(self) -> list[str]:
+        """Returns the command that the installed property list runs; empty if there is none."""
+        return [str(word) for word in self._installed().get("ProgramArguments", ())]
+
     def start(self) -> None:
         """Loads the installed agent, after unloading any that is loaded."""
         self.stop()
@@ -152,6 +158,13 @@ class Systemd:
         `systemctl edit` keeps additions in a file of their own, which a reinstall leaves alone.
         """
         return {}
+
+    def installed_command(self) -> list[str]:
+        """Returns the command that the installed unit runs; empty if there is none, or it cannot be read."""
+        with suppress(OSError, ValueError):
+            if found := re.search(r"(?m)^ExecStart=(.*)", self.path.read_text(encoding="utf-8")):
+                return shlex.split(found[1].replace("%%", "%"))
+        return []
 
     def start(self) -> None:
         """Reloads the unit files, then enables and restarts the unit."""

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:  # They import MLX, which most commands do without.
     from kvstore_client.models.loaded import ChatModel
 
 _MAX_PROMPT_BYTES = 64 * MIB
+_CHAT_KEY = re.compile(r"""["'](messages|role)["']\s*:""")
 _FILE = click.Path(dir_okay=False, allow_dash=True)
 
 OPTIONS = (
@@ -41,24 +43,37 @@ def _read_text(path: str) -> str:
     return text
 
 
-def _json(text: str) -> Any:
+def _json(text: str, source: str, advice: str) -> Any:
     from kvstore_client.chat.json_values import without_lone_surrogates
 
     try:
         return json.loads(without_lone_surrogates(text.encode()))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{source} is not valid JSON ({error}); {advice}") from None
+
+
+def _chat_in(text: str, source: str) -> dict[str, Any] | None:
+    """The body of a chat request, or its list of messages. Any other JSON is just text.
+
+    A chat with a slip in it is refused. As text it would be stored, and no client's prompt would ever hit it.
+    """
+    advice = "mend it, or give --role to have it read as text"
+    if not (source.lower().endswith(".json") or (text.lstrip().startswith(("{", "[")) and _CHAT_KEY.search(text))):
         return None
-
-
-def _chat_in(text: str) -> dict[str, Any] | None:
-    """The body of a chat request, or its list of messages. Any other JSON is just text."""
-    body = _json(text)
-    body = {"messages": body} if isinstance(body, list) else body
-    messages = body.get("messages") if isinstance(body, dict) else None
-    is_chat = isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)
-    if is_chat and body.get("system"):
+    body = _json(text, source, advice)
+    if isinstance(body, list) and any(map(_is_message, body)):
+        body = {"messages": body}
+    if not (isinstance(body, dict) and "messages" in body):
+        return None
+    if not (isinstance(messages := body["messages"], list) and messages and all(map(_is_message, messages))):
+        raise InvalidInput(f'{source} must have a list of messages, each with a "role"; {advice}')
+    if body.get("system"):
         raise InvalidInput("this chat has a \"system\" field, as in Anthropic's API; give it in OpenAI's form instead")
-    return body if is_chat else None
+    return body
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
 
 
 def _shared_start(model: "ChatModel", request: "ChatRequest", *endings: list[tuple[str, str]]) -> list[int]:
@@ -130,13 +145,14 @@ class GivenPrompt:
         if role and (raw or tokens_file):
             raise click.UsageError("--role goes with neither --raw nor --tokens-file")
         if tokens_file is not None:
-            if not isinstance(tokens := _json(_read_text(tokens_file)), list):
-                raise InvalidInput(f"{tokens_file} must hold a JSON list of token ids, such as [1, 15, 7]")
+            wanted = "must hold a JSON list of token ids, such as [1, 15, 7]"
+            if not isinstance(tokens := _json(_read_text(tokens_file), tokens_file, f"it {wanted}"), list):
+                raise InvalidInput(f"{tokens_file} {wanted}")
             return cls(tokens, None, is_raw=True)
         if text is not None and text.encode(errors="replace").decode() != text:
             raise InvalidInput("--prompt is not UTF-8 text")
         text = text if text_file is None else _read_text(text_file)
-        return cls(text if role or raw else _chat_in(text) or text, role, raw)
+        return cls(text if role or raw else _chat_in(text, text_file or "the prompt") or text, role, raw)
 
     def readings(self, tokenizer: Any) -> list[Any]:
         """Its token ids. Text of no stated role has two: first as a system prompt, then as a user's message."""

@@ -1,6 +1,8 @@
 """service: the daemon as a launchd agent on macOS, or as a systemd user unit on Linux."""
 
+import itertools
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -89,7 +91,12 @@ def install(only_print: bool, manager: str | None, **flags: Any) -> None:
     (resolved.log_file or default_log_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     chosen.path.parent.mkdir(parents=True, exist_ok=True)
     existed = chosen.path.exists()
+    earlier_flags = list(itertools.dropwhile(lambda word: not word.startswith("--"), chosen.installed_command()))
     chosen.path.write_text(chosen.render(command, environment, is_installing=True), encoding="utf-8")
+    if existed:
+        report(
+            False, None, f"This replaces the service that was installed with {shlex.join(earlier_flags) or 'no flags'}."
+        )
     try:
         chosen.start()
     except KVStoreError:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,5 +81,7 @@ def examine(client: Client) -> Iterator[Finding]:
     if isinstance(address, addresses.UnixAddress):
         yield run_check("Socket", lambda: machine.permissions(address.path))
     yield run_check("Free space", lambda: machine.free_space(directory))
+    if shutil.which("tmutil"):
+        yield run_check("Time Machine", lambda: machine.time_machine(directory))
     yield run_check("Your daemon", lambda: machine.own_daemon(client))
     yield from _with_mlx(directory)

@@ -6,10 +6,12 @@ import platform
 import resource
 import shutil
 import stat
+import subprocess
 from pathlib import Path
 
 import psutil
 
+from kvstore.ssd.directory import contains_store
 from kvstore.wire.errors import KVStoreError
 from kvstore.wire.limits import GIB
 from kvstore.wire.text import format_size
@@ -21,6 +23,7 @@ _PACKAGES = ("mlx-kvstore", "mlx", "mlx-lm", "mlx-vlm", "grpcio", "lmdb", "numpy
 _OLDEST_MACOS = 14
 _LEAST_OPEN_FILES = 2048
 _LEAST_FREE_BYTES = 10 * GIB
+_TMUTIL_SECONDS = 30
 
 
 def system() -> str:
@@ -87,6 +90,27 @@ def free_space(directory: Path) -> str:
     text = f"{format_size(usage.free)} of {format_size(usage.total)}"
     if usage.free < _LEAST_FREE_BYTES:
         raise Doubt(f"{text}; one long conversation takes several GiB")
+    return text
+
+
+def _tmutil(verb: str, path: Path) -> str:
+    return subprocess.run(["tmutil", verb, path], capture_output=True, text=True, timeout=_TMUTIL_SECONDS).stdout
+
+
+def time_machine(directory: Path) -> str:
+    """Names the snapshots that keep what the store deletes, and raises Doubt if the store is being backed up."""
+    existing = nearest_existing(directory).resolve()
+    drive = next(each for each in (existing, *existing.parents) if each.is_mount())
+    snapshots = sorted(word for word in _tmutil("listlocalsnapshots", drive).split() if "TimeMachine" in word)
+    text = "no local snapshots"
+    if snapshots:
+        names = " to ".join(dict.fromkeys([snapshots[0], snapshots[-1]]))
+        text = (
+            f"{len(snapshots)} local snapshots ({names}) hold what the store has deleted, and its space, for about a "
+            f"day; `tmutil deletelocalsnapshots {drive}` frees it"
+        )
+    if contains_store(directory) and "[Excluded]" not in _tmutil("isexcluded", existing):
+        raise Doubt(f"it backs up the prompts in {directory}; exclude that in its settings. It has {text}")
     return text
 
 

@@ -1,6 +1,7 @@
 """Prompt-cache files: mlx-lm's, and mlx-ruby-lm's."""
 
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,8 +12,11 @@ import mlx.core as mx
 from mlx_lm.models import cache as lm
 
 from kvstore.wire.errors import InvalidInput
+from kvstore.wire.text import format_size, printable
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tokens import Tokens, as_tokens
+
+log = logging.getLogger("kvstore_client")
 
 _RUBY_OFFSETS = "_meta_offsets"
 
@@ -119,6 +123,9 @@ def write(path: str | os.PathLike[str], ids: Tokens, cache: Cache, metadata: dic
             draft = Path(folder, target.name)
             lm.save_prompt_cache(str(draft), cache, metadata | _stamp(ids))
             draft.chmod(0o600)
+            earlier = target.lstat() if os.path.lexists(target) else None
             draft.replace(target)
     except (OSError, RuntimeError) as error:
         raise InvalidInput(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+    if earlier:
+        log.warning("the export replaced %s, a file of %s", printable(str(target)), format_size(earlier.st_size))
