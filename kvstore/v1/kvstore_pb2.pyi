@@ -390,6 +390,58 @@ class LookupResponse(_message.Message):
     reason: Reason
     def __init__(self, matched: _Optional[int] = ..., lengths: _Optional[_Iterable[_Union[Lengths, _Mapping]]] = ..., reason: _Optional[_Union[Reason, _Mapping]] = ...) -> None: ...
 
+class IdentifyRequest(_message.Message):
+    __slots__ = ("model", "former_id", "is_former_sure", "is_draft", "weights", "vocabulary", "parts", "libraries")
+    class PartsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    FORMER_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_FORMER_SURE_FIELD_NUMBER: _ClassVar[int]
+    IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    LIBRARIES_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    former_id: str
+    is_former_sure: bool
+    is_draft: bool
+    weights: str
+    vocabulary: str
+    parts: _containers.ScalarMap[str, str]
+    libraries: str
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., former_id: _Optional[str] = ..., is_former_sure: bool = ..., is_draft: bool = ..., weights: _Optional[str] = ..., vocabulary: _Optional[str] = ..., parts: _Optional[_Mapping[str, str]] = ..., libraries: _Optional[str] = ...) -> None: ...
+
+class IdentifyResponse(_message.Message):
+    __slots__ = ("id", "has_former", "is_settled")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HAS_FORMER_FIELD_NUMBER: _ClassVar[int]
+    IS_SETTLED_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    has_former: bool
+    is_settled: bool
+    def __init__(self, id: _Optional[str] = ..., has_former: bool = ..., is_settled: bool = ...) -> None: ...
+
+class OutdatedResponse(_message.Message):
+    __slots__ = ("prompts",)
+    class Prompt(_message.Message):
+        __slots__ = ("tokens", "pin_seconds", "before")
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        BEFORE_FIELD_NUMBER: _ClassVar[int]
+        tokens: bytes
+        pin_seconds: int
+        before: Model
+        def __init__(self, tokens: _Optional[bytes] = ..., pin_seconds: _Optional[int] = ..., before: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[OutdatedResponse.Prompt]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[OutdatedResponse.Prompt, _Mapping]]] = ...) -> None: ...
+
 class ReadAheadRequest(_message.Message):
     __slots__ = ("model", "session", "worker")
     MODEL_FIELD_NUMBER: _ClassVar[int]

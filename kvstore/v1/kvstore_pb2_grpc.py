@@ -54,6 +54,16 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
                 _registered_method=True)
+        self.Identify = channel.unary_unary(
+                '/kvstore.v1.KVStore/Identify',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.IdentifyRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.IdentifyResponse.FromString,
+                _registered_method=True)
+        self.Outdated = channel.unary_unary(
+                '/kvstore.v1.KVStore/Outdated',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.OutdatedResponse.FromString,
+                _registered_method=True)
         self.ReadAhead = channel.unary_unary(
                 '/kvstore.v1.KVStore/ReadAhead',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadAheadRequest.SerializeToString,
@@ -172,6 +182,20 @@ class KVStoreServicer(object):
 
     def Claim(self, request_iterator, context):
         """Computes a long prompt once across workers. Each request gets one response; the claim ends with the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Identify(self, request, context):
+        """Says what a model's id is made of, and learns under which id this store keeps that model. A client may leave it out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Outdated(self, request, context):
+        """Gives the pinned prompts and system prompts that the model had before an upgrade, and lacks now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -323,6 +347,16 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Claim,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.SerializeToString,
+            ),
+            'Identify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Identify,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.IdentifyRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.IdentifyResponse.SerializeToString,
+            ),
+            'Outdated': grpc.unary_unary_rpc_method_handler(
+                    servicer.Outdated,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Model.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.OutdatedResponse.SerializeToString,
             ),
             'ReadAhead': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadAhead,
@@ -523,6 +557,60 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Claim',
             kvstore_dot_v1_dot_kvstore__pb2.ClaimRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Identify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Identify',
+            kvstore_dot_v1_dot_kvstore__pb2.IdentifyRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.IdentifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Outdated(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Outdated',
+            kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.OutdatedResponse.FromString,
             options,
             channel_credentials,
             insecure,
