@@ -81,6 +81,17 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return int(differences[0]) if len(differences) else size
 
 
+def find_run(tokens: Tokens, run: Tokens, occurrence: int = 1) -> int:
+    """Returns where a run of tokens stands for the nth time, or -1. Like `str.count`, it counts none that overlap."""
+    data, wanted, found, position = tokens.tobytes(), run.tobytes(), -1, 0
+    while occurrence and wanted:
+        if (found := data.find(wanted, position)) < 0:
+            return -1
+        is_whole = found % tokens.itemsize == 0
+        occurrence, position = occurrence - is_whole, found + (len(wanted) if is_whole else 1)
+    return found // tokens.itemsize
+
+
 def common_chars(first: str, second: str) -> int:
     """Returns how many leading characters the two share, at the speed of a memory comparison."""
     size, shared, step = min(len(first), len(second)), 0, _CHARS_PER_COMPARISON

@@ -212,7 +212,7 @@ def test_boundaries_hold_on_either_side_of_images():
     request = chat(*earlier, user("And this?", IMAGE))
     prompt = prepare_prompt(request, model)
     assert prompt.system_end == shared(model, request, chat(SYSTEM, user("Other.")))
-    (at,) = prompt.message_checkpoints(0)
+    (at,) = prompt.message_checkpoints(prompt.system_end)
     assert model.tokenizer.decode(prompt.tokens[at:].tolist()).startswith("<|im_start|>user\nAnd this?")
 
 
@@ -228,7 +228,8 @@ def test_checkpoints_are_where_later_requests_part():
     model, history = chat_model("qwen3.5"), (SYSTEM, user("Hi."), ANSWER, user("Write."), CALL, RESULT)
     request = chat(*history, user("Wait."), user("It is noon.", is_transient=True), user("Go on."))
     prompt = prepare_prompt(request, model)
-    tails = [model.tokenizer.decode(prompt.tokens[at:].tolist()) for at in sorted(prompt.message_checkpoints(0))]
+    places = sorted(prompt.message_checkpoints(prompt.system_end))
+    tails = [model.tokenizer.decode(prompt.tokens[at:].tolist()) for at in places]
     assert [tail.split(".")[0] for tail in tails] == ["<|im_start|>user\nIt is noon", "<|im_start|>user\nGo on"]
     plan = prepare_prompt(chat(*history), model).message_checkpoints(0)
     assert plan[shared(model, chat(*history), chat(*history, ANSWER, user("Next.")))].role == pb.Checkpoint.USER

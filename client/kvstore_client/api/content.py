@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from kvstore_client.api.bodies import Fields, Many, text_means
 from kvstore_client.api.errors import invalid
 from kvstore_client.api.media import Kind, MediaLoader
-from kvstore_client.chat.request import Part
+from kvstore_client.chat.request import MarkedText, Part
 from kvstore_client.models.options import Media
 
 # A short text of these characters is more likely a path, such as /tmp/clip.
@@ -37,6 +37,7 @@ class ContentPart(Fields):
     video: _Source | None = None
     audio_url: _Source | None = None
     input_audio: _Audio | None = None
+    cache_control: Any = None
 
 
 Content = Many[Annotated[ContentPart, text_means("text", type="text")]]
@@ -56,7 +57,7 @@ def _to_part(part: ContentPart, media: MediaLoader) -> Part:
             text = part.refusal if part.type == "refusal" else part.text
             if text is None:
                 raise invalid(f"a part of the type {part.type} needs its text")
-            return text
+            return MarkedText(text) if part.cache_control else text
         case "image_url" | "input_image" | "image":
             kind, source = "image", part.image_url or part.image
         case "video_url" | "input_video" | "video":

@@ -13,11 +13,14 @@ from kvstore_client.tokens import Tokens
 
 TOKENS_WORTH_A_BRANCH = 16
 """Fewer are only a template's own words."""
+TOKENS_WORTH_A_WRITE = 256
+"""A checkpoint that spares fewer than this, over the one before it, does not pay for a large state."""
 
 _USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
 _REWRITTEN_TOKENS = 256
+_TOKENS_THAT_GO_WITH_AN_IMAGE = 32  # Its marks, and a caption or the header of its message.
 
 
 class PlannedCheckpoint(NamedTuple):
@@ -62,14 +65,18 @@ def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:
     return len(tokens) - _USUAL_OPENER_TOKENS
 
 
-def _likely_forks(prompt: Prompt, matched: int, of_messages: CheckpointPlan) -> CheckpointPlan:
+def _likely_forks(prompt: Prompt, start: int, matched: int, of_messages: CheckpointPlan) -> CheckpointPlan:
     ids = prompt.ids
-    last_image = np.flatnonzero((ids[1:] < 0) & (ids[:-1] >= 0))[-1:] + 1
+    images = (np.flatnonzero((ids[start + 1 :] < 0) & (ids[start:-1] >= 0)) + start + 1).tolist()
     # Agents rewrite the last lines of a prompt. On a block's edge, the checkpoint adds no rows of its own.
     rewritten_from = (prompt.opener - _REWRITTEN_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS
     forks = {rewritten_from: PlannedCheckpoint(is_rarely_used=True)} | of_messages
+    # An agent that keeps only its latest screenshots drops the oldest next.
+    later_images = [at for at in images if at > start + _TOKENS_THAT_GO_WITH_AN_IMAGE]
+    if len(later_images) > 1:
+        forks.setdefault(later_images[0] - _TOKENS_THAT_GO_WITH_AN_IMAGE, PlannedCheckpoint(is_rarely_used=True))
     # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
-    for at in (*last_image.tolist(), matched):
+    for at in (*images[-1:], matched):
         forks[at] = PlannedCheckpoint(forks.get(at, PlannedCheckpoint()).role)
     forks[prompt.system_end] = PlannedCheckpoint(pb.Checkpoint.BRANCH)
     return forks
@@ -84,7 +91,7 @@ def plan_checkpoints(
     plan = dict.fromkeys(intervals, PlannedCheckpoint(is_interval=True))
     plan[opener] = PlannedCheckpoint(pb.Checkpoint.USER if prompt.ends_with_user else pb.Checkpoint.TURN)
     if not cuts_anywhere:
-        forks = _likely_forks(prompt, matched, of_messages)
+        forks = _likely_forks(prompt, start, matched, of_messages)
     else:  # Its rows serve any length, but for the float ones, which are gone once the cache is quantized.
         forks = {at: PlannedCheckpoint() for at in (matched, prompt.system_end) if at < (cold.float_end or 0)}
     plan |= {at: each for at, each in forks.items() if start + TOKENS_WORTH_A_BRANCH <= at < opener}

@@ -7,13 +7,14 @@ import mlx.core as mx
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import KIB
-from kvstore_client.caching.checkpoints import LARGE_STATE_BYTES, Checkpoint, LayerState, state_of
+from kvstore_client.caching.checkpoints import LARGE_STATE_BYTES, Checkpoint, LayerState, state_bytes, state_of
 from kvstore_client.caching.claim import Claim
 from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.parking import Parkable, WaitingFor, off_thread
 from kvstore_client.caching.planning import (
     TOKENS_WORTH_A_BRANCH,
+    TOKENS_WORTH_A_WRITE,
     CheckpointPlan,
     PlannedCheckpoint,
     Prompt,
@@ -59,6 +60,7 @@ class PrefillCheckpoints:
         """Those that are still ahead."""
         self._just_taken: CheckpointPlan = {}
         self._saved_for_others = 0
+        self._last_lasting = len(conversation.ids)
 
     @property
     def _length(self) -> int:
@@ -100,8 +102,18 @@ class PrefillCheckpoints:
         conversation.ids = self._prompt.ids[:end]
         for at, planned in self._just_taken.items():
             if at <= conversation.reusable_length:
-                is_optional = planned.is_interval or planned.is_rarely_used
-                conversation.saves.add(Checkpoint(at, planned.role, states[at], is_optional))
+                role = self._role_that_pays(at, planned.role, states[at])
+                is_optional = role != pb.Checkpoint.BRANCH and (planned.is_interval or planned.is_rarely_used)
+                conversation.saves.add(Checkpoint(at, role, states[at], is_optional))
+
+    def _role_that_pays(self, length: int, role: pb.Checkpoint.Role, state: list[LayerState]) -> pb.Checkpoint.Role:
+        """Returns the planned role, unless that would have a large state written at once to spare a few tokens."""
+        if role != pb.Checkpoint.BRANCH:
+            return role
+        if length - self._last_lasting < TOKENS_WORTH_A_WRITE and state_bytes(state) > LARGE_STATE_BYTES:
+            return pb.Checkpoint.TURN
+        self._last_lasting = length
+        return role
 
     def send(self, step_seconds: float, is_nearly_done: bool, will_quantize: bool) -> Parkable[None]:
         """Lets the daemon keep up after a step, for a small share of its time or for as long as someone waits."""

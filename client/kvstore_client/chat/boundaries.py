@@ -8,6 +8,7 @@ import numpy as np
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
 from kvstore_client.caching.planning import CheckpointPlan, PlannedCheckpoint
+from kvstore_client.chat.blocks import Blocks
 from kvstore_client.chat.per_model import per_model
 from kvstore_client.chat.templates import TemplateMessage
 from kvstore_client.models.loaded import ChatModel
@@ -47,8 +48,11 @@ class Boundaries:
         chars = self._shared_chars(self.text, [*self.messages[:num_messages], {"role": "user", "content": _OTHER_TEXT}])
         return self._by_added_token(chars) or self._from_the_front(chars)
 
-    def checkpoints(self, start: int) -> CheckpointPlan:
-        """Returns those past `start`: before the last message, after the last user turn, and before a transient one."""
+    def checkpoints(self, blocks: Blocks, start: int) -> CheckpointPlan:
+        """Returns those past `start`, of the blocks and of the messages.
+
+        The latter are before the last message, after the last user turn, and before a transient message.
+        """
         most_chars = (len(self.tokens) - start) * _MOST_CHARS_IN_A_TOKEN
         places = [
             (self._message_start(len(self.messages) - 1), PlannedCheckpoint(is_rarely_used=True)),
@@ -60,6 +64,7 @@ class Boundaries:
             for chars, checkpoint in places
             if chars and len(self.text) - chars <= most_chars
         }
+        plan |= blocks.checkpoints(start, len(self.text) - most_chars)
         return {at: checkpoint for at, checkpoint in plan.items() if at > start}
 
     def _rendered(self, messages: Messages, opens_reply: bool) -> str:

@@ -1,5 +1,6 @@
 """Turns a request into the tokens that the model is given, and says where later prompts will part from them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MAX_TOKENS
 from kvstore_client.caching.planning import Prompt, opener_start
+from kvstore_client.chat.blocks import Blocks
 from kvstore_client.chat.boundaries import Boundaries
 from kvstore_client.chat.events import PromptTooLong
 from kvstore_client.chat.messages import (
@@ -18,7 +20,7 @@ from kvstore_client.chat.messages import (
     template_message,
     without_billing_line,
 )
-from kvstore_client.chat.request import ChatRequest
+from kvstore_client.chat.request import ChatRequest, Message
 from kvstore_client.chat.templates import TemplateMessage, traits_of
 from kvstore_client.models.loaded import ChatModel, Encoded
 from kvstore_client.models.options import Media
@@ -44,6 +46,8 @@ class Chat:
     media: list[Media]
     num_system_messages: int
     first_transient: int | None
+    fitted: list[Message]
+    """The same messages, each still in its parts."""
 
     @classmethod
     def of(cls, request: ChatRequest, model: ChatModel) -> "Chat":
@@ -60,6 +64,7 @@ class Chat:
             media_of(fitted),
             min(count_system_messages(given), len(fitted) - 1),
             next((index for index, message in enumerate(fitted) if message.is_transient), None),
+            fitted,
         )
 
     def render(self, messages: Sequence[TemplateMessage], opens_reply: bool, continues: bool = False) -> str:
@@ -144,10 +149,12 @@ def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int =
     encoded = model.encode(text, chat.media, request.media_options, True, owner)
     boundaries = Boundaries(model, chat.messages, chat.render, text, encoded.tokens, chat.first_transient)
     has_system_prompt = chat.num_system_messages or chat.arguments["tools"]
+    system_end = boundaries.system_end(chat.num_system_messages) if has_system_prompt else 0
+    blocks = Blocks(model.tokenizer, chat.fitted, chat.num_system_messages, text, encoded.tokens, system_end)
     return _prompt(
         encoded,
         model,
-        system_end=boundaries.system_end(chat.num_system_messages) if has_system_prompt else 0,
+        system_end=system_end,
         ends_with_user=chat.messages[-1]["role"] == "user",
-        message_checkpoints=boundaries.checkpoints,
+        message_checkpoints=functools.partial(boundaries.checkpoints, blocks),
     )

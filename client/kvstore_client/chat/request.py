@@ -13,6 +13,12 @@ class ToolReference(NamedTuple):
     name: str
 
 
+class MarkedText(str):
+    """Is text up to which the client expects later prompts to be the same, as it says with `cache_control`."""
+
+    __slots__ = ()
+
+
 Part = str | Media | ToolReference
 
 

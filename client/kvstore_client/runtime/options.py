@@ -1,5 +1,6 @@
 """The arguments of `stream_generate`, checked and turned into a prompt."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from kvstore.wire.images import ends_inside_image
 from kvstore_client.caching.planning import Prompt, opener_start
 from kvstore_client.models.options import MAX_DRAFT_TOKENS
 from kvstore_client.models.protocol import Sample
+from kvstore_client.runtime.headers import preamble_checkpoints
 from kvstore_client.runtime.sampling import Processor
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
 from kvstore_client.tensors.arrays import as_matrix, raw_views
@@ -101,9 +103,9 @@ def read_prompt(tokenizer: Any, given: Any, options: Options, salt: str) -> Prom
     embed_from = None if embeddings is None else lambda start: embeddings[start:]
     ids = _store_ids(tokens, options)
     named = _named_checkpoints(options.checkpoints, ids)
-    return Prompt(
-        np.maximum(tokens, 0), ids, opener_start(tokenizer, tokens), media=embed_from, named_checkpoints=named
-    )
+    opener, tokens = opener_start(tokenizer, tokens), np.maximum(tokens, 0)
+    in_preamble = functools.partial(preamble_checkpoints, tokenizer, tokens)
+    return Prompt(tokens, ids, opener, media=embed_from, named_checkpoints=named, message_checkpoints=in_preamble)
 
 
 def check_vocabulary(model: Any, ids: Tokens) -> None:

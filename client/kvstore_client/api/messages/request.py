@@ -15,13 +15,21 @@ from kvstore_client.api.media import MediaLoader
 from kvstore_client.api.messages import signatures
 from kvstore_client.api.reply import to_json
 from kvstore_client.api.tool_choice import with_tool_choice
-from kvstore_client.chat.request import ChatRequest, Message, Part, Thinking, Tool, ToolCall, ToolReference
+from kvstore_client.chat.request import ChatRequest, MarkedText, Message, Part, Thinking, Tool, ToolCall, ToolReference
 
 
 class _Block(Fields):
     """Its other fields are validated once its type is known."""
 
     type: str
+    cache_control: Any = None
+
+    def marked(self, parts: Iterable[Part]) -> list[Part]:
+        """Returns the parts that this block has become, with any mark of its own on the last."""
+        parts = list(parts)
+        if self.cache_control and parts and isinstance(parts[-1], str):
+            parts[-1] = MarkedText(parts[-1])
+        return parts
 
 
 _Blocks = Many[Annotated[_Block, text_means("text", type="text")]]
@@ -145,9 +153,9 @@ def _parts(blocks: Iterable[_Block], media: MediaLoader) -> Iterator[Part]:
     for block in blocks:
         match block.type:
             case "text":
-                yield validate(_Text, block.model_extra).text
+                yield from block.marked([validate(_Text, block.model_extra).text])
             case "image" | "document":
-                yield from _attachment_parts(block.type, validate(_Attachment, block.model_extra), media)
+                yield from block.marked(_attachment_parts(block.type, validate(_Attachment, block.model_extra), media))
             case "search_result":
                 result = validate(_SearchResult, block.model_extra)
                 yield from (result.title, result.source)
@@ -183,7 +191,7 @@ def _other_turn(message: _Message, media: MediaLoader) -> Iterator[Message]:
         for block in blocks:
             result = validate(_ToolResult, block.model_extra)
             extra = {"is_error": True} if result.is_error else {}
-            content = on_separate_lines(_parts(result.content, media))
+            content = on_separate_lines(block.marked(_parts(result.content, media)))
             yield Message("tool", content, tool_call_id=result.tool_use_id, extra=extra)
 
 
