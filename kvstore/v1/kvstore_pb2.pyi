@@ -122,14 +122,16 @@ class Window(_message.Message):
     def __init__(self, size: _Optional[int] = ..., keep: _Optional[int] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("layers", "windows", "min_length")
+    __slots__ = ("layers", "windows", "min_length", "tenant")
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     MIN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
     windows: _containers.RepeatedCompositeFieldContainer[Window]
     min_length: int
-    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., windows: _Optional[_Iterable[_Union[Window, _Mapping]]] = ..., min_length: _Optional[int] = ...) -> None: ...
+    tenant: bytes
+    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., windows: _Optional[_Iterable[_Union[Window, _Mapping]]] = ..., min_length: _Optional[int] = ..., tenant: _Optional[bytes] = ...) -> None: ...
 
 class StateTensor(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -255,7 +257,7 @@ class FileLease(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[FileLease.Stored, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length", "is_export", "is_ahead")
+    __slots__ = ("model", "tokens", "max_length", "min_length", "kinds", "layout", "held", "can_append", "lasting", "is_reported", "live_length", "is_export", "is_ahead", "leaves_no_excerpt")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +271,7 @@ class Query(_message.Message):
     LIVE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     IS_EXPORT_FIELD_NUMBER: _ClassVar[int]
     IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    LEAVES_NO_EXCERPT_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     max_length: int
@@ -282,7 +285,8 @@ class Query(_message.Message):
     live_length: int
     is_export: bool
     is_ahead: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ..., is_export: bool = ..., is_ahead: bool = ...) -> None: ...
+    leaves_no_excerpt: bool
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., max_length: _Optional[int] = ..., min_length: _Optional[int] = ..., kinds: _Optional[_Iterable[str]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., held: _Optional[_Union[Lengths, _Mapping]] = ..., can_append: bool = ..., lasting: bool = ..., is_reported: bool = ..., live_length: _Optional[int] = ..., is_export: bool = ..., is_ahead: bool = ..., leaves_no_excerpt: bool = ...) -> None: ...
 
 class Reason(_message.Message):
     __slots__ = ("kind", "text")
@@ -498,7 +502,7 @@ class ReportResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PutStart(_message.Message):
-    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id", "is_ahead")
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id", "is_ahead", "evictions_version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -507,6 +511,7 @@ class PutStart(_message.Message):
     ROWS_ONLY_FIELD_NUMBER: _ClassVar[int]
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_VERSION_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     layout: Layout
@@ -515,7 +520,8 @@ class PutStart(_message.Message):
     rows_only: bool
     live_id: int
     is_ahead: bool
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
+    evictions_version: bytes
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ..., evictions_version: _Optional[bytes] = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")
@@ -536,14 +542,16 @@ class Wanted(_message.Message):
     def __init__(self, parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., leased: bool = ...) -> None: ...
 
 class PutResult(_message.Message):
-    __slots__ = ("length", "sent_bytes", "problem")
+    __slots__ = ("length", "sent_bytes", "problem", "is_stale")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    IS_STALE_FIELD_NUMBER: _ClassVar[int]
     length: int
     sent_bytes: int
     problem: str
-    def __init__(self, length: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+    is_stale: bool
+    def __init__(self, length: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., problem: _Optional[str] = ..., is_stale: bool = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ("wanted", "lease", "result")
@@ -621,18 +629,59 @@ class EvictRequest(_message.Message):
     def __init__(self, tenant: _Optional[_Union[EvictRequest.Tenant, _Mapping]] = ..., target: _Optional[_Union[Target, _Mapping]] = ..., everything: bool = ..., idle_seconds: _Optional[int] = ..., ram_only: bool = ..., shared: bool = ...) -> None: ...
 
 class EvictResponse(_message.Message):
-    __slots__ = ("records", "bytes", "shared_objects", "has_shared_tier", "unmatched")
+    __slots__ = ("records", "bytes", "shared_objects", "has_shared_tier", "unmatched", "unlabelled")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARED_OBJECTS_FIELD_NUMBER: _ClassVar[int]
     HAS_SHARED_TIER_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_FIELD_NUMBER: _ClassVar[int]
+    UNLABELLED_FIELD_NUMBER: _ClassVar[int]
     records: int
     bytes: int
     shared_objects: int
     has_shared_tier: bool
     unmatched: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ..., unmatched: _Optional[_Iterable[str]] = ...) -> None: ...
+    unlabelled: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, records: _Optional[int] = ..., bytes: _Optional[int] = ..., shared_objects: _Optional[int] = ..., has_shared_tier: bool = ..., unmatched: _Optional[_Iterable[str]] = ..., unlabelled: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EvictionsRequest(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: bytes
+    def __init__(self, version: _Optional[bytes] = ...) -> None: ...
+
+class EvictionsResponse(_message.Message):
+    __slots__ = ("version", "evictions")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    version: bytes
+    evictions: _containers.RepeatedCompositeFieldContainer[Eviction]
+    def __init__(self, version: _Optional[bytes] = ..., evictions: _Optional[_Iterable[_Union[Eviction, _Mapping]]] = ...) -> None: ...
+
+class Eviction(_message.Message):
+    __slots__ = ("id", "model_id", "scope", "tenant", "prefixes", "idle_seconds", "seconds_since_end")
+    class Prefix(_message.Message):
+        __slots__ = ("length", "sha256")
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        SHA256_FIELD_NUMBER: _ClassVar[int]
+        length: int
+        sha256: bytes
+        def __init__(self, length: _Optional[int] = ..., sha256: _Optional[bytes] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_SINCE_END_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    model_id: str
+    scope: bytes
+    tenant: bytes
+    prefixes: _containers.RepeatedCompositeFieldContainer[Eviction.Prefix]
+    idle_seconds: int
+    seconds_since_end: float
+    def __init__(self, id: _Optional[int] = ..., model_id: _Optional[str] = ..., scope: _Optional[bytes] = ..., tenant: _Optional[bytes] = ..., prefixes: _Optional[_Iterable[_Union[Eviction.Prefix, _Mapping]]] = ..., idle_seconds: _Optional[int] = ..., seconds_since_end: _Optional[float] = ...) -> None: ...
 
 class ShrinkRequest(_message.Message):
     __slots__ = ("bytes",)

@@ -94,6 +94,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
                 _registered_method=True)
+        self.Evictions = channel.unary_unary(
+                '/kvstore.v1.KVStore/Evictions',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictionsRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictionsResponse.FromString,
+                _registered_method=True)
         self.Flush = channel.unary_unary(
                 '/kvstore.v1.KVStore/Flush',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.FlushRequest.SerializeToString,
@@ -230,13 +235,21 @@ class KVStoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Evict(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Removes prompts. When it returns, none of the store's files holds their tokens or rows.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PreviewEvict(self, request, context):
         """Says what Evict would remove from this machine, and removes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evictions(self, request, context):
+        """Lists the latest evictions. A worker that keeps prompts of its own asks before it uses them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -387,6 +400,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.PreviewEvict,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.SerializeToString,
+            ),
+            'Evictions': grpc.unary_unary_rpc_method_handler(
+                    servicer.Evictions,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.EvictionsRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.EvictionsResponse.SerializeToString,
             ),
             'Flush': grpc.unary_unary_rpc_method_handler(
                     servicer.Flush,
@@ -773,6 +791,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/PreviewEvict',
             kvstore_dot_v1_dot_kvstore__pb2.EvictRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evictions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/Evictions',
+            kvstore_dot_v1_dot_kvstore__pb2.EvictionsRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.EvictionsResponse.FromString,
             options,
             channel_credentials,
             insecure,
