@@ -8,6 +8,7 @@ from typing import Any
 from kvstore.engine.active_requests import ActiveRequests
 from kvstore.engine.deferred_state import DeferredState
 from kvstore.engine.disk_thread import DiskThread, Job, as_job
+from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.pruner import Pruner
 from kvstore.engine.recency import Recency
@@ -77,7 +78,7 @@ def check_directory(path: Path) -> Iterator[pb.CheckProgress]:
         ghosts=ghosts,
         save_uses=recency.save,
     )
-    ssd_manager = SsdManager(path, open_tier, tiers, ghosts, pins, Quotas(), ModelRegistry(), None)
+    ssd_manager = SsdManager(path, open_tier, tiers, ghosts, pins, Quotas(), ModelRegistry(), EvictionLog(clock), None)
     pruner = Pruner(tiers, pins, PutGuards(), DeferredState(tiers.ram, lambda key: None), recency)
     ssd_writer = SsdWriter(tiers, pruner, ActiveRequests(tiers.ram, lambda: None))
     disk_thread = DiskThread(tiers, ssd_manager, ssd_writer, recency, maintenance=[])

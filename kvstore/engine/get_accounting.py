@@ -61,6 +61,5 @@ class GetAccounting:
         self._activity.note_miss(miss)
         # A first prompt has lost nothing: there was nothing to reuse.
         is_first = plan.reason.kind == pb.Reason.NOTHING_STORED and self._namesake(model) is None
-        self._misses.add(
-            model_id(model), miss, Divergence.of(search.furthest), 0 if is_first else asked - miss.restored
-        )
+        divergence = Divergence.of(None if query.leaves_no_excerpt else search.furthest)
+        self._misses.add(model_id(model), miss, divergence, 0 if is_first else asked - miss.restored)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from kvstore.engine import steps
@@ -45,10 +46,12 @@ class RecordReceiver:
         records: Sequence[Record],
         uses: dict[bytes, LastUse],
         defers_state: bool,
+        publishing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
+        """Each record becomes visible inside `publishing`, which may refuse it by raising Incomplete."""
         self._tiers, self._ram, self._disk_thread, self._ssd_writer = tiers, tiers.ram, disk_thread, ssd_writer
         self._uses, self._since = uses, min(use.stamp for use in uses.values())
-        self._defers_state = defers_state
+        self._defers_state, self._publishing = defers_state, publishing
         self._todo = deque(records)
         self._reserved: deque[tuple[Record, Slot]] = deque()
         self._next_part = 0
@@ -101,7 +104,8 @@ class RecordReceiver:
     def _publish(self) -> None:
         while self._reserved:
             record, slot = self._reserved[0]
-            entry = self._tiers.admit_new(record, slot, self._uses[record.key], self._durability_of(record))
+            with self._publishing():
+                entry = self._tiers.admit_new(record, slot, self._uses[record.key], self._durability_of(record))
             if entry is None:
                 raise Incomplete("its beginning was evicted while it was being stored")
             self._reserved.popleft()
@@ -137,6 +141,8 @@ class RecordReceiver:
         finally:
             ended = self._disk_thread.submit_task(lambda: self._end_spill(ssd, begun, placed), after_writes=True)
         yield from self._await_task(ended)
+        if isinstance(refusal := ended.exception(), Incomplete):
+            raise refusal
         if ended.exception() or not ended.result():
             raise Incomplete("it does not fit the RAM budget, and the SSD did not take it")
         self._next_part += 1
@@ -147,7 +153,13 @@ class RecordReceiver:
         if begun.exception():
             return False
         spill = begun.result()
-        return self._ssd_writer.end_spill(ssd, spill, placed, self._uses[spill.record.key])
+        use = self._uses[spill.record.key]
+        try:
+            with self._publishing():
+                return self._ssd_writer.end_spill(ssd, spill, placed, use)
+        except Incomplete:
+            self._ssd_writer.end_spill(ssd, spill, None, use)
+            raise
 
     def _fill(self, spill: Spill) -> Generator[Transfer | Heartbeat, None, Placed]:
         buffer = yield from steps.await_staging_buffer(self._ram)

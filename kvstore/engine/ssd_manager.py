@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
 
+from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.tiers import LocalTiers
 from kvstore.matching.ghosts import Ghosts
@@ -13,13 +14,14 @@ from kvstore.retention.pins import Pins
 from kvstore.retention.quotas import Quotas
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd import backups
-from kvstore.ssd.directory import Directory, DriveAbsent
+from kvstore.ssd.directory import Directory, DriveAbsent, contains_volumes
 from kvstore.ssd.tier import SsdTier
 from kvstore.wire.errors import Damage, KVStoreError, Unavailable
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_NO_LIMIT_BYTES = 2**62
 _BUDGET_BYTES_PER_GHOST = 8192
 
 
@@ -38,11 +40,12 @@ class SsdManager:
         pins: Pins,
         quotas: Quotas,
         registry: ModelRegistry,
+        evictions: EvictionLog,
         shared: SharedTier | None,
     ) -> None:
         self._path, self._open_tier = path, open_tier
         self._tiers, self._ghosts, self._pins, self._shared = tiers, ghosts, pins, shared
-        self._quotas, self._registry = quotas, registry
+        self._quotas, self._registry, self._evictions = quotas, registry, evictions
         self.given_budget_bytes: int | None = 0
         """0 while the tier is off, and None for the default."""
         self.problem: str | None = None
@@ -130,6 +133,7 @@ class SsdManager:
         self._pins.attach(metadata)
         self._quotas.attach(metadata)
         self._registry.attach(metadata)
+        self._evictions.attach(metadata)
         self._ghosts.load((metadata and metadata.read_metadata("ghosts")) or ())
         if self._shared:
             self._shared.attach(metadata)
@@ -181,6 +185,18 @@ class SsdManager:
             self._registry.save()
             self._save_ghosts(ssd)
             ssd.close(is_unused=True)
+
+    def has_closed_store(self) -> bool:
+        """Returns True if the tier is off, and its folder holds what an earlier daemon stored."""
+        return self.is_off and contains_volumes(self._path)
+
+    def empty_closed_store(self) -> None:
+        """Empties such a folder. Raises InvalidInput if another daemon is using it."""
+        if self.has_closed_store():
+            self.turn_on(_NO_LIMIT_BYTES)
+            self.forget_ghosts()
+            self._evictions.save()
+            self.turn_off()
 
     def turn_off(self) -> None:
         """Empties the tier. What is in RAM stays there."""

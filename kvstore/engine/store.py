@@ -15,6 +15,7 @@ from kvstore.engine.budgets import Budgets, affordable, check_disk_budget
 from kvstore.engine.claims import Claims
 from kvstore.engine.deferred_state import DeferredState
 from kvstore.engine.disk_thread import DiskThread
+from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.flushing import STALL_SECONDS, Flusher
 from kvstore.engine.get_accounting import GetAccounting
 from kvstore.engine.getting import Getter
@@ -26,6 +27,7 @@ from kvstore.engine.putting import Putter
 from kvstore.engine.quota_enforcer import QuotaEnforcer
 from kvstore.engine.recency import Recency
 from kvstore.engine.role_changes import RoleChanges
+from kvstore.engine.scrubber import Scrubber
 from kvstore.engine.ssd_manager import SsdManager
 from kvstore.engine.ssd_writer import SsdWriter
 from kvstore.engine.tiers import LocalTiers
@@ -102,8 +104,17 @@ class Store:
             ghosts=self.ghosts,
             save_uses=functools.partial(self.recency.save, now=True),
         )
+        self.evictions = EvictionLog(self.clock)
         self.ssd_manager = SsdManager(
-            config.directory, open_tier, self.tiers, self.ghosts, self.pins, self.quotas, self.registry, self.shared
+            config.directory,
+            open_tier,
+            self.tiers,
+            self.ghosts,
+            self.pins,
+            self.quotas,
+            self.registry,
+            self.evictions,
+            self.shared,
         )
 
     def _build_background_work(self) -> None:
@@ -119,6 +130,7 @@ class Store:
         self.disk_thread: DiskThread = DiskThread(
             self.tiers, self.ssd_manager, self.ssd_writer, self.recency, maintenance
         )
+        self.scrubber = Scrubber(self.tiers, self.disk_thread, self.evictions)
         self._governor = PressureGovernor(self.ram)
 
     def _build_verbs(self) -> None:
@@ -202,5 +214,6 @@ class Store:
             self.disk_thread.submit_task(self.pins.save)
         if self.registry.take_turn_to_save():
             self.disk_thread.submit_task(self.registry.save)
+        self.scrubber.resume()
         self.deferred_state.write_idle()
         self.usage_by_model.refresh()

@@ -29,6 +29,7 @@ PARENT_PREFIX_BYTES = 16
 ID_BYTES = 6
 """Listings name a prompt by this much of its last block's key."""
 _SMALL_ROOT_BYTES = 64 * 1024
+_LABEL_BYTES = 16
 
 _MIXERS = np.frombuffer(hashlib.shake_128(b"kvstore fingerprint").digest(CELL_BYTES), "<u8") | np.uint64(1)
 
@@ -223,6 +224,29 @@ def model_id(model: pb.Model) -> str:
     return _digest("model", model.id).hex()[:12]
 
 
+def tenant_of(salt: str) -> str:
+    """Returns a salt's first line. A server puts a request's tenant there, and its `cache_salt` on the next."""
+    return salt.partition("\n")[0]
+
+
+def tenant_digest(tenant: str) -> bytes:
+    """Returns what stands for a tenant in an eviction."""
+    return _digest("tenant", tenant)
+
+
+def tenant_label(listed_id: str, tenant: str) -> bytes:
+    """Returns what marks one model's roots as a tenant's."""
+    return _digest("tenant", listed_id, tenant)[:_LABEL_BYTES]
+
+
+def label_of(root: Record) -> bytes:
+    """Returns a root's tenant label, which is empty if release 0.1.0 made it. Raises Damage."""
+    try:
+        return pb.Layout.FromString(msgpack.unpackb(root.info)[3]).tenant
+    except (ValueError, TypeError, LookupError, DecodeError) as error:
+        raise Damage(f"a chain's description is malformed: {error}") from error
+
+
 class ModelName(NamedTuple):
     """Pairs a model's short id with the name that a chain has for it."""
 
@@ -256,7 +280,8 @@ class Chain:
         scope = scope_key(model)
         key = _digest("root", scope, model.settings, geometry.canonical)
         about = (model_id(model), model.name or model.id, model.settings)
-        info = msgpack.packb([*about, layout.SerializeToString()])
+        label = pb.Layout(tenant=tenant_label(about[0], tenant_of(model.salt)))
+        info = msgpack.packb([*about, layout.SerializeToString() + label.SerializeToString()])  # They parse as one.
         root = Record(key, scope, key, Kind.ROOT, 0, 0, 0, b"", 0, info, 0)
         return Chain(root, *about, geometry)
 
@@ -271,6 +296,7 @@ class Chain:
         try:
             identifier, name, settings, layout = msgpack.unpackb(root.info)
             geometry = Geometry(pb.Layout.FromString(layout))
+            geometry.layout.ClearField("tenant")
         except (ValueError, TypeError, DecodeError, InvalidInput) as error:
             raise Damage(f"a chain's description is malformed: {error}") from error
         if root.key != _digest("root", root.parent, settings, geometry.canonical):

@@ -109,6 +109,19 @@ class Pins:
         if gone := {key for key in keys if key in self._sizes}:
             self.keep_only(lambda key: key not in gone)
 
+    def apart_from(self, key: bytes) -> set[bytes]:
+        """Returns the keys that are held by the pins which do not hold this one."""
+        return set(_union(pin for pin in self._pins.values() if key not in pin.sizes))
+
+    def extend(self, key: bytes, successor: Record) -> None:
+        """Adds a record to every pin that holds the key. The caller saves."""
+        if key in self:
+            added = {successor.key: max(successor.size, _MIN_RECORD_BYTES)}
+            with self._lock:
+                self._replace(
+                    {n: _Pin(p.until, p.sizes | added) if key in p.sizes else p for n, p in self._pins.items()}
+                )
+
     def keep_only(self, stays: Callable[[bytes], bool]) -> None:
         """Takes every key that fails the test out of its pins, and drops the pins that are left empty."""
         with self._lock:

@@ -51,6 +51,12 @@ class PutGuards:
         """Ends a guard. Removals that have seen it still respect it."""
         with self._changed:
             self._running.discard(guard)
+            self._changed.notify_all()
+
+    def await_end(self, guards: Sequence[PutGuard], timeout: float) -> None:
+        """Returns once none of those guards is in force, or after the timeout."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._running.isdisjoint(guards), timeout)
 
     @contextmanager
     def watching(self) -> Iterator[list[PutGuard]]:

@@ -63,7 +63,7 @@ class Database:
         self, path: Path, tables: tuple[str, ...], map_bytes: int, create: bool, syncs_commits: bool = True
     ) -> None:
         """Opens the file. Without `syncs_commits`, a power cut before `sync` can damage the whole file."""
-        self.path, self._syncs_commits = path, syncs_commits
+        self.path, self.syncs_commits = path, syncs_commits
         if not create and not (path.exists() and path.stat().st_size):
             raise Damage(f"{path.name} is missing")
         with self._translated():
@@ -177,7 +177,7 @@ class Database:
 
     def sync(self) -> None:
         """Makes all commits so far outlast a power cut."""
-        if self._syncs_commits:
+        if self.syncs_commits:
             with self._translated():
                 self._env.sync(True)
         else:

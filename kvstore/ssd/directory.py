@@ -19,7 +19,7 @@ from kvstore.wire.errors import Damage, InvalidInput, KVStoreError
 # The version is in a name, where no damage to a file's contents can alter it.
 _MARKER = re.compile(r"kvstore-format-(\d+)")
 _DATABASE = re.compile(r"(index|volume)-(\d{8})\.mdb")
-_METADATA = ("budget", "deleted", "pins", "quotas", "ghosts", "register", "evicted", "uploads")
+_METADATA = ("budget", "deleted", "pins", "quotas", "ghosts", "register", "evicted", "evictions", "uploads")
 _OURS = re.compile(rf"{_DATABASE.pattern}(-lock|\.new|\.new-lock)?|(clean|reserve|{'|'.join(_METADATA)})\.kvs(\.new)?")
 # What macOS, Linux and Windows leave in a folder, or at a drive's root.
 _HARMLESS = re.compile(
@@ -84,6 +84,11 @@ def allocated_bytes(path: Path) -> int:
 def contains_store(path: Path) -> bool:
     """Returns True if the folder has a store's format file, of any version."""
     return any(path.glob("kvstore-format-*"))
+
+
+def contains_volumes(path: Path) -> bool:
+    """Returns True if the folder has any stored records."""
+    return any(path.glob("volume-*.mdb"))
 
 
 class Directory:

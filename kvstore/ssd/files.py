@@ -21,6 +21,7 @@ from kvstore.format.records import Record
 from kvstore.format.totals import ChangedChains, Totals
 from kvstore.ssd import database
 from kvstore.ssd.directory import Directory
+from kvstore.ssd.gate import ReaderGate
 from kvstore.ssd.index import Edit, Index
 from kvstore.ssd.rebuild import as_lost, batches
 from kvstore.ssd.volume import OpenVolumes, Placed, Volume
@@ -85,6 +86,7 @@ class Files:
             for number in directory.numbers("volume")
         }
         self.index: Index | None = None
+        self.index_gate = ReaderGate()
         self.live: dict[int, Totals] = {}
         """By volume. Volume 0 stands for the records whose payloads are lost."""
         self.needs_rebuild = not is_clean
@@ -117,6 +119,14 @@ class Files:
             self._damaged = {key for key in self._damaged if (placed := index.placed(key)) and placed.volume}
         self._last_volume = max([self._last_volume, *live])
         self._changed_chains.add(chains)
+
+    def reopen_index(self) -> None:
+        """Closes the index and opens it again, while `index_gate` is shut."""
+        try:
+            self.sound_index.reopen()
+        except (Damage, OSError):
+            self.index, self.needs_rebuild = None, True
+            raise
 
     def close(self, is_in_place: bool, is_unused: bool) -> None:
         """Closes the files and the directory, and records a clean stop if nothing needs a repair.
@@ -177,9 +187,10 @@ class Files:
 
     def ask(self, question: Callable[[Index], T]) -> T | None:
         """Returns an answer from the index, or None if that is damaged, in which case the disk thread rebuilds it."""
-        index = self.index
         try:
-            return question(index) if index else None
+            with self.index_gate:
+                index = self.index
+                return question(index) if index else None
         except Damage as error:
             if index is self.index:
                 self.index_is_damaged(error)
@@ -328,6 +339,8 @@ class Files:
             elif not volume.suspect:
                 with suppress(Damage, OSError), self.writing_to(volume):
                     volume.delete(by_volume[number])
+            if volume.suspect:
+                volume.undeleted.update(placed.record.key for placed in by_volume[number])
 
     def wipe(self) -> None:
         """Deletes every file before it writes any, so it needs no free space."""

@@ -77,6 +77,12 @@ class Index:
         self.forget_pinned()
         self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
 
+    def reopen(self) -> None:
+        """Closes the file and opens it again. Nobody may be reading it."""
+        self.db.close()
+        self.db = Database(self.db.path, _TABLES, _MAP_BYTES, False, self.db.syncs_commits)
+        self.records, self.paths, self.uses, self.order, self.totals = self.db.tables
+
     def placed(self, key: bytes) -> Placed | None:
         """Returns a record with its place, or None."""
         return _placed(key, self.db.get(self.records, key))

@@ -37,7 +37,8 @@ def lend(files: Files, records: Iterable[Record]) -> Iterator[list[Located]]:
                 if not (placed and volume and placed.record.describes_same_payload(record)):
                     break
                 if volume.number not in volumes:
-                    if len(volumes) == _MAX_VOLUMES:
+                    # A scrub waits for a moment without readers, which overlapping loans would never leave.
+                    if len(volumes) == _MAX_VOLUMES or volume.is_being_scrubbed:
                         break
                     volumes[volume.number] = stack.enter_context(volume.lending())
                 descriptor, locate = volumes[volume.number]

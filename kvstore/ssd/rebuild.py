@@ -33,7 +33,7 @@ def as_lost(placed: Placed) -> Placed:
 
 def _readable(volume: Volume) -> Iterator[Placed]:
     try:
-        keys = volume.keys()
+        keys = [key for key in volume.keys() if key not in volume.undeleted]  # noqa: SIM118
     except Damage:
         volume.suspect = True
         return

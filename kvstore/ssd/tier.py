@@ -14,6 +14,7 @@ from kvstore.matching.ghosts import Ghosts
 from kvstore.ssd import lending, repair
 from kvstore.ssd.directory import Directory
 from kvstore.ssd.files import Files, Listener, SsdCounters, ToWrite, VolumeReader
+from kvstore.ssd.scrub import scrub
 from kvstore.ssd.space import NEVER, Space
 from kvstore.ssd.volume import Placed, Spill, is_state
 from kvstore.v1 import kvstore_pb2 as pb
@@ -257,9 +258,22 @@ class SsdTier:
         self._space.reserve.release()
         self._files.wipe()
 
-    def give_back(self, waste: float) -> Iterator[None]:
+    def make_way_for_deletes(self) -> None:
+        """Gives up the reserved space if the file system is nearly full."""
+        self._space.make_way_for_deletes()
+
+    def scrub(self) -> Iterator[None]:
+        """Clears the files of all that has been deleted, but for those that need a repair."""
+        self._space.make_way_for_deletes()
+        yield from scrub(self._files)
+
+    def give_back(self, waste: float = 0) -> Iterator[None]:
         """Returns holes to the file system, where they are more than that share of a volume."""
         return self._space.give_back(waste)
+
+    def keep_reserve(self) -> None:
+        """Takes back the space that `make_way_for_deletes` gave up."""
+        self._space.keep_reserve()
 
     def fit(self, budget_bytes: int | None = None) -> Generator[None, None, None]:
         """Sets the budget if one is given, and evicts and compacts in slices until the directory is within it."""

@@ -17,6 +17,7 @@ from kvstore.format.payload import Bytes
 from kvstore.format.records import Kind, Record, seal, unseal
 from kvstore.ssd import database
 from kvstore.ssd.database import Database, Extent
+from kvstore.ssd.gate import ReaderGate
 from kvstore.wire.errors import Damage
 from kvstore.wire.limits import GIB, MIB
 
@@ -127,6 +128,12 @@ class Volume:
         """Damage was seen in it. It takes no more writes, and its records will be moved out."""
         self.moved_bytes: int | None = None
         """While its records are being moved out: how much of it is in another volume already."""
+        self.undeleted: set[bytes] = set()
+        """Keys that the index has forgotten, and that a suspect volume could not."""
+        self.gate = ReaderGate()
+        self.is_scrubbed = new
+        """It is known to hold nothing that was deleted."""
+        self.is_being_scrubbed = False
         self._is_for_state: bool | None = None
         self._trusted, self._verified, self._new = trusted, new, new
         self._database: Database | None = None
@@ -141,6 +148,13 @@ class Volume:
             with self._verifying:
                 if not self._verified:
                     self.verify_structure()
+        if writing:
+            self.is_scrubbed = False
+        with self.gate, self._using() as db:
+            yield db
+
+    @contextmanager
+    def _using(self) -> Iterator[Database]:
         with self._lock:
             if self._database is None:
                 if self._dropped:
@@ -162,6 +176,10 @@ class Volume:
         """Walks the file's pages, and raises Damage if LMDB could not safely read them."""
         database.verify_structure(self.path)
         self._verified = True
+
+    def measure(self) -> None:
+        """Brings `disk_bytes` up to date."""
+        self.disk_bytes = database.disk_bytes(self.path)
 
     def close(self) -> bool:
         """Closes the file until its next use, and returns False if it is in use now."""
@@ -282,7 +300,7 @@ class Volume:
                             break
             db.sync()
         finally:
-            self.disk_bytes = database.disk_bytes(self.path)
+            self.measure()
         return written
 
     def update_record(self, placed: Placed) -> None:
@@ -305,7 +323,7 @@ class Volume:
             with db.write() as txn:
                 txn.put(_TICK_KEY, b"", db=pieces)
             db.sync()
-            self.disk_bytes = database.disk_bytes(self.path)
+            self.measure()
 
 
 class Spill:
