@@ -970,7 +970,7 @@ class StatsResponse(_message.Message):
         budget_reason: str
         def __init__(self, used_bytes: _Optional[int] = ..., budget_bytes: _Optional[int] = ..., records: _Optional[int] = ..., evictions: _Optional[int] = ..., tokens_served: _Optional[int] = ..., problem: _Optional[str] = ..., budget_reason: _Optional[str] = ...) -> None: ...
     class Shared(_message.Message):
-        __slots__ = ("url", "tokens_served", "bytes_uploaded", "bytes_downloaded", "pending_uploads", "errors", "problem")
+        __slots__ = ("url", "tokens_served", "bytes_uploaded", "bytes_downloaded", "pending_uploads", "errors", "problem", "encrypted", "key_file")
         URL_FIELD_NUMBER: _ClassVar[int]
         TOKENS_SERVED_FIELD_NUMBER: _ClassVar[int]
         BYTES_UPLOADED_FIELD_NUMBER: _ClassVar[int]
@@ -978,6 +978,8 @@ class StatsResponse(_message.Message):
         PENDING_UPLOADS_FIELD_NUMBER: _ClassVar[int]
         ERRORS_FIELD_NUMBER: _ClassVar[int]
         PROBLEM_FIELD_NUMBER: _ClassVar[int]
+        ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
+        KEY_FILE_FIELD_NUMBER: _ClassVar[int]
         url: str
         tokens_served: int
         bytes_uploaded: int
@@ -985,7 +987,9 @@ class StatsResponse(_message.Message):
         pending_uploads: int
         errors: int
         problem: str
-        def __init__(self, url: _Optional[str] = ..., tokens_served: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., pending_uploads: _Optional[int] = ..., errors: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+        encrypted: bool
+        key_file: str
+        def __init__(self, url: _Optional[str] = ..., tokens_served: _Optional[int] = ..., bytes_uploaded: _Optional[int] = ..., bytes_downloaded: _Optional[int] = ..., pending_uploads: _Optional[int] = ..., errors: _Optional[int] = ..., problem: _Optional[str] = ..., encrypted: bool = ..., key_file: _Optional[str] = ...) -> None: ...
     class StoredModel(_message.Message):
         __slots__ = ("id", "name", "bytes", "tokens", "hits", "last_used", "tokens_asked", "tokens_reused", "seconds_saved", "today", "engine", "names", "tokens_per_second")
         ID_FIELD_NUMBER: _ClassVar[int]
