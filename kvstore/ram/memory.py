@@ -29,10 +29,19 @@ def open_posix_segment() -> int:
     return descriptor
 
 
+def _open_memfd() -> int:
+    """Calls the C library, since conda's Python is built without `os.memfd_create`."""
+    mfd_cloexec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvstore", mfd_cloexec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def open_segment() -> int:
     """Returns the descriptor of an empty shared-memory file that has no name."""
     if sys.platform == "linux":
-        return os.memfd_create("kvstore")
+        return _open_memfd()
     else:
         return open_posix_segment()
 

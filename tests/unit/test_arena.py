@@ -1,5 +1,7 @@
 """Slots in shared memory."""
 
+import os
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,3 +52,10 @@ def test_the_emptiest_segments_drain_and_retire():
     assert (arena.allocate(100, 4 * MIB), arena.retire_empty(60)) == (None, [])
     arena.free(sparse)
     assert (arena.retire_empty(60), arena.mapped_bytes) == ([sparse[0].segment], 4 * MIB)
+
+
+def test_it_needs_no_memfd_create_in_python(monkeypatch):
+    """conda's Python for Linux is built without it."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    slot = Arena().allocate(100, LIMIT)
+    assert not os.get_inheritable(slot[0].segment.descriptor)
