@@ -294,6 +294,7 @@ def test_keys_and_frames_are_those_of_format_1():
 def test_connections_past_the_limit_are_closed(daemon):
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(Client(daemon.address)) for _ in range(limits.MAX_CONNECTIONS + 2)]
-        answers = [client.wait_ready(0) for client in clients]
-    assert (answers[: limits.MAX_CONNECTIONS - 2].count(False), answers[-1]) == (0, False)
+        # A client waits, since the fixture's own connection may still count, and a busy daemon answers late.
+        assert all(client.wait_ready(30) for client in clients[: limits.MAX_CONNECTIONS])
+        assert not any(client.wait_ready(0) for client in clients[limits.MAX_CONNECTIONS :])
     assert daemon.client().wait_ready(10)

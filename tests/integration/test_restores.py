@@ -80,6 +80,12 @@ def ram_mib(site):
     return site.core.ram.usage().used_bytes / MIB
 
 
+def await_reading_ahead(site):
+    """RAM counts a record from when its slot is taken, which is before a get can find it there."""
+    prefetcher = site.core.prefetcher
+    until(lambda: not (prefetcher._prefetches or prefetcher._loading))
+
+
 def test_opening_a_store_brings_its_latest_prompts_into_the_free_budget(in_process):
     site = in_process(budget=16 * MIB)
     restarted_with(site, 7, model="other")
@@ -88,6 +94,7 @@ def test_opening_a_store_brings_its_latest_prompts_into_the_free_budget(in_proce
     assert other.get(prompt(1024, 7)).tier == "ssd"
     store = site.store()
     until(lambda: ram_mib(site) == 16)
+    await_reading_ahead(site)
     assert site.stats()["ram"]["evictions"] == 0
     for seed in (5, 4, 3):
         assert_hit(store, prompt(1024, seed), noise(1024), "ram")
@@ -103,6 +110,7 @@ def test_it_reads_ahead_a_conversations_latest_state_and_nothing_of_another_salt
     site.start()
     store = site.client().for_id("model", salt="mine")
     until(lambda: ram_mib(site) > 4)
+    await_reading_ahead(site)
     assert_hit(store, tokens, with_state(tokens, 4 * MIB), "ram")
     assert store.with_salt("theirs").get([*tokens, 0]).tier == "ssd"
 
@@ -180,6 +188,7 @@ def test_a_hit_is_part_in_ram_and_part_in_files_and_all_in_ram_afterwards(lendin
     monkeypatch.setattr("kvstore.engine.prefetcher._DELAY_SECONDS", 0)
     assert_hit(store, tokens, heavy(tokens), "ssd")
     until(lambda: ram_mib(site) == 2000 / 256)
+    await_reading_ahead(site)
     assert_hit(store, tokens, heavy(tokens), "ram")
 
 
