@@ -24,9 +24,19 @@ is_on = False
 
 # What a parent imports. Each set costs one more parent.
 DAEMON = ("kvstored.listeners", "click")
-COMMAND_LINE = ("grpc", "google.protobuf.internal.builder", "click", "psutil", "rich.console", "rich.table")
-MLX_LM = ("mlx_lm.server", "transformers.models.llama.configuration_llama", "fastapi", "uvicorn", *COMMAND_LINE)
-MLX_VLM = (*MLX_LM, "mlx_vlm.server")
+COMMAND_LINE = ("kvstore_client.cli.main", "kvstore_client.cli.views", "kvstore_client.client", "grpc._channel")
+MLX_LM = (
+    "mlx_lm.server",
+    "transformers.models.llama.configuration_llama",
+    *COMMAND_LINE,
+    "kvstore_client.api.backend.run",
+    "kvstore_client.models.mlx_lm_loading",
+    "kvstore_client.store",
+    "uvicorn.protocols.http.auto",
+    "uvicorn.protocols.websockets.auto",
+    "anyio._backends._asyncio",
+)
+MLX_VLM = (*MLX_LM, "mlx_vlm.server", "cv2")
 
 # Prefixes of variables. A fork comes too late to change those that the interpreter or an import has read.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "TMPDIR", "OPENBLAS_", "GRPC_")
@@ -170,11 +180,13 @@ def _main():
         # costs a third of a tiny model's time. Tests and daemons keep the usual policy: some count on prompt wake-ups.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.disable()  # Imports leave little garbage, and collections would take a fifth of their time.
     for name in sys.argv[1:]:
         if importlib.util.find_spec(name.partition(".")[0]):  # Some come with an extra.
             importlib.import_module(name)
     assert len(os.listdir("/proc/self/task")) == 1, "a fork would lack the threads that these imports started"
     gc.freeze()  # Or each fork's first collection would copy the whole heap.
+    gc.enable()
     command, cwd, env = _await_request()
     os.chdir(cwd)
     os.environ.clear()
