@@ -1,5 +1,6 @@
 # Every target sets itself up. Needs only python3 and make; uv fetches a newer Python if this one is too old.
 PYTHON ?= python3
+VENV_PYTHON ?= >=3.11,<3.15
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 # Generated code demands at least its generator's grpcio and protobuf, so the generator stays old.
@@ -7,22 +8,25 @@ BIN := .venv/bin
 PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.71.2 python -m grpc_tools.protoc \
 	-Iproto proto/kvstore/v1/kvstore.proto
 
+# Or each of the tests' many processes would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest-mlx-lm test-newest lint bench traces soak sweep stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
-test: bytecode .tools/mlx-lm-0.31.3 .tools/trl
+test: .venv/.dev .tools/mlx-lm-0.31.3 .tools/trl
 	$(MAKE) -j2 lint test-oldest-mlx-lm
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadgroup
 
 test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
 
 # It upgrades .venv past the pins, so delete that afterwards.
-test-newest: bytecode .tools/trl
+test-newest: .venv/.dev .tools/trl
 	$(UV) pip install -q --python $(BIN)/python --upgrade mlx mlx-lm mlx-vlm llguidance transformers
-	ALLOW_UNTESTED_MLX_VLM=1 $(BIN)/pytest -n 3 --dist loadgroup
+	ALLOW_UNTESTED_MLX_VLM=1 $(BIN)/pytest -n 4 --dist loadgroup
 	ALLOW_UNTESTED_MLX_VLM=1 $(MAKE) sweep
 
 lint: .venv/.dev
@@ -43,11 +47,12 @@ traces: bytecode
 soak: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)
 
-sweep: bytecode
+sweep: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
 
-# Where Python is told not to cache it, each of the tests' many processes would compile the source again.
+# So that no benchmark times a first import.
 bytecode: .venv/.dev
+	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/dev.txt
 	$(BIN)/python -m compileall -q kvstore daemon client tests/*.py
 
 stubs: .venv/.run
@@ -64,16 +69,16 @@ $(UV):
 	.tools/uv/bin/pip install -q uv==0.14.0
 
 .venv/.run: requirements/run.txt pyproject.toml | $(UV)
-	$(UV) venv -q --allow-existing --python '>=3.11,<3.15' .venv
-	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/run.txt -e .
+	$(UV) venv -q --allow-existing --python '$(VENV_PYTHON)' .venv
+	$(UV) pip install -q --python $(BIN)/python -r requirements/run.txt -e .
 	touch $@
 
 .venv/.dev: requirements/dev.txt .venv/.run
-	$(UV) pip install -q --compile-bytecode --python $(BIN)/python -r requirements/dev.txt
+	$(UV) pip install -q --python $(BIN)/python -r requirements/dev.txt
 	touch $@
 
 .tools/mlx-lm-0.31.3: | .venv/.run
-	$(UV) pip install -q --compile-bytecode --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0
+	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0
 
 # The tests read real chat templates from it.
 .tools/trl: | .venv/.run
