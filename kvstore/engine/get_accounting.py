@@ -8,6 +8,7 @@ from kvstore.engine.model_registry import KnownModel, ModelRegistry
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import model_id
 from kvstore.matching.planner import Plan, Search, chains_of
+from kvstore.matching.prompt import Prompt
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
 
@@ -30,6 +31,11 @@ class GetAccounting:
             if next(chains_of(self._tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
                 return other
         return None
+
+    def _matched_by_namesake(self, query: pb.Query) -> int:
+        tree, other = self._tiers.tree(), self._namesake(query.model)
+        chains = chains_of(tree, pb.Model(id=other.full_id, salt=query.model.salt)) if other else ()
+        return max((Prompt(tree, chain, query.tokens).matched for chain in chains), default=0)
 
     def blame_namesake(self, model: pb.Model, reason: pb.Reason) -> None:
         """Adds to a reason of NOTHING_STORED that another model of the same name has something stored, if so."""
@@ -59,7 +65,10 @@ class GetAccounting:
             text=plan.reason.text,
         )
         self._activity.note_miss(miss)
-        # A first prompt has lost nothing: there was nothing to reuse.
-        is_first = plan.reason.kind == pb.Reason.NOTHING_STORED and self._namesake(model) is None
-        divergence = Divergence.of(None if query.leaves_no_excerpt else search.furthest)
-        self._misses.add(model_id(model), miss, divergence, 0 if is_first else asked - miss.restored)
+        divergence = Divergence.of(search.furthest)
+        computed = max(search.once_stored(), divergence.matched + divergence.num_repeated)
+        if plan.reason.kind == pb.Reason.NOTHING_STORED:
+            computed = self._matched_by_namesake(query)
+        lost = max(min(computed, asked) - miss.restored, 0)
+        shown = Divergence() if query.leaves_no_excerpt else divergence
+        self._misses.add(model_id(model), miss, shown, lost, takes_checkpoints=query.is_reported)

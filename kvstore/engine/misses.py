@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 
+from kvstore.matching.overlap import count_shared
 from kvstore.matching.planner import Plan
 from kvstore.matching.prompt import Prompt
 from kvstore.v1 import kvstore_pb2 as pb
@@ -10,8 +11,10 @@ from kvstore.wire.limits import TOKEN_BYTES
 
 _MAX_GROUPS = 100
 _SAME_POINT_TOKENS = 16  # A clock parts at its hour, its minute or its second.
-_SHOWN_BYTES = 96 * TOKEN_BYTES
-_COMPARED_TOKENS = 8192
+_CONTEXT_BYTES = 4096 * TOKEN_BYTES  # Enough to see where a long tool's description began.
+_SHOWN_BYTES = 256 * TOKEN_BYTES
+_GROUPING_BYTES = 96 * TOKEN_BYTES
+_LEAST_SHARE = 0.1  # Unrelated code has a few lines in common too.
 _PROBE_BYTES = 24 * TOKEN_BYTES
 
 
@@ -23,9 +26,13 @@ def is_miss(plan: Plan, live_length: int) -> bool:
     return not is_made_good or (plan.reason.kind == pb.Reason.DIVERGED and live_length == plan.matched)
 
 
-def _recurs(tokens: bytes, start: int, other: bytes) -> bool:
-    probe = tokens[start : start + _PROBE_BYTES]
-    return len(probe) == _PROBE_BYTES and probe in other
+def _recurs(tokens: bytes, other: bytes) -> bool:
+    return len(tokens) >= _PROBE_BYTES and tokens[:_PROBE_BYTES] in other
+
+
+def _count_repeated(asked: bytes, stored: bytes) -> int:
+    shared = count_shared(asked, stored)
+    return shared if shared >= _LEAST_SHARE * min(len(asked), len(stored)) / TOKEN_BYTES else 0
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,15 @@ class Divergence:
     before: bytes = b""
     asked: bytes = b""
     stored: bytes = b""
-    rejoins: bool = False
-    is_reordered: bool = False
+    ending: bytes = b""
+    asked_recurs: bool = False
+    stored_recurs: bool = False
+    num_repeated: int = 0
+    """Of the tokens after `matched`, those that the stored prompt has further on."""
+
+    @property
+    def rejoins(self) -> bool:
+        return self.num_repeated > 0
 
     @classmethod
     def of(cls, prompt: Prompt | None) -> "Divergence":
@@ -49,17 +63,20 @@ class Divergence:
         if not prompt.diverges:
             return cls(root, matched)
         at = matched * TOKEN_BYTES
-        asked = prompt.tokens[at : at + _COMPARED_TOKENS * TOKEN_BYTES]
-        # It reads no more than twice what the worker is about to compute.
-        stored = prompt.stored_sequel(min(max(2 * len(asked), _SHOWN_BYTES) // TOKEN_BYTES, _COMPARED_TOKENS))
+        asked = prompt.tokens[at:]
+        # What it reads is in proportion to what the worker is about to compute.
+        sequels = prompt.stored_sequels((4 * len(asked) + _SHOWN_BYTES) // TOKEN_BYTES)
+        stored = sequels[0] if sequels else b""
         return cls(
             root,
             matched,
-            before=prompt.tokens[max(at - _SHOWN_BYTES, 0) : at],
+            before=prompt.tokens[max(at - _CONTEXT_BYTES, 0) : at],
             asked=asked[:_SHOWN_BYTES],
             stored=stored[:_SHOWN_BYTES],
-            rejoins=any(_recurs(asked, _PROBE_BYTES << doublings, stored) for doublings in range(6)),
-            is_reordered=_recurs(asked, 0, stored) and _recurs(stored, 0, asked),
+            ending=asked[-_SHOWN_BYTES:],
+            asked_recurs=_recurs(asked, stored),
+            stored_recurs=_recurs(stored, asked),
+            num_repeated=max((_count_repeated(asked, each) for each in sequels), default=0),
         )
 
 
@@ -70,6 +87,7 @@ class _Group:
     divergence: Divergence
     count: int
     tokens_lost: int
+    takes_checkpoints: bool
 
     def takes(self, model_id: str, miss: pb.StatsResponse.Miss, divergence: Divergence) -> bool:
         is_alike = (self.model_id, self.latest.kind, self.divergence.root) == (model_id, miss.kind, divergence.root)
@@ -78,13 +96,19 @@ class _Group:
             return False
         # Two documents of one length are not one point. The last few tokens may be part of what varies.
         earlier, later = sorted((self.divergence, divergence), key=lambda each: each.matched)
-        common = later.before[: len(later.before) - distance * TOKEN_BYTES]
+        common = later.before[: len(later.before) - distance * TOKEN_BYTES][-_GROUPING_BYTES:]
         return earlier.before[:-_PROBE_BYTES].endswith(common[:-_PROBE_BYTES])
 
     def message(self) -> pb.MissesResponse.Group:
-        fields = {name: value for name, value in vars(self.divergence).items() if name != "root"}
+        fields = {name: value for name, value in vars(self.divergence).items() if name not in ("root", "num_repeated")}
         return pb.MissesResponse.Group(
-            latest=self.latest, model_id=self.model_id, count=self.count, tokens_lost=self.tokens_lost, **fields
+            latest=self.latest,
+            model_id=self.model_id,
+            count=self.count,
+            tokens_lost=self.tokens_lost,
+            takes_checkpoints=self.takes_checkpoints,
+            rejoins=self.divergence.rejoins,
+            **fields,
         )
 
 
@@ -95,7 +119,14 @@ class Misses:
         self._lock = threading.Lock()
         self._groups: list[_Group] = []
 
-    def add(self, model_id: str, miss: pb.StatsResponse.Miss, divergence: Divergence, tokens_lost: int) -> None:
+    def add(
+        self,
+        model_id: str,
+        miss: pb.StatsResponse.Miss,
+        divergence: Divergence,
+        tokens_lost: int,
+        takes_checkpoints: bool,
+    ) -> None:
         """Counts a miss in the group that parted at the same point, or starts a group."""
         count = 1
         with self._lock:
@@ -104,7 +135,7 @@ class Misses:
                     count, tokens_lost = count + group.count, tokens_lost + group.tokens_lost
                     del self._groups[index]
                     break
-            self._groups.append(_Group(model_id, miss, divergence, count, tokens_lost))
+            self._groups.append(_Group(model_id, miss, divergence, count, tokens_lost, takes_checkpoints))
             if len(self._groups) > _MAX_GROUPS:
                 # Of the older half, the least. So small misses do not push a large one out at once.
                 self._groups.remove(min(self._groups[: _MAX_GROUPS // 2], key=lambda group: group.tokens_lost))

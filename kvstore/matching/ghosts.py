@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvstore.format.records import Kind, Record, record_key
-from kvstore.wire.limits import TOKEN_BYTES
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 _MAX_GHOSTS = 20_000
 _NAME_BYTES = 8
@@ -94,3 +94,12 @@ class Ghosts:
         with self._lock:
             for name, parent, kind, num_tokens in dumped:
                 self._add(name, _Ghost(parent, Kind(kind), num_tokens))
+
+    def reach_from(self, anchor: bytes, start: int, prompt: bytes) -> int:
+        """Returns how far evicted blocks went on along a prompt, from the anchor that ends at `start`."""
+        while True:
+            cell = prompt[start * TOKEN_BYTES : (start + BLOCK_TOKENS) * TOKEN_BYTES]
+            end = self.reach(anchor, start, cell, [Kind.BLOCK])
+            if end < start + BLOCK_TOKENS:
+                return max(start, end)
+            anchor, start = record_key(anchor, cell), end

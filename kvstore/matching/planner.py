@@ -119,6 +119,16 @@ class Search:
         uses, checkpoint = self._best.uses(self.length)
         return Plan(self.length, self.matched, self._reason(), self._best.chain, uses, checkpoint)
 
+    def once_stored(self) -> int:
+        """Returns how many leading tokens are or were stored: also evicted, damaged, or under other settings."""
+        tokens, ghosts = self._query.tokens, self._ghosts
+        reaches = [Prompt(self._tree, chain, tokens).matched for chain in self._others]
+        reaches += [ghosts.reach_from(root, 0, tokens) for root in ghosts.roots(scope_key(self._query.model))]
+        for prompt in self._prompts:
+            cell = len(prompt.blocks)
+            reaches += [prompt.damaged_at or 0, ghosts.reach_from(prompt.anchor(cell), cell * BLOCK_TOKENS, tokens)]
+        return max([self.matched, *reaches])
+
     def _restorable(self, prompt: Prompt, start: int, end: int) -> NDArray[np.bool_]:
         restorable = prompt.restorable(start, end)
         if self._query.wants_lasting and prompt.chain.geometry.has_state:

@@ -13,7 +13,7 @@ from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
-_SIBLINGS_TO_COMPARE = 4
+_SIBLINGS_TO_COMPARE = 16
 
 
 class Use(NamedTuple):
@@ -114,17 +114,28 @@ class Prompt:
             return False
         return block.end > matched if block else self.tree.has_children(self.anchor(len(self.blocks)))
 
-    def stored_sequel(self, num_tokens: int) -> bytes:
-        """Returns at most that many tokens with which some stored prompt goes on from `matched`."""
-        block, matched = self._tip
-        block = block or next(self.tree.children(self.anchor(len(self.blocks)), Kind.BLOCK), None)
-        sequel = block.tokens[matched % BLOCK_TOKENS * TOKEN_BYTES :] if block else b""
-        while block and block.is_anchor and len(sequel) < num_tokens * TOKEN_BYTES:
-            # A short block may be the end of an earlier turn, beside the full one that replaced it.
-            siblings = itertools.islice(self.tree.children(block.key, Kind.BLOCK), _SIBLINGS_TO_COMPARE)
-            block = max(siblings, key=lambda each: each.end, default=None)
-            sequel += block.tokens if block else b""
-        return sequel[: num_tokens * TOKEN_BYTES]
+    def _latest_child(self, parent: bytes) -> Record | None:
+        # A short block may be the end of an earlier turn, beside the full one that replaced it.
+        siblings = itertools.islice(self.tree.children(parent, Kind.BLOCK), _SIBLINGS_TO_COMPARE)
+        return max(siblings, key=lambda each: (each.is_anchor, each.created), default=None)
+
+    def stored_sequels(self, num_tokens: int) -> list[bytes]:
+        """Returns up to that many tokens from `matched` on: of the nearest stored prompt, and of the latest nearby.
+
+        The latest may have parted earlier in the cell, as by another minute, and yet have more of a growing chat.
+        """
+        nearest, matched = self._tip
+        firsts = {each.key: each for each in (nearest, self._latest_child(self.anchor(len(self.blocks)))) if each}
+        sequels = []
+        for first in firsts.values():
+            sequel, block = bytearray(first.tokens[matched % BLOCK_TOKENS * TOKEN_BYTES :]), first
+            while (
+                block.is_anchor and len(sequel) < num_tokens * TOKEN_BYTES and (child := self._latest_child(block.key))
+            ):
+                sequel += child.tokens
+                block = child
+            sequels.append(bytes(sequel[: num_tokens * TOKEN_BYTES]))
+        return sequels
 
     @functools.cached_property
     def _rows(self) -> tuple[list[Record], int]:

@@ -857,7 +857,7 @@ class MissesRequest(_message.Message):
 class MissesResponse(_message.Message):
     __slots__ = ("groups",)
     class Group(_message.Message):
-        __slots__ = ("latest", "model_id", "count", "tokens_lost", "matched", "before", "asked", "stored", "rejoins", "is_reordered", "tokenizers", "ending", "takes_checkpoints")
+        __slots__ = ("latest", "model_id", "count", "tokens_lost", "matched", "before", "asked", "stored", "rejoins", "asked_recurs", "stored_recurs", "tokenizers", "ending", "takes_checkpoints")
         LATEST_FIELD_NUMBER: _ClassVar[int]
         MODEL_ID_FIELD_NUMBER: _ClassVar[int]
         COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -867,7 +867,8 @@ class MissesResponse(_message.Message):
         ASKED_FIELD_NUMBER: _ClassVar[int]
         STORED_FIELD_NUMBER: _ClassVar[int]
         REJOINS_FIELD_NUMBER: _ClassVar[int]
-        IS_REORDERED_FIELD_NUMBER: _ClassVar[int]
+        ASKED_RECURS_FIELD_NUMBER: _ClassVar[int]
+        STORED_RECURS_FIELD_NUMBER: _ClassVar[int]
         TOKENIZERS_FIELD_NUMBER: _ClassVar[int]
         ENDING_FIELD_NUMBER: _ClassVar[int]
         TAKES_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
@@ -880,11 +881,12 @@ class MissesResponse(_message.Message):
         asked: bytes
         stored: bytes
         rejoins: bool
-        is_reordered: bool
+        asked_recurs: bool
+        stored_recurs: bool
         tokenizers: _containers.RepeatedScalarFieldContainer[str]
         ending: bytes
         takes_checkpoints: bool
-        def __init__(self, latest: _Optional[_Union[StatsResponse.Miss, _Mapping]] = ..., model_id: _Optional[str] = ..., count: _Optional[int] = ..., tokens_lost: _Optional[int] = ..., matched: _Optional[int] = ..., before: _Optional[bytes] = ..., asked: _Optional[bytes] = ..., stored: _Optional[bytes] = ..., rejoins: bool = ..., is_reordered: bool = ..., tokenizers: _Optional[_Iterable[str]] = ..., ending: _Optional[bytes] = ..., takes_checkpoints: bool = ...) -> None: ...
+        def __init__(self, latest: _Optional[_Union[StatsResponse.Miss, _Mapping]] = ..., model_id: _Optional[str] = ..., count: _Optional[int] = ..., tokens_lost: _Optional[int] = ..., matched: _Optional[int] = ..., before: _Optional[bytes] = ..., asked: _Optional[bytes] = ..., stored: _Optional[bytes] = ..., rejoins: bool = ..., asked_recurs: bool = ..., stored_recurs: bool = ..., tokenizers: _Optional[_Iterable[str]] = ..., ending: _Optional[bytes] = ..., takes_checkpoints: bool = ...) -> None: ...
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[MissesResponse.Group]
     def __init__(self, groups: _Optional[_Iterable[_Union[MissesResponse.Group, _Mapping]]] = ...) -> None: ...

@@ -8,6 +8,7 @@ import pytest
 import tiny
 from caches import plain
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.caching.settings import Settings
 from kvstore_client.insight.misses import explained_misses
 from kvstore_client.insight.prompts import previews
 
@@ -46,6 +47,8 @@ CAUSES = [
     ("reordered_tools", "\n".join(TOOLS), "\n".join([TOOLS[0], TOOLS[2], TOOLS[1]])),
     ("edited", "You work in the garden. ", "You work in the kitchen. "),
     ("clock", "Today is Monday. ", "Today is Tuesday. "),
+    ("clock", "It is 9:05. ", "It is 9:06. "),
+    ("clock", "Today is January 2nd. ", "Today is January 3rd. "),
     ("edited", "See John 3:16. ", "See John 3:17. "),
     ("edited", "It has 1234567 people. ", "It has 1234999 people. "),
     ("edited", "You have 12 files. ", "You have 13 files. "),
@@ -68,7 +71,7 @@ def test_the_usual_causes_are_named(in_process, tokenizer):
         assert fork["asked"][0] != fork["stored"][0]
 
 
-def test_fifty_questions_are_one_row_below_the_miss_that_cost_more(in_process, tokenizer):
+def test_a_clock_is_one_row_and_fifty_questions_are_none(in_process, tokenizer):
     client = in_process().client()
     store = client.for_id("model")
     for minute in range(4):
@@ -76,18 +79,16 @@ def test_fifty_questions_are_one_row_below_the_miss_that_cost_more(in_process, t
     store.put(list(f"{RULES} What?".encode()), plain(list(f"{RULES} What?".encode()), width=2))
     for number in range(50):
         ask(store, f"{RULES} {('Why', 'Who', 'Where', 'How')[number % 4]} is {chr(65 + number)}?")
-    clock, questions, first = explained_misses(client, 10, tokenizer)
-    assert (clock["cause"], clock["count"], first["kind"]) == ("clock", 3, "nothing_stored")
-    assert (questions["cause"], questions["count"]) == ("new_text", 50)
-    assert "Nothing to fix" in questions["advice"]
+    (clock,) = explained_misses(client, 10, tokenizer)
+    assert (clock["cause"], clock["count"]) == ("clock", 3)
 
 
 def test_text_shows_only_on_request_stays_text_and_goes_with_an_eviction(daemon, tokenizer):
     client, hostile = daemon.client(), "\x1b[2J[bold]secret"
     store = client.for_id("model", salt="a")
     store.identity.tokenizer = tokenizer
-    ask(store, f"{RULES} first {hostile}")
-    hit = ask(store, f"{RULES} other {hostile}")
+    ask(store, f"{RULES} first {hostile}. And then some more.")
+    hit = ask(store, f"{RULES} other {hostile}. And then some more.")
     for command in (("misses",), ("ls", "model")):
         text = daemon.cli(*command, env=os.environ | {"COLUMNS": "80"}).stdout
         assert (r"first \x1b[2J[bold]secret" in text, "\x1b" in text) == (True, False), text
@@ -103,7 +104,7 @@ def test_text_shows_only_on_request_stays_text_and_goes_with_an_eviction(daemon,
 def test_without_a_tokenizer_it_shows_ids_and_says_how_to_get_text(daemon, tokenizer):
     store = daemon.store()
     for text in ("abc", "abd!"):
-        ask(store, text)
+        ask(store, text + RULES)
     text = daemon.cli("misses").stdout
     assert ("97 98 │100 33" in text, "--tokenizer" in text) == (True, True)
     assert "ab│d!" in daemon.cli("misses", "--tokenizer", tokenizer).stdout
@@ -134,3 +135,13 @@ def test_an_eviction_takes_the_text_of_prompts_that_had_gone_already(in_process,
     assert not client.stats()["models"]
     client.link.evict(pb.EvictRequest(**request_))
     assert not any(group.asked for group in client.link.miss_groups().groups)
+
+
+def test_what_is_stored_under_other_settings_is_lost_as_far_as_it_matches(in_process):
+    client, tokens = in_process().client(), list(RULES.encode())
+    client.for_id("model").put(tokens, plain(tokens, width=2))
+    other = client.for_id("model")
+    other.settings = Settings(kv_bits=4)
+    other.get(tokens[:700] + [1] * 900)
+    (row,) = explained_misses(client, 10)
+    assert (row["kind"], row["tokens_lost"]) == ("other_settings", 700)

@@ -7,6 +7,7 @@ import pytest
 import tiny
 from caches import noise, prompt, to_ssd, with_state
 from harness import MIB
+from kvstore_client.insight.misses import explained_misses
 from traces import Filler
 
 TIERS = {"ram": ("--budget", "24M", "--disk-budget", "0"), "ssd": ("--budget", "4M", "--disk-budget", "32M")}
@@ -34,6 +35,8 @@ def test_a_scan_pushes_out_only_itself_and_a_miss_says_what_went(start_daemon, t
     assert [has(store, seed) for seed in (*range(5), 100, 159)] == [True] * 5 + [False, True]
     assert [store.get(prompt(512, seed)).reason.kind for seed in (100, 200)] == ["evicted", "diverged"]
     assert daemon.stats()["misses"]["evicted"] == 1
+    store.get([*prompt(512, 101), *prompt(900)])
+    assert [(row["kind"], row["tokens_lost"]) for row in explained_misses(daemon.client(), 9)] == [("evicted", 1024)]
 
 
 def test_a_scan_leaves_a_prompt_in_ram_that_is_in_use(start_daemon):

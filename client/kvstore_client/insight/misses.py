@@ -4,48 +4,74 @@ import os
 from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import TOKEN_BYTES
 from kvstore_client.client import Client, as_dict
-from kvstore_client.insight.causes import cause_of
+from kvstore_client.insight import advice
+from kvstore_client.insight.causes import Cause, Fork, cause_of
+from kvstore_client.insight.places import Place
 from kvstore_client.insight.text import Detokenizer
 
 _SHOWN_CHARS = 120
-_ADVICE = {
-    "nothing_stored": "Normal for a first prompt, and after a change of weights, adapter, salt or engine version.",
-    "other_settings": "Use the same kv_bits, group size, max_kv_size and draft model on every worker.",
-    "no_checkpoint": "Generate through stream_generate or serve: they leave a checkpoint here for next time.",
-    "damaged": "The next put repairs it. If it recurs, run `kvstore-cli check` and look at the disk.",
-    "evicted": "Raise --disk-budget or the model's quota, pin the prompt, or give other models a quota.",
-    "busy": "Raise --budget, or run fewer transfers at once.",
-}
+_LEAD_IN_BYTES = 8 * TOKEN_BYTES
+_TEMPLATE_TOKENS = 16
+"""Any two chats have this many in common where they part."""
+_SHORT_REPLY_TOKENS = 128
+"""A healthy tool loop may compute a call again, as its template lays it out."""
+_OF_EVERY_TURN = (Cause.REASONING_DROPPED, Cause.REPLY_REWRITTEN)
+"""These part at a new point each time."""
+
+Row = dict[str, Any]
 
 
-def _explain(group: pb.MissesResponse.Group, tokenizer: str | None) -> dict[str, Any]:
-    kind = group.latest.kind
-    row = as_dict(group.latest) | {"count": group.count, "tokens_lost": group.tokens_lost, "matched": group.matched}
-    row |= {"model_id": group.model_id, "cause": None, "advice": _ADVICE.get(kind, ""), "fork": None}
-    if not group.asked:
-        return row
-    detokenizer = Detokenizer(group.tokenizers, tokenizer)
+def _fork_of(group: pb.MissesResponse.Group, detokenizer: Detokenizer) -> Fork:
     # Each side is decoded with what precedes it, since a character may be spread over several tokens.
-    asked, stored = detokenizer.text(group.before + group.asked), detokenizer.text(group.before + group.stored)
-    before = os.path.commonprefix([asked, stored])  # noqa: RUF071
+    lead_in = group.before[-_LEAD_IN_BYTES:]
+    asked, stored = detokenizer.text(lead_in + group.asked), detokenizer.text(lead_in + group.stored)
+    shared = os.path.commonprefix([asked, stored])  # noqa: RUF071
     if not detokenizer.has_tokenizer:
-        before = detokenizer.text(group.before)
-    asked, stored = asked[len(before) :], stored[len(before) :]
+        shared = detokenizer.text(lead_in)
+    asked, stored = asked[len(shared) :], stored[len(shared) :]
+    before = detokenizer.text(group.before + group.asked).removesuffix(asked)
+    ending = detokenizer.text(group.ending)
+    return Fork(before, asked, stored, ending, group.rejoins, group.asked_recurs, group.stored_recurs)
+
+
+def _explain(group: pb.MissesResponse.Group, tokenizer: str | None) -> Row | None:
+    """Returns None for a miss that is part of any healthy chat."""
+    kind, lost_each = group.latest.kind, group.tokens_lost / group.count
+    row = as_dict(group.latest) | {"count": group.count, "tokens_lost": group.tokens_lost, "matched": group.matched}
+    row |= {"model_id": group.model_id, "cause": None, "fork": None}
+    row["advice"] = advice.for_reason(kind, group.takes_checkpoints)
+    if not group.asked:
+        return row if lost_each >= _TEMPLATE_TOKENS else None
+    detokenizer = Detokenizer(group.tokenizers, tokenizer)
+    fork = _fork_of(group, detokenizer)
     row["fork"] = {
-        "before": before[-_SHOWN_CHARS:],
-        "asked": asked[:_SHOWN_CHARS],
-        "stored": stored[:_SHOWN_CHARS],
+        "before": fork.before[-_SHOWN_CHARS:],
+        "asked": fork.asked[:_SHOWN_CHARS],
+        "stored": fork.stored[:_SHOWN_CHARS],
         "is_text": detokenizer.has_tokenizer,
     }
-    texts = (before, asked, stored) if detokenizer.has_tokenizer else ("", "", "")
-    cause = cause_of(*texts, group.rejoins, group.is_reordered)
+    cause = cause_of(fork)
     # A missing checkpoint is the lesser cause if the two parted by mistake.
-    if kind == "diverged" or (kind == "no_checkpoint" and cause.name != "new_text"):
-        row |= {"cause": cause.name, "advice": cause.advice}
-    return row
+    if kind == "diverged" or (kind == "no_checkpoint" and cause != Cause.NEW_TEXT):
+        row |= {"cause": cause.value, "advice": advice.FOR_CAUSE[cause]}
+    is_small = lost_each < (_SHORT_REPLY_TOKENS if fork.place == Place.REPLY else _TEMPLATE_TOKENS)
+    return None if is_small and not fork.ends_system_prompt else row
 
 
-def explained_misses(client: Client, count: int, tokenizer: str | None = None) -> list[dict[str, Any]]:
+def _merged(rows: list[Row]) -> list[Row]:
+    """Gives each model one row for a cause that comes with every turn. It shows the latest."""
+    merged: dict[Any, Row] = {}
+    for index, row in enumerate(sorted(rows, key=lambda each: -each["time"])):
+        latest = merged.setdefault((row["model_id"], row["cause"]) if row["cause"] in _OF_EVERY_TURN else index, row)
+        if latest is not row:
+            latest["count"] += row["count"]
+            latest["tokens_lost"] += row["tokens_lost"]
+    return list(merged.values())
+
+
+def explained_misses(client: Client, count: int, tokenizer: str | None = None) -> list[Row]:
     """Returns up to `count` groups of misses with their causes and advice, those that lost most tokens first."""
-    return [_explain(group, tokenizer) for group in client.link.miss_groups().groups[:count]]
+    rows = [row for group in client.link.miss_groups().groups if (row := _explain(group, tokenizer))]
+    return sorted(_merged(rows), key=lambda row: -row["tokens_lost"])[:count]
