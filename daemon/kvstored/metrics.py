@@ -16,6 +16,8 @@ _SAVINGS = {
     "seconds_saved": "Time that computing them would have taken, less that of restoring them",
 }
 _COUNTERS = _SAVINGS | {
+    "tokens_ahead": "Tokens that idle servers computed ahead",
+    "tokens_ahead_used": "Those of them that a request then reused",
     "gets": "Gets answered",
     "puts": "Puts answered",
     "bytes_received": "Payload bytes that clients sent",

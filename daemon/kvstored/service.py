@@ -8,6 +8,7 @@ from kvstore.admin import checking, eviction, listing, loading, pinning, saving,
 from kvstore.admin.catalog import Catalog
 from kvstore.admin.names import ModelNames
 from kvstore.admin.quotas import QuotaSetter
+from kvstore.engine.latest import latest_conversation
 from kvstore.engine.store import Store
 from kvstore.format.layout import check_model
 from kvstore.v1 import kvstore_pb2 as pb
@@ -125,7 +126,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         status.note_worker(request.worker, request.model)
         check_model(request.model)
         store.registry.take_report(request)
-        store.activity.note_live_hits(request.tokens_live)
+        store.activity.note_report(request)
         return pb.ReportResponse()
 
     def shrink(request: pb.ShrinkRequest) -> pb.ShrinkResponse:
@@ -147,6 +148,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Lookup": unary(pb.Query, store.getter.lookup),
         "Claim": streaming(pb.ClaimRequest, streams.claim),
         "ReadAhead": unary(pb.ReadAheadRequest, read_ahead),
+        "Latest": unary(pb.Model, partial(latest_conversation, tiers=store.tiers)),
         "Report": unary(pb.ReportRequest, report),
         "Shrink": unary(pb.ShrinkRequest, shrink),
         "Evict": unary(pb.EvictRequest, lambda request: evict(request, is_preview=False)),

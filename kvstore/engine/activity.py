@@ -34,10 +34,12 @@ class Activity:
             self._totals.misses[miss.kind] += 1
             self._misses.append(miss)
 
-    def note_live_hits(self, num_tokens: int) -> None:
-        """Counts tokens that a worker served from its own caches."""
+    def note_report(self, report: pb.ReportRequest) -> None:
+        """Counts the tokens that a worker served from its own caches, and those of its work ahead."""
         with self._lock:
-            self._totals.tokens_served_live += num_tokens
+            self._totals.tokens_served_live += report.tokens_live
+            self._totals.tokens_ahead += report.tokens_ahead
+            self._totals.tokens_ahead_used += report.tokens_ahead_used
 
     def note_misses_while_away(self, count: int) -> None:
         """Counts the gets that a worker gave up on while no daemon answered."""

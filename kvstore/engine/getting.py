@@ -82,7 +82,8 @@ class Getter:
     def get(self, query: pb.Query, client_reads_files: bool) -> Generator[GetStep, None, None]:
         """Yields a plan and its transfers; a shorter plan if part of it fails; and last, Done."""
         started, validated, tiers = time.monotonic(), ValidatedQuery(query), self._tiers
-        self._prefetcher.note_get(validated.model)
+        if not query.is_ahead:
+            self._prefetcher.note_get(validated.model)
         with self._requests.serving():
             search, remote = self._search(validated)
             failed: list[bytes] = []
@@ -99,7 +100,7 @@ class Getter:
                     plan.first_row = 0  # What comes from the bucket is kept only below its blocks, so those are needed.
                 records = [use.record for use in plan.to_send]
                 plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
-                uses = self._recency.touch(plan.uses, Priority.REUSED)
+                uses = self._recency.touch(plan.uses, Priority.ONCE if query.is_ahead else Priority.REUSED)
                 yield plan
                 sender = RecordSender(tiers, records, uses, self._loaders, remote, self._hurry, client_reads_files)
                 try:
@@ -113,8 +114,9 @@ class Getter:
                     search = Search(tiers.tree(remote) if remote else tiers.tree(), validated, self._ghosts)
         tier = sender.tier if plan.length else pb.TIER_NONE
         self._prefetcher.promote(sender.read_by_client, uses, sum(record.size for record in records))
-        if plan.chain:
+        if plan.chain and not query.is_ahead:
             self._recency.note_use(plan.uses, Priority.REUSED)
             self._recency.note_hit(plan.chain.root.key)
-        self._accounting.count(query, search, plan, tier, time.monotonic() - started)
+        if not query.is_ahead:
+            self._accounting.count(query, search, plan, tier, time.monotonic() - started)
         yield Done(tier)

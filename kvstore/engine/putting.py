@@ -122,7 +122,7 @@ class Putter:
             new = [item.use.record for item in items if not item.is_stored]
             # What is computed again after an eviction has shown that it is reused.
             is_back = any(record.kind == Kind.BLOCK and record.key in self._ghosts for record in new)
-            priority = Priority.REUSED if is_back else Priority.ONCE
+            priority = Priority.REUSED if is_back and not start.is_ahead else Priority.ONCE
             last_uses = self._recency.touch(uses, priority)
             if defers_state:
                 stack.enter_context(self._deferring(uses, key))
@@ -156,7 +156,8 @@ class Putter:
             elif not problem:
                 length = prompt.length
         if not (problem or start.rows_only):
-            self._pruner.note_checkpoint(key)
+            if not start.is_ahead:  # A prediction supersedes nothing.
+                self._pruner.note_checkpoint(key)
             self._disk_thread.wake()
             if not defers_state:
                 self._upload(key)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -71,7 +71,9 @@ class _Endpoints:
     ) -> Reply:
         """Runs on a thread, since a body can be large and its media far away."""
         body, tenant = await read_body(http), tenant_of(http.headers, self._options.default_tenant)
-        return await run_in_threadpool(translate, body, tenant, MediaLoader(self._options.is_loopback))
+        reply = await run_in_threadpool(translate, body, tenant, MediaLoader(self._options.is_loopback))
+        reply.request = replace(reply.request, user_agent=http.headers.get("user-agent", ""))
+        return reply
 
     def _send(self, reply: Reply) -> Response:
         return ReplyResponse(self._service, reply, self._options.keepalive_seconds)

@@ -70,6 +70,7 @@ class CacheLifecycle:
         self._reply_checkpoints: deque[Checkpoint] = deque(maxlen=_REPLY_CHECKPOINTS)
         self._save_reply_from: float | None = None
         self._wanted_by_others: set[int] = set()
+        self._resumed_at = 0
 
     @property
     def is_trusted(self) -> bool:
@@ -98,13 +99,16 @@ class CacheLifecycle:
             self.conversation = Conversation(scope, prompt.ids[:0], self._spec.new_cache(), SaveQueue(scope))
         else:
             if asks_daemon:
-                yield from await_earlier_saves(scope)
+                takes_over = any(each.is_continued_by(prompt.ids) for each in self._live.idle() if each.scope.is_ahead)
+                yield from await_earlier_saves(scope, of_work_ahead_too=takes_over)
+            if asks_daemon and not scope.is_ahead:  # Its short steps must hold up no other worker.
                 held = self._live.shared_with(scope, prompt.ids, running())
                 claimed = prompt.ids[: min(prefill_end, cold.reusable_length)]
                 yield from self._claim.acquire(claimed, held, on_progress, measure_speed)
             furthest = yield from self._furthest_start(prefill_end)
             # Resuming leaves a last token for the model. One past the prompt's end is never computed.
-            resumption = Resumption(self._live, scope, np.append(prompt.ids, 0)[: furthest + 1], running)
+            resumed = np.append(prompt.ids, 0)[: furthest + 1]
+            resumption = Resumption(self._live, scope, resumed, running, may_not_return=scope.is_ahead)
             self.conversation, reuse = yield from resumption.run(
                 self._spec.new_cache, len(prompt.ids), asks_daemon, log_level
             )
@@ -113,6 +117,12 @@ class CacheLifecycle:
         self.prefill = PrefillCheckpoints(self.conversation, prompt, cold, self._claim, self._check)
         self.is_open, self._device_failures = True, device.failure_count()
         yield from self.prefill.plan(reuse.matched if prefill_end < len(prompt.ids) else 0, self._wanted_by_others)
+        if scope.is_ahead:  # It ends in a checkpoint. The others that guard a prompt's end are the real request's.
+            planned = self.prefill.planned.items()
+            self.prefill.planned = {
+                at: each for at, each in planned if at < prefill_end and not (each.is_interval or each.is_rarely_used)
+            }
+        self._resumed_at = len(self.conversation.ids)
         self.quantize_if_due(self.conversation.ids)
         return reuse
 
@@ -228,7 +238,8 @@ class CacheLifecycle:
         for checkpoint in self._reply_checkpoints if was_cancelled else ():
             conversation.saves.add(checkpoint)
         self._reply_checkpoints.clear()
-        self._add_checkpoint(len(ids), role)
+        if not self.scope.is_ahead or len(ids) > self._resumed_at:
+            self._add_checkpoint(len(ids), role)
         conversation.save_without_copy(self._check)
         cache = conversation.cache
         if keeps_live and conversation.reusable_length and self._may_stay_live():

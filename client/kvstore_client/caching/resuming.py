@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,11 +45,13 @@ class _Offer(NamedTuple):
     """The prompt loses nothing of it."""
 
 
-def await_earlier_saves(scope: Scope) -> Parkable[None]:
+def await_earlier_saves(scope: Scope, of_work_ahead_too: bool = True) -> Parkable[None]:
     """Parks until pending saves have finished or timed out. A prompt may hit them, or update buffers that they read."""
     saver = scope.link.saver
-    if scope.ranks.any(saver.is_busy):
-        yield from off_thread(WaitingFor.SAVES, lambda: saver.drain(saver.patience))
+    latest = saver.latest if of_work_ahead_too else saver.latest_of_a_request
+    pending = [latest] if latest and not latest.done() else []
+    if scope.ranks.any(bool(pending)):
+        yield from off_thread(WaitingFor.SAVES, lambda: wait(pending, saver.patience))
 
 
 class Resumption:
@@ -86,7 +89,7 @@ class Resumption:
         where = reuse.tier.upper() if reuse.tier else "live in this worker" if reuse.length else None
         seconds = time.perf_counter() - started
         scope.report(num_asked, reuse.length, where, seconds, reuse.reason, log_level)
-        if scope.ranks.rank == 0:  # All ranks save the same wait.
+        if scope.ranks.rank == 0 and not scope.is_ahead:  # All ranks save the same wait.
             scope.link.reporter.note_prompt(scope.model, num_asked, reuse.length, not reuse.tier, seconds)
         return conversation, dataclasses.replace(reuse, tier=reuse.tier or ("ram" if reuse.length else None))
 

@@ -89,6 +89,8 @@ class Scope:
         """Where a long prompt's cache is quantized. The end of a prefill step may put that later."""
         self.grid = 1
         """Hits end at multiples of this."""
+        self.is_ahead = False
+        """Nobody has asked for what goes through it, so that counts as no prompt, hit or use."""
         self._keeps_to_cold_run = False
 
     @property
@@ -105,11 +107,17 @@ class Scope:
             scope.model.settings = f"{self.model.settings} prefill_step_size={cold.step_size}".strip()
         return scope
 
+    def for_work_ahead(self) -> "Scope":
+        """Returns the same scope, for work ahead."""
+        scope = copy.copy(self)
+        scope.is_ahead = True
+        return scope
+
     # ---- Reading ----
 
     def query(self, ids: Tokens, max_length: int, like: Any = None) -> pb.Query:
         """Returns a query for up to `max_length` of these tokens, in the classes that this process can build."""
-        query = pb.Query(model=self.model, tokens=ids.tobytes(), max_length=max(max_length, 0))
+        query = pb.Query(model=self.model, tokens=ids.tobytes(), max_length=max(max_length, 0), is_ahead=self.is_ahead)
         if like is None:
             load_engine_codecs()
             query.kinds.extend(list(BY_KIND))
@@ -154,7 +162,7 @@ class Scope:
             try:
                 plan, cache, tier = transfer.restore(self.link, query, room_after, like)
             except Unavailable as error:
-                self.link.unreported_misses += 1
+                self.link.unreported_misses += not self.is_ahead
                 return Restored(Reason(str(error), "daemon_away"))
             except Stalled as error:  # The next attempt has the daemon read, which gives what it can in time.
                 damage = Reason(str(error), "busy")
@@ -212,7 +220,7 @@ class Scope:
         query = pb.Query(model=self.model, tokens=ids.tobytes(), min_length=len(ids), kinds=_REWINDABLE_KINDS)
         if not self.lookup(query).lengths:
             return None
-        query.is_reported = True
+        query.is_reported, query.is_ahead = True, self.is_ahead
         whole = self._get(query, room_after, None)
         if (
             not whole.length
@@ -227,6 +235,8 @@ class Scope:
 
     def report(self, asked: int, length: int, source: str | None, seconds: float, reason: Reason, level: int) -> None:
         """Counts a miss, and logs one line: at INFO for a miss, and otherwise at `level`."""
+        if self.is_ahead:
+            return
         if reason.is_miss:
             self.link.misses[reason.kind] += 1
         line = f"reused {length:,} of {asked:,} tokens"
@@ -239,6 +249,9 @@ class Scope:
 
     def note_prefill(self, start: int, end: int, seconds: float) -> None:
         """Records the speed of a step. It bounds the wait for another worker, and prices what is reused."""
+        if self.is_ahead:  # Its short steps would make the model seem slow.
+            self.link.reporter.note_work_ahead(self.model, computed=end - start)
+            return
         is_early = start < _START_OF_A_PROMPT
         if is_early and end - start >= TOKENS_TO_MEASURE:
             self.link.prefill_speeds[self.model.id] = (end - start) / seconds
@@ -260,7 +273,7 @@ class Scope:
     def send(self, ids: Tokens, snapshot: Snapshot) -> Saved:
         """Puts a snapshot, on any thread. Raises RowsMissing if the daemon lacks rows that the snapshot left out."""
         try:
-            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot)
+            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot, self.is_ahead)
         except Unavailable as error:
             return Saved(0, 0, str(error))
         if result.problem:

@@ -43,7 +43,7 @@ class Sender:
     def submit(self, saves: list[Save]) -> Future[Saved]:
         """Queues saves of one cache, which are sent in order."""
         held_bytes = max(save.snapshot.held_bytes for save in saves)
-        self.latest = self._scope.link.saver.submit(lambda: self._send(saves), held_bytes)
+        self.latest = self._scope.link.saver.submit(lambda: self._send(saves), held_bytes, self._scope.is_ahead)
         return self.latest
 
     def _send(self, saves: list[Save]) -> Saved:

@@ -91,6 +91,7 @@ class ChatRequest:
     draft_model: str | None = None
     """An empty name asks for none."""
     salt: str | None = None
+    user_agent: str = ""
 
     messages: tuple[Message, ...] = ()
     prompt: str | tuple[int, ...] | None = None

@@ -99,6 +99,7 @@ def stats(facts: dict[str, Any]) -> RenderableType:
         ("", ""),
         ("Daemon up", f"{_span(facts['uptime_seconds'])}, in which:"),
         ("Reused from", ", ".join(f"{name} {count:,}" for name, count in served.items())),
+        ("Worked ahead", f"{facts['tokens_ahead']:,} tokens, of which {facts['tokens_ahead_used']:,} were used"),
         ("Restores", f"median {median:.1f} ms, 99th percentile {slowest:.1f} ms"),
         ("Misses", ", ".join(f"{kind.replace('_', ' ')} {count:,}" for kind, count in by_reason) or "none"),
         ("Written", f"{size['bytes_written']}; {size['bytes_written_today']} today; {size['unwritten_bytes']} queued"),

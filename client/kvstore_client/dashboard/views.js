@@ -60,7 +60,8 @@ export function tiers(stats) {
     served.push(["the shared tier", stats.shared.tokens_served]);
   }
   const sources = served.map(([name, tokens]) => `${count(tokens)} from ${name}`).join(", ");
-  return [...rows, note(`Tokens reused since the daemon started: ${sources}.`)];
+  const ahead = `Computed ahead while idle: ${count(stats.tokens_ahead)}, of which ${count(stats.tokens_ahead_used)} were used.`;
+  return [...rows, note(`Tokens reused since the daemon started: ${sources}.`), note(ahead)];
 }
 
 // The target is an attribute, so that a redraw can tell two buttons apart that look alike.

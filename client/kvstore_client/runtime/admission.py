@@ -70,6 +70,8 @@ class Admission:
             query = scope.query(ids, len(ids) - 1)
             match = yield from off_thread(WaitingFor.RESTORE, lambda: scope.lookup(query))
             self._num_known = max(self._num_known, match.longest)
+            if self._seq.ahead and self._deficits():  # Nobody loses anything for it.
+                raise InsufficientMemory("there is no memory to spare for work ahead", 0)
             yield from self._make_room()
         own = self._own_cache()
         self._seq.counts_on = weakref.ref(own) if own else None

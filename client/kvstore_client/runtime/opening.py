@@ -15,14 +15,21 @@ from kvstore_client.tokens import common_length
 _BEFORE_DECODING = (Stage.OPENING, Stage.PREFILLING)
 
 
-def _shared_ahead(seq: Sequence, other: Sequence) -> int:
+def _computed_for_both(seq: Sequence, other: Sequence) -> int:
     """Returns how many leading tokens `other` is going to compute for both, or 0 if those are too few to wait for."""
-    if other.stage not in _BEFORE_DECODING or other.life.scope.key != seq.life.scope.key:
+    if other.ahead or other.stage not in _BEFORE_DECODING or other.life.scope.key != seq.life.scope.key:
         return 0
     mine, theirs = seq.prompt.ids, other.prompt.ids
     shared = min(common_length(mine, theirs), len(mine) - 1, len(theirs) - 1)
     shared = other.cold.last_boundary(theirs, seq.cold.last_boundary(mine, shared))
     return shared if shared >= other.length + TOKENS_WORTH_A_BRANCH else 0
+
+
+def _is_restoring_for(seq: Sequence, other: Sequence) -> bool:
+    """Returns whether `other` is work ahead that will end with a cache which the sequence can take over."""
+    if seq.ahead or not other.ahead or other.life.scope.key != seq.life.scope.key:
+        return False
+    return 2 * common_length(seq.prompt.ids, other.prompt.ids) >= len(other.prompt.ids)
 
 
 class Opener:
@@ -46,6 +53,8 @@ class Opener:
 
     def open(self, seq: Sequence) -> Parkable[None]:
         """Waits for a slot, for a leader that shares the prompt's prefix, for memory, and for the cache."""
+        while any(_is_restoring_for(seq, other) for other in self._seqs):
+            yield Pause(WaitingFor.LEADER)
         led_to = 0
         while True:
             while self._num_prefilling() >= self._max_prefills or self._must_wait_for_all(seq):
@@ -85,6 +94,7 @@ class Opener:
             seq.stage == Stage.PREFILLING
             or (seq.stage == Stage.OPENING and not (seq.task and seq.task.waiting_for == WaitingFor.CLAIM))
             for seq in self._seqs
+            if not seq.ahead
         )
 
     def _reach(self, seq: Sequence) -> int:
@@ -93,8 +103,8 @@ class Opener:
     def _follow(self, seq: Sequence) -> Parkable[int]:
         """Waits while another sequence computes a prefix that cannot be had sooner. Returns its length, or 0."""
         scope = seq.life.scope
-        leader = max(self._seqs, key=lambda other: _shared_ahead(seq, other))
-        shared = _shared_ahead(seq, leader)
+        leader = max(self._seqs, key=lambda other: _computed_for_both(seq, other))
+        shared = _computed_for_both(seq, leader)
         if not shared or scope.ranks.least(max(self._reach(seq), self._reach(leader))) + TOKENS_WORTH_A_BRANCH > shared:
             return 0
         life = leader.life

@@ -1,5 +1,6 @@
 """Runs a sequence's tokens through its model and its draft model, and takes the steps of its prefill."""
 
+import dataclasses
 import logging
 import time
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MIB
+from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.parking import Parkable
 from kvstore_client.caching.scope import TOKENS_TO_MEASURE
 from kvstore_client.models.protocol import Model
+from kvstore_client.models.step_rules import StepRule
 from kvstore_client.runtime.sequence import Sequence
 from kvstore_client.tensors import layers
 from kvstore_client.tensors.layers import Cache
@@ -33,9 +36,30 @@ def trim_pool(cache: Cache) -> None:
         mx.clear_cache()
 
 
+def plan_steps(seq: Sequence, step_size: int) -> None:
+    """Gives a new sequence its feed, and works out its cold run."""
+    prompt, ahead = seq.prompt, seq.ahead
+    computes = not (ahead and ahead.only_restores)
+    if computes:
+        seq.feed = seq.model.feed(prompt.tokens, prompt.ids, prompt.media)
+        if seq.feed.ids is None:
+            rule = StepRule(unstorable="the model takes this prompt in one piece")
+            seq.spec = dataclasses.replace(seq.spec, rule=rule)
+        else:
+            seq.prompt = dataclasses.replace(prompt, ids=seq.feed.ids)
+    spec, has_reply = seq.spec, seq.options is not None
+    seq.cold = ColdRun.of(spec.rule, spec.settings, spec.new_cache(), step_size, len(prompt.ids), has_reply)
+    if ahead:
+        needs_whole_steps = computes and seq.cold.is_past_threshold  # Those would keep a request waiting.
+        ahead.length = 0 if needs_whole_steps else seq.cold.last_boundary(seq.prompt.ids, ahead.length)
+
+
 def attach_models(seq: Sequence) -> None:
     """Readies a sequence whose cache has been opened for its first step."""
     seq.length = seq.draft_length = len(seq.life.conversation.ids)
+    if seq.ahead and seq.ahead.only_restores:
+        seq.ahead.length = 0
+        return
     if seq.draft and seq.prompt.media is not None:
         raise InvalidInput("speculative decoding does not take images or input_embeddings")
     seq.feed.begin(seq.length)
@@ -90,6 +114,8 @@ def quantize_if_due(seq: Sequence) -> None:
 def next_step_end(seq: Sequence) -> int:
     """Returns the length that the next step of the prefill will reach."""
     furthest = min(seq.cold.step_end(seq.length, seq.life.is_float), seq.prefill_end)
+    if seq.ahead:
+        furthest = min(furthest, seq.length + seq.ahead.step_tokens)
     return seq.feed.step_end(seq.length, seq.life.prefill.step_end(furthest))
 
 
@@ -106,6 +132,8 @@ def prefill_step(seq: Sequence) -> Parkable[None]:
     life.prefill.complete_step(end)
     seconds = time.monotonic() - started
     life.scope.note_prefill(start, end, seconds)
+    if seq.ahead:
+        seq.ahead.note_step(end - start, seconds)
     quantize_if_due(seq)
     trim_pool(seq.cache)
     return life.prefill.send(seconds, end + _TOKENS_OF_AN_OPENER >= seq.prefill_end, will_quantize and life.is_float)

@@ -20,15 +20,13 @@ import mlx.core as mx
 import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.lifecycle import CacheLifecycle
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import Task, run_blocking
-from kvstore_client.models.step_rules import StepRule
 from kvstore_client.ranks import Ranks
 from kvstore_client.runtime.decoder import BatchFailure, Decoder
 from kvstore_client.runtime.opening import Opener
-from kvstore_client.runtime.prefill import catch_draft_up, next_step_end, prefill_step
+from kvstore_client.runtime.prefill import catch_draft_up, next_step_end, plan_steps, prefill_step
 from kvstore_client.runtime.sampling import Token
 from kvstore_client.runtime.sequence import Sequence, Stage
 from kvstore_client.runtime.speculation import take_back_to
@@ -93,22 +91,11 @@ class Scheduler:
     @property
     def can_compute(self) -> bool:
         """Whether any sequence is ready for the model. If none is, the caller may sleep until it is woken."""
-        return any(seq.task is None for seq in self.seqs)
+        return any(not seq.is_waiting for seq in self.seqs)
 
     def add(self, seq: Sequence) -> None:
         """Queues a sequence."""
-        prompt = seq.prompt
-        seq.feed = seq.model.feed(prompt.tokens, prompt.ids, prompt.media)
-        if seq.feed.ids is None:
-            seq.spec = dataclasses.replace(
-                seq.spec, rule=StepRule(unstorable="the model takes this prompt in one piece")
-            )
-        else:
-            seq.prompt = dataclasses.replace(prompt, ids=seq.feed.ids)
-        spec, num_tokens = seq.spec, len(prompt.ids)
-        seq.cold = ColdRun.of(
-            spec.rule, spec.settings, spec.new_cache(), self._limits.step_size, num_tokens, seq.options is not None
-        )
+        plan_steps(seq, self._limits.step_size)
         self._queue(seq)
         self.seqs.append(seq)
 
@@ -182,9 +169,11 @@ class Scheduler:
             self.seqs.append(seq)
             self._take_prefill_step(seq)
             self._restart_untrusted()
+            if seq.ahead:  # A request may have come.
+                return
 
     def _is_ready_to_prefill(self, seq: Sequence) -> bool:
-        return seq.stage == Stage.PREFILLING and seq.task is None and seq.length < seq.prefill_end
+        return seq.stage == Stage.PREFILLING and not seq.is_waiting and seq.length < seq.prefill_end
 
     def _take_prefill_step(self, seq: Sequence) -> None:
         if not self._check_replies():
@@ -301,8 +290,9 @@ class Scheduler:
             if seq.reply and seq.speculates:
                 take_back_to(seq, min(seq.length, len(seq.prompt.ids) + len(seq.reply) - unread))
             catch_draft_up(seq)
-            role = pb.Checkpoint.REPLY if seq.reply else pb.Checkpoint.TURN
-            if seq.options is None and not was_cancelled:
+            # Like a reply, work ahead is what the next turn may keep or drop.
+            role = pb.Checkpoint.REPLY if seq.reply or seq.ahead else pb.Checkpoint.TURN
+            if not (seq.options or seq.ahead or was_cancelled):
                 role = pb.Checkpoint.PUT
             cache = seq.life.finish(seq.ids(), role, was_cancelled, keeps_live=seq.returned_cache is None)
             if seq.returned_cache is not None:

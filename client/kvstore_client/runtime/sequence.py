@@ -20,6 +20,12 @@ from kvstore_client.runtime.sampling import Sampler, Token
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Tokens
 
+_SECONDS_OF_A_STEP_AHEAD = 0.12
+"""A request that arrives waits for the rest of one."""
+_FEWEST_TOKENS_OF_A_STEP_AHEAD = 8
+"""Fewer take as long, since every step reads the weights."""
+_MOST_GROWTH_OF_A_STEP_AHEAD = 4
+
 
 class Listener(Protocol):
     """Hears what becomes of one request, on the model's thread. An error that it raises ends that request."""
@@ -47,6 +53,23 @@ class DecodeOptions:
     num_draft_tokens: int = 0
     may_miss_tokens: bool = False
     """The reply is streamed to a client, which will not have seen its last tokens if it hangs up."""
+
+
+@dataclass
+class Ahead:
+    """Marks a sequence as work ahead. It ends early in its prompt, as if it had been cancelled there."""
+
+    length: int
+    only_restores: bool = False
+    """It ends with as much of `length` as is stored. The prompt's images are not at hand, so nothing is computed."""
+    step_tokens: int = _FEWEST_TOKENS_OF_A_STEP_AHEAD
+    is_paused: bool = False
+
+    def note_step(self, num_tokens: int, seconds: float) -> None:
+        """Sizes the next step by the last, since tokens take longer as the prompt grows."""
+        fitting = int(num_tokens * _SECONDS_OF_A_STEP_AHEAD / seconds)
+        most = self.step_tokens * _MOST_GROWTH_OF_A_STEP_AHEAD
+        self.step_tokens = max(min(fitting, most), _FEWEST_TOKENS_OF_A_STEP_AHEAD)
 
 
 class Stage(enum.Enum):
@@ -80,6 +103,7 @@ class Sequence:
     draft: Model | None = None
     returned_cache: Cache | None = None
     """A list that gets the cache at the end, in place of the live caches."""
+    ahead: Ahead | None = None
 
     stage: Stage = Stage.QUEUED
     task: Task | None = None
@@ -113,7 +137,13 @@ class Sequence:
     @property
     def prefill_end(self) -> int:
         """A reply's first step takes the prompt's last token; or all of a prompt that cannot be split."""
+        if self.ahead:
+            return self.ahead.length
         return 0 if self.feed.ids is None else len(self.prompt.ids) - (self.options is not None)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.task is not None or bool(self.ahead and self.ahead.is_paused)
 
     @property
     def sampler(self) -> Sampler:

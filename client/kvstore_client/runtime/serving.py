@@ -11,6 +11,7 @@ from kvstore.wire.errors import Unavailable
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import POLL_SECONDS
 from kvstore_client.ranks import Ranks
+from kvstore_client.runtime.ahead import IdleWorker, Preparation
 from kvstore_client.runtime.inbox import STOPPING, Inbox, Request
 from kvstore_client.runtime.scheduler import Limits, Scheduler
 from kvstore_client.runtime.sequence import Sequence, Stage
@@ -35,6 +36,9 @@ class Engine(Protocol):
     def refuse(self, request: Request, error: Exception) -> None:
         """Tells a request that it could not be started, or was ended by a stop."""
 
+    def next_job_ahead(self) -> Preparation | None:
+        """Returns what is worth doing while no request is there."""
+
 
 class ServingLoop:
     """Runs requests from an inbox, at most `max_requests` at a time, until it is told to stop."""
@@ -52,6 +56,7 @@ class ServingLoop:
         # Each request has one piece of work at a time, and that of a cancelled one may run on.
         self._threads = ThreadPoolExecutor(2 * max_requests, "kvstore-parked")
         self._scheduler = Scheduler(live, limits, ranks, self._threads, inbox.wake)
+        self._idle_worker = IdleWorker(self._scheduler, engine.next_job_ahead)
         self._model: Hashable | None = None
         self._queued: deque[Request] = deque()
         self._tokenizing: dict[Request, Future[Callable[[], Sequence | None]]] = {}
@@ -60,6 +65,7 @@ class ServingLoop:
     def load(self, model: Hashable) -> None:
         """Swaps the model, once the daemon has been offered the old one's live caches."""
         self._model = None
+        self._idle_worker.let_go_of_model()
         self._live.save_again()
         self._live.trim_to(n_sequences=0)
         self._engine.load(model)
@@ -71,11 +77,13 @@ class ServingLoop:
         while self._skips_inbox(num_steps := num_steps + 1) or self._read_inbox():
             self._tokenize_queued()
             self._add_tokenized()
+            self._idle_worker.before_step(is_idle=not (self._queued or self._tokenizing or self._running))
             self._scheduler.step()
             self._running = {request: seq for request, seq in self._running.items() if seq.stage != Stage.ENDED}
         running = list(self._running.values())
         self.refuse_all()
         self._scheduler.cancel(running)
+        self._idle_worker.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def refuse_all(self) -> None:
@@ -92,7 +100,7 @@ class ServingLoop:
         """Takes in new and cancelled requests, and returns whether to go on."""
         if self._scheduler.can_compute or (self._queued and not (self._running or self._tokenizing)):
             timeout = 0.0
-        elif self._running or self._tokenizing:
+        elif self._running or self._tokenizing or self._idle_worker.has_job:
             timeout = POLL_SECONDS if self._ranks.size == 1 else _RANKS_POLL_SECONDS
         else:
             timeout = _IDLE_SECONDS
@@ -129,6 +137,7 @@ class ServingLoop:
             del self._tokenizing[request]
             try:
                 if seq := work.result()():
+                    self._idle_worker.give_way()
                     self._scheduler.add(seq)
                     self._running[request] = seq
             except Exception as error:  # Templates and image decoders raise what they like.

@@ -112,7 +112,7 @@ def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
             yield serialize_piece(pb.PutRequest, index, offset, data.data)
 
 
-def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot) -> pb.PutResult:
+def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot, is_ahead: bool = False) -> pb.PutResult:
     """Runs a Put, sending the parts of the snapshot that the daemon asks for, and returns its result.
 
     Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses.
@@ -126,6 +126,7 @@ def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot) -> pb.P
             checkpoint=None if snapshot.rows_only else snapshot.checkpoint,
             session=mappings.id if mappings else b"",
             rows_only=snapshot.rows_only,
+            is_ahead=is_ahead,
         )
         exchange.send([pb.PutRequest(start=start)])
         wanted = _next_response(exchange, len(tokens)).wanted

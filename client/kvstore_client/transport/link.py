@@ -59,6 +59,11 @@ class Link:
         response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)
         return response
 
+    def latest(self, model: pb.Model) -> pb.LatestResponse:
+        """Returns the tokens of the model's latest conversation."""
+        response: pb.LatestResponse = self.connection.call(lambda stub: stub.Latest, model)
+        return response
+
     def evict(self, request: pb.EvictRequest) -> pb.EvictResponse:
         """Removes what the request selects, and returns how much that was."""
         response: pb.EvictResponse = self.connection.call_patiently(lambda stub: stub.Evict, request)

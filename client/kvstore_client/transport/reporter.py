@@ -9,7 +9,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import Connection, this_worker
 
 _MAX_MODELS = 64
-_SUMS = ("tokens_asked", "tokens_reused", "tokens_live", "restore_seconds")
+_SUMS = ("tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "tokens_ahead", "tokens_ahead_used")
 _reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
 
 
@@ -49,6 +49,10 @@ class Reporter:
         self._send_soon(
             pb.ReportRequest(model=model, early=step) if is_early else pb.ReportRequest(model=model, late=step)
         )
+
+    def note_work_ahead(self, model: pb.Model, computed: int = 0, used: int = 0) -> None:
+        """Queues a report of tokens that were computed ahead, or of such tokens that a request has reused."""
+        self._send_soon(pb.ReportRequest(model=model, tokens_ahead=computed, tokens_ahead_used=used))
 
     def _add(self, report: pb.ReportRequest) -> None:
         if earlier := self._unsent.pop(report.model.id, None):

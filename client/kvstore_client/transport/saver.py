@@ -44,8 +44,9 @@ class Saver:
         self._running_bytes = 0
         self.latest: Future[Saved] | None = None
         """When this is done, so is every save that was submitted before it."""
+        self.latest_of_a_request: Future[Saved] | None = None
 
-    def submit(self, save: Callable[[], Saved], held_bytes: int) -> Future[Saved]:
+    def submit(self, save: Callable[[], Saved], held_bytes: int, is_ahead: bool = False) -> Future[Saved]:
         """Queues a save that keeps `held_bytes` alive, and returns the future of its result.
 
         The future never raises, and is done only when the save has let go of its buffers.
@@ -55,6 +56,8 @@ class Saver:
         with self._lock:
             self._waiting.append(_SaveJob(save, held_bytes, done))
             self.latest = done
+            if not is_ahead:
+                self.latest_of_a_request = done
             while len(self._waiting) > 1 and sum(job.held_bytes for job in self._waiting) > _MAX_WAITING_BYTES:
                 skipped.append(self._waiting.popleft().done)
             if not self._running:

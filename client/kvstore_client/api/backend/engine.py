@@ -1,9 +1,7 @@
 """Turns a `ChatRequest` into a sequence of the model that is loaded, and that sequence's news into events."""
 
 import argparse
-import copy
 import dataclasses
-import functools
 import gc
 import importlib
 import json
@@ -17,10 +15,12 @@ from huggingface_hub import hf_hub_download
 
 from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore.wire.limits import MAX_TOKENS
+from kvstore_client.api.backend.ahead import WorkAhead
 from kvstore_client.api.backend.defaults import with_defaults
 from kvstore_client.api.backend.flags import MLX_LM
+from kvstore_client.api.backend.served import Served
 from kvstore_client.api.errors import as_request_error, warn_ignored
-from kvstore_client.caching.lifecycle import CacheSpec
+from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.resuming import Reuse
 from kvstore_client.chat import events
 from kvstore_client.chat.constraints import make_processors
@@ -29,17 +29,14 @@ from kvstore_client.chat.prompts import prepare_prompt, too_long
 from kvstore_client.chat.replies import Reply
 from kvstore_client.chat.request import ChatRequest
 from kvstore_client.client import Client
-from kvstore_client.codecs.registry import has_codec
 from kvstore_client.models.loaded import LoadedModel, ModelPaths, context_length, first_line
 from kvstore_client.models.options import Media
-from kvstore_client.models.step_rules import StepRule
 from kvstore_client.runtime.admission import InsufficientMemory
+from kvstore_client.runtime.ahead import Preparation
 from kvstore_client.runtime.inbox import Request
 from kvstore_client.runtime.prefill import trace
 from kvstore_client.runtime.sampling import Sampler, Token
 from kvstore_client.runtime.sequence import DecodeOptions, Sequence
-from kvstore_client.store import ModelStore
-from kvstore_client.tensors.layers import leaves
 
 log = logging.getLogger("kvstore_client")
 
@@ -68,8 +65,8 @@ def _as_request_error(error: Exception, is_the_callers: bool) -> RequestError:
 
 
 class _Listener:
-    def __init__(self, request: Request, reply: Reply, num_tokens: int) -> None:
-        self._request, self._reply, self._num_tokens = request, reply, num_tokens
+    def __init__(self, request: Request, reply: Reply, num_tokens: int, note_start: Callable[[int], None]) -> None:
+        self._request, self._reply, self._num_tokens, self._note_start = request, reply, num_tokens, note_start
 
     def on_progress(self, done: int) -> None:
         log.info("Prompt processing progress: %d/%d", done, self._num_tokens)
@@ -77,6 +74,7 @@ class _Listener:
 
     def on_start(self, reuse: Reuse) -> None:
         self._request.send(events.Started(reuse.length))
+        self._note_start(reuse.length)
 
     def on_token(self, token: Token) -> bool:
         return self._reply.on_token(token)
@@ -94,13 +92,14 @@ class ChatEngine:
     A request gets events, and then None or a RequestError; one that only counts gets the count in place of events.
     """
 
-    def __init__(self, flags: argparse.Namespace, client: Client) -> None:
-        self._flags, self._client = flags, client
+    def __init__(self, flags: argparse.Namespace, client: Client, live: LiveCaches, works_ahead: bool) -> None:
+        self._flags, self._client, self._live, self._works_ahead = flags, client, live, works_ahead
         name = "mlx_lm_loading" if flags.engine == MLX_LM else "mlx_vlm.loading"
         self._library = importlib.import_module(f"kvstore_client.models.{name}")
         self.paths: ModelPaths | None = None
         self.context_length: int | None = None
-        self._loaded: tuple[LoadedModel, ModelStore] | None = None
+        self._served: Served | None = None
+        self._work_ahead: WorkAhead | None = None
 
     def check_files(self, paths: ModelPaths) -> None:
         """Raises RequestError unless a model's files are there, so that a wrong name costs no swap."""
@@ -122,7 +121,7 @@ class ChatEngine:
 
     def load(self, model: Hashable) -> None:
         assert isinstance(model, ModelPaths)
-        self.paths = self._loaded = None
+        self.paths = self._served = self._work_ahead = None
         gc.collect()
         mx.clear_cache()
         load = self._library.LoadedMlxLm if self._flags.engine == MLX_LM else self._library.LoadedMlxVlm
@@ -134,12 +133,17 @@ class ChatEngine:
         store = self._client.for_model(loaded.model.module, name=name, **loaded.store_options)
         store.identity.note_tokenizer(loaded.tokenizer)
         self.context_length = self._flags.max_context or loaded.context_length
-        self.paths, self._loaded = model, (loaded, store)
+        self.paths, self._served = model, Served(loaded, store, self.context_length or MAX_TOKENS)
+        if self._works_ahead:
+            self._work_ahead = WorkAhead(self._served, self._live, self._flags.default_tenant)
+
+    def next_job_ahead(self) -> Preparation | None:
+        return self._work_ahead.next_job() if self._work_ahead else None
 
     def check_quantizing(self) -> None:
         """Raises InvalidInput if the loaded model cannot run on the quantized cache that the flags ask for."""
-        assert self._loaded
-        loaded, store = self._loaded
+        assert self._served
+        loaded, store = self._served.loaded, self._served.store
         for model in filter(None, (loaded.model, loaded.draft)):
             try:
                 own = loaded.cache_format(MAX_TOKENS)
@@ -155,10 +159,10 @@ class ChatEngine:
         request.send(_as_request_error(error, is_the_callers=True))
 
     def prepare(self, request: Request) -> Callable[[], Sequence | None]:
-        assert self._loaded
-        loaded, store = self._loaded
+        served, work_ahead = self._served, self._work_ahead
+        assert served
+        loaded, context = served.loaded, served.context_length
         chat = _with_media_expanded(with_defaults(request.body.chat, self._flags), loaded)
-        context = self.context_length or MAX_TOKENS
         if request.body.only_counts:
             request.send(_count_tokens(chat, loaded, context))
             return lambda: request.send(None)
@@ -174,7 +178,17 @@ class ChatEngine:
         assert chat.max_tokens is not None
         is_bound = not 0 <= chat.max_tokens <= room
         max_tokens = room if is_bound else chat.max_tokens
-        listener = _Listener(request, Reply(chat, loaded, prompt, request.send, max_tokens, is_bound), num_tokens)
+        heard: list[events.Event] = []
+
+        def send(event: events.Event) -> None:
+            heard.append(event)
+            request.send(event)
+
+        def note_start(reused: int) -> None:
+            if work_ahead:
+                work_ahead.note_request(chat, prompt.ids, reused, heard)
+
+        listener = _Listener(request, Reply(chat, loaded, prompt, send, max_tokens, is_bound), num_tokens, note_start)
         constraints = make_processors(chat, loaded, prompt)
 
         def sequence() -> Sequence:
@@ -185,7 +199,7 @@ class ChatEngine:
             needs_logits = bool(sampler.processors) or chat.top_logprobs is not None
             media = loaded.media_for(prompt.media, chat.sampling, sampling, max_tokens, needs_logits)
             options = DecodeOptions(sampler, max_tokens, chat.num_draft_tokens or 0, chat.is_streamed)
-            spec = _cache_spec(loaded, store.with_salt(chat.salt), num_tokens)
+            spec = served.cache_spec(chat.salt, num_tokens)
             request.send(events.Accepted(num_tokens))
             return Sequence(
                 loaded.model, spec, dataclasses.replace(prompt, media=media), options, listener, loaded.draft
@@ -224,14 +238,3 @@ def _check_vocabulary(chat: ChatRequest, size: int) -> None:
         raise InvalidInput(f"logit_bias has the token {outside[0]}, and this model's are 0 to {size - 1}")
     if sampling.temperature and (sampling.top_k or 0) >= size:
         raise InvalidInput(f"top_k must be less than this model's {size} tokens")
-
-
-def _cache_spec(loaded: LoadedModel, store: ModelStore, num_tokens: int) -> CacheSpec:
-    """Returns how a prompt's cache is made and stored. The server's model never changes, so nothing checks for that."""
-    scope, rule = store.scope, store.step_rule
-    if not (own := loaded.cache_format(num_tokens)):
-        return CacheSpec(scope, store.settings, rule, functools.partial(store.settings.new_cache, loaded.model.module))
-    empty, scope.model.settings = own
-    if unknown := [type(layer).__name__ for layer in leaves(empty) if not has_codec(type(layer))]:
-        rule = StepRule(unstorable=f"there is no codec for its {unknown[0]}")
-    return CacheSpec(scope, store.settings, rule, lambda: copy.deepcopy(empty))

@@ -96,6 +96,7 @@ def _add_common(flags: _Flags, engine: str) -> None:
     add("--decode-concurrency", _POSITIVE, "Requests that run at once", 32)
     add("--prompt-cache-size", _COUNT, "Idle conversations that stay live; the daemon has the rest", 4)
     add("--prompt-cache-bytes", _size, "The most bytes that those and the running ones may take", metavar="SIZE")
+    add("--no-work-ahead", bool, "Compute and restore nothing while idle")
     bits = _POSITIVE if engine == MLX_LM else _AMOUNT
     add("--kv-bits", bits, "Bits to quantize the KV cache to, such as 4 or 8", variable="KV_BITS")
     add("--kv-group-size", _POSITIVE, "The size of a quantized group", 64, "KV_GROUP_SIZE")
@@ -182,6 +183,7 @@ def parse_flags(engine: str, arguments: Sequence[str], aliases: Sequence[str]) -
     for name, is_given in (("--adapter-path", flags.adapter_path), ("--alias", aliases)):
         if is_given and not flags.model:
             raise InvalidInput(f"{name} needs --model")
+    flags.default_tenant = os.environ.get("APC_DEFAULT_TENANT") or None
     flags.max_context, flags.kv_bits = flags.max_context or None, flags.kv_bits or None
     flags.max_requests = flags.max_num_seqs or max(flags.decode_concurrency, flags.prompt_concurrency)
     if engine == MLX_VLM:

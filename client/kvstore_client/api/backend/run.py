@@ -49,7 +49,7 @@ def _api_options(flags: argparse.Namespace) -> ApiOptions:
         AllowedOrigins(flags.allowed_origins or ""),
         flags.api_key,
         is_loopback(flags.host),
-        os.environ.get("APC_DEFAULT_TENANT") or None,
+        flags.default_tenant,
         int(_number("MLX_VLM_RESPONSE_STORE_LIMIT", 0)) or ApiOptions.max_stored_responses,
         _number("MLX_VLM_STREAM_KEEPALIVE_INTERVAL", ApiOptions.keepalive_seconds),
     )
@@ -99,8 +99,9 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
         logging.getLogger(name).setLevel(max(logging.WARNING, logging.getLogger().level))
     maybe_set_recommended_wired_limit()
     ranks = Ranks(mx.distributed.init() if flags.engine == MLX_LM else None)
-    inbox, engine = Inbox(ranks), ChatEngine(flags, client)
-    live = LiveCaches(flags.prompt_cache_size, flags.prompt_cache_bytes)
+    inbox, live = Inbox(ranks), LiveCaches(flags.prompt_cache_size, flags.prompt_cache_bytes)
+    # Ranks would have to agree on when they are idle, and on the length of each step.
+    engine = ChatEngine(flags, client, live, works_ahead=not flags.no_work_ahead and ranks.size == 1)
     limits = Limits(flags.prefill_step_size, flags.prompt_concurrency, flags.prompt_cache_bytes)
     loop = ServingLoop(engine, inbox, live, limits, flags.max_requests, ranks)
     service = LocalService(flags, engine, inbox)

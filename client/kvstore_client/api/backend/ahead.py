@@ -1,0 +1,147 @@
+"""Chooses what to work ahead on: each conversation's predicted next prompt, and the latest stored conversation."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+
+from kvstore.wire.errors import KVStoreError
+from kvstore_client.api.backend.clients import Clients, Habits, gist
+from kvstore_client.api.backend.jobs import Job, Restore, Turn
+from kvstore_client.caching.conversation import Conversation
+from kvstore_client.caching.live import LiveCaches
+from kvstore_client.caching.planning import TOKENS_WORTH_A_BRANCH, Prompt
+from kvstore_client.caching.scope import Scope
+from kvstore_client.chat import events
+from kvstore_client.chat.predicting import Prediction
+from kvstore_client.chat.request import ChatRequest, Message
+from kvstore_client.runtime.ahead import Preparation
+from kvstore_client.runtime.sequence import Ahead, Sequence
+from kvstore_client.tokens import Tokens, common_length
+
+_MOST_TURNS = 8
+_MOST_SALTS = 256
+
+
+class ServedModel(Protocol):
+    """Gives work ahead what it needs of the model that is loaded."""
+
+    def scope(self, salt: str | None) -> Scope:
+        """Returns what the daemon holds of the model under a salt."""
+
+    def predict(self, request: ChatRequest, reply: Message | None) -> Prediction:
+        """Predicts the prompt that follows a reply, on any thread."""
+
+    def rehearse(self, salt: str | None, ids: Tokens) -> None:
+        """Does what is slow about a first request, for one that goes on from these tokens. Any thread may call it."""
+
+    def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
+        """Returns a sequence for a job."""
+
+
+class WorkAhead:
+    """Chooses the next job for an idle model, the latest turn's first. Only the model's thread calls it."""
+
+    def __init__(self, model: ServedModel, live: LiveCaches, default_salt: str | None) -> None:
+        self._model, self._live, self._clients = model, live, Clients()
+        self._turns: deque[Turn] = deque(maxlen=_MOST_TURNS)
+        self._restores: dict[str | None, Job] = {default_salt: Restore(default_salt)}
+
+    # ---- Requests ----
+
+    def note_request(self, request: ChatRequest, ids: Tokens, reused: int, heard: list[events.Event]) -> None:
+        """Settles the turns that a request follows, and notes its own. `heard` is to get its reply's events."""
+        for turn in [each for each in self._turns if each.salt == request.salt]:
+            came_true, is_followed = self._count_use(turn, ids, reused), turn.is_followed_by(request)
+            if is_followed:
+                self._learn(turn, request)
+            if came_true or is_followed:
+                self._turns.remove(turn)
+        if any(not each.is_transient for each in request.messages) and not request.continues_last_message:
+            self._turns.append(Turn(request, ids, heard))
+        # Salts are stored only as digests, so a tenant's latest conversation waits for a request that brings its salt.
+        if request.salt not in self._restores and len(self._restores) < _MOST_SALTS:
+            self._restores[request.salt] = Restore(request.salt)
+
+    def _habits(self, turn: Turn) -> Habits:
+        return self._clients.habits(turn.client, turn.reply)
+
+    def _count_use(self, turn: Turn, ids: Tokens, reused: int) -> bool:
+        """Reports the tokens computed ahead that a prompt has reused. Returns whether the prediction came true."""
+        if (predicted := turn.predicted_ids) is None:
+            return False
+        known, shared = common_length(predicted, turn.ids), common_length(predicted, ids)
+        if used := turn.use(min(shared, reused)):
+            scope = self._model.scope(turn.salt)
+            scope.link.reporter.note_work_ahead(scope.model, used=used)
+        came_true = shared - known >= (len(predicted) - known) / 2
+        if came_true:
+            self._habits(turn).num_unused = 0
+        return came_true
+
+    def _learn(self, turn: Turn, request: ChatRequest) -> None:
+        returned = turn.reply_in(request)
+        if returned and (reply := turn.reply) and reply.reasoning and gist(returned) == gist(reply):
+            self._habits(turn).returns_reasoning = bool(returned.reasoning)
+
+    # ---- Jobs ----
+
+    def next_job(self) -> Preparation | None:
+        """Returns the preparation of the job that is likeliest to be needed next."""
+        for turn in reversed(self._turns):
+            # A prompt that was given up before its reply began is not wanted.
+            if turn.request and turn.has_begun_reply:
+                request, reply = turn.request, turn.reply
+                if reply:
+                    request, reply = self._habits(turn).as_returned(request, reply)
+                return functools.partial(self._prepare_prediction, turn, request, reply)
+        restore = next((job for job in reversed(self._restores.values()) if job.is_pending), None)
+        return functools.partial(self._prepare_restore, restore) if restore else None
+
+    def _live_of(self, job: Job) -> list[Conversation]:
+        return [each for each in self._live.idle() if each.scope.model.salt == (job.salt or "")]
+
+    def _prepare_prediction(
+        self, turn: Turn, request: ChatRequest, reply: Message | None
+    ) -> Callable[[], Sequence | None]:
+        try:
+            prediction = turn.prediction or self._model.predict(request, reply)
+        except Exception as error:  # Templates and image decoders raise what they like.
+            return functools.partial(turn.on_end, error.with_traceback(None))
+        return functools.partial(self._start_prediction, turn, prediction)
+
+    def _start_prediction(self, turn: Turn, prediction: Prediction) -> Sequence | None:
+        prompt, length = prediction
+        known, conversations = common_length(prompt.ids, turn.ids), self._live_of(turn)
+        if length < max([known, *(each.reach(prompt.ids) for each in conversations)]) + TOKENS_WORTH_A_BRANCH:
+            turn.on_end(None)
+            return None
+        if turn.prediction is None:
+            turn.prediction, turn.predicted_ids, habits = prediction, prompt.ids[:length], self._habits(turn)
+            if habits.rests:
+                turn.on_end(None)
+                return None
+            habits.num_unused += 1
+        # However much the template takes back, this is their next turn, and needs no second copy.
+        for conversation in conversations:
+            if common_length(conversation.ids, turn.ids) == len(turn.ids):
+                conversation.kept_by_next_turn = known
+        return self._model.sequence_ahead(prompt, Ahead(length), turn)
+
+    def _prepare_restore(self, job: Job) -> Callable[[], Sequence | None]:
+        scope, ids = self._model.scope(job.salt), np.empty(0, np.int64)
+        with suppress(KVStoreError):
+            ids = np.frombuffer(scope.link.latest(scope.model).tokens, np.int64)
+        with suppress(Exception):  # A request would meet the same error, and be told of it.
+            self._model.rehearse(job.salt, ids)
+        return functools.partial(self._start_restore, job, ids)
+
+    def _start_restore(self, job: Job, ids: Tokens) -> Sequence | None:
+        job.is_pending = False
+        is_live = any(2 * common_length(each.ids, ids) >= len(ids) for each in self._live_of(job))
+        if not len(ids) or is_live or len(self._live) >= self._live.max_size:
+            return None
+        return self._model.sequence_ahead(Prompt(ids, ids, len(ids)), Ahead(len(ids), only_restores=True), job)
