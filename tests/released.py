@@ -28,10 +28,11 @@ MAKERS = {
 def _write(archive):
     import seaweed
     from harness import InProcess
+    from kvstore.shared.prefix import SharedConfig
 
     with seaweed.Seaweed() as weed, mock.patch.dict(os.environ, weed.env):
         url = weed.new_url()
-        site = InProcess(shared=url)
+        site = InProcess(shared=SharedConfig(url, weed.folder, "none"))
         for name, make in MAKERS.items():
             for length in LENGTHS:
                 assert site.client().for_id(name, salt="salt").put(TOKENS[:length], make(TOKENS[:length]))

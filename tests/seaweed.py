@@ -57,9 +57,8 @@ class Seaweed:
 
     def start_gateway(self):
         """Returns once puts work."""
-        for _ in range(
-            2
-        ):  # The first makes the volume. Only the second shows that the master's first seconds are over.
+        # The first request makes the volume. Only the second shows that the master's 15 seconds are over.
+        for _ in range(2):
             until(self._master_gives_room, 120)
         flags = {
             "filer": f"127.0.0.1:{self._ports['filer.port']}.{self._ports['filer.port.grpc']}",

@@ -42,14 +42,16 @@ def _serve(options: Options, is_watched: bool) -> int:
     # Imported here so that --help and a mistyped option answer at once.
     from kvstore.engine.store import Config, Store
     from kvstore.ram.memory import share_one_heap
+    from kvstore.shared.prefix import SharedConfig
     from kvstored.listeners import Listeners
     from kvstored.service import stats_reader
 
     share_one_heap()
     lost: list[str | None] = []
+    shared = SharedConfig(options.shared, options.config_folder, options.shared_key) if options.shared else None
     with ExitStack() as stack:
         listeners = Listeners(options, stack)
-        store = Store(Config(options.dir, options.budget, options.disk_budget, options.daily_write_cap, options.shared))
+        store = Store(Config(options.dir, options.budget, options.disk_budget, options.daily_write_cap, shared))
         stack.callback(lambda: lost.append(store.close()))
         if options.metrics:
             from kvstored.metrics import serve_metrics

@@ -41,6 +41,7 @@ from kvstore.ram.tier import RamTier
 from kvstore.retention.pins import Pins
 from kvstore.retention.put_guards import PutGuards
 from kvstore.retention.quotas import Quotas
+from kvstore.shared.prefix import SharedConfig
 from kvstore.shared.tier import SharedTier
 from kvstore.ssd.files import SsdCounters
 from kvstore.ssd.tier import SsdTier
@@ -59,7 +60,7 @@ class Config:
     budget_bytes: int | None = None
     disk_budget_bytes: int | None = None
     daily_write_bytes: int | None = None
-    shared_url: str | None = None
+    shared: SharedConfig | None = None
 
 
 class Store:
@@ -81,6 +82,8 @@ class Store:
         self._ticker.start()
         self.disk_thread.start()
         self.prefetcher.start()
+        if self.shared:
+            self.shared.start()
         self.disk_thread.submit_job(self.budgets.fit_ssd(None))
 
     def _build_tiers(self, config: Config, budget_bytes: int) -> None:
@@ -89,7 +92,7 @@ class Store:
         self.ssd_counters, self.registry = SsdCounters(), ModelRegistry()
         self.ram = RamTier(budget_bytes, self.pins, changed_chains, self.ghosts)
         self.tiers = LocalTiers(self.ram)
-        self.shared = SharedTier(config.shared_url, self.tiers) if config.shared_url else None
+        self.shared = SharedTier(config.shared, self.tiers) if config.shared else None
         self.upload: Callable[[bytes], None] = self.shared.offer if self.shared else lambda key: None
         self.recency = Recency(self.tiers, self.clock, changed_chains)
         self.usage_by_model = UsageByModel(self.tiers, self.recency, changed_chains)

@@ -1,10 +1,8 @@
 """A prefix of a bucket, through obstore. Every failure but a missing object is Unavailable."""
 
-import itertools
 import os
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -12,13 +10,11 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from kvstore.format import payload
-from kvstore.format.payload import Bytes
-from kvstore.format.records import Record, seal, unseal
 from kvstore.shared.names import ObjectName
-from kvstore.wire.errors import Damage, InvalidInput, Unavailable
-from kvstore.wire.limits import MAX_DESCRIPTION_BYTES, MIB
+from kvstore.wire.errors import InvalidInput, Unavailable
+from kvstore.wire.limits import MIB
 
-_HEADER_SIZE = struct.Struct("<I")
+NEEDS_THE_EXTRA = "needs the s3 extra: pip install '.[s3]' in the checkout"
 _PART_BYTES = 5 * MIB  # S3's smallest part of a multipart upload.
 _SILENCE_SECONDS = 3
 _REQUEST_SECONDS = 120
@@ -58,17 +54,12 @@ class ListedObject(NamedTuple):
     modified: float
 
 
-def _header(record: Record) -> bytes:
-    sealed = seal(record.key, record.fields())
-    return _HEADER_SIZE.pack(len(sealed)) + sealed
+class Download(NamedTuple):
+    """Gives an object's bytes as they arrive, with its size and time."""
 
-
-def read_header(key: bytes, reader: payload.Reader) -> Record:
-    """Reads the record at the start of an object. Raises Damage."""
-    (size,) = _HEADER_SIZE.unpack(reader.read(_HEADER_SIZE.size))
-    if size > MAX_DESCRIPTION_BYTES + MIB:
-        raise Damage("an object's header is too large")
-    return Record.from_fields(key, next(iter(unseal(key, reader.read(size))), None))
+    reader: payload.Reader
+    size: int
+    modified: float
 
 
 class Bucket:
@@ -82,13 +73,13 @@ class Bucket:
         if parts.scheme != "s3" or not parts.netloc or "@" in parts.netloc or parts.query or parts.fragment:
             raise InvalidInput("the shared tier's address must look like s3://bucket/prefix")
         try:
-            from obstore.exceptions import BaseError, PermissionDeniedError
+            from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError
             from obstore.store import S3Store
         except ImportError:
-            raise InvalidInput("the shared tier needs the s3 extra: pip install '.[s3]' in the checkout") from None
+            raise InvalidInput(f"the shared tier {NEEDS_THE_EXTRA}") from None
         self.url = f"s3://{parts.netloc}/{parts.path.strip('/')}".rstrip("/")
         self._errors = (BaseError, OSError)
-        self._denied = PermissionDeniedError
+        self._denied, self._exists = PermissionDeniedError, AlreadyExistsError
         check_credentials(os.environ)
         endpoints = (os.environ.get(f"AWS_ENDPOINT{suffix}") for suffix in ("_URL_S3", "_URL", ""))
         endpoint = next(filter(None, endpoints), "")
@@ -151,37 +142,34 @@ class Bucket:
         return None if found is None else float(found["last_modified"].timestamp())
 
     @contextmanager
-    def read(self, path: str, piece_bytes: int) -> Iterator[tuple[payload.Reader, float]]:
-        """Yields an object's bytes as they arrive, and its time. Raises FileNotFoundError."""
+    def read(self, path: str, piece_bytes: int) -> Iterator[Download]:
+        """Yields an object as it arrives. Raises FileNotFoundError."""
         with self._translated():
             result = self._reads.get(path)
-            modified = result.meta["last_modified"].timestamp()
-            yield (
-                payload.Reader(np.frombuffer(piece, np.uint8) for piece in result.stream(piece_bytes)),
-                modified,
-            )
+            size, modified = result.meta["size"], result.meta["last_modified"].timestamp()
+            pieces = (np.frombuffer(piece, np.uint8) for piece in result.stream(piece_bytes))
+            yield Download(payload.Reader(pieces), size, modified)
 
-    def write(self, path: str, record: Record, chunks: Iterable[Bytes]) -> int:
-        """Uploads a record with its payload, and returns the object's size. It appears whole or not at all."""
+    def write(self, path: str, pieces: Iterable[bytes], rough_size: int) -> int:
+        """Uploads an object, and returns its size. It appears whole or not at all."""
         sizes = []
 
-        def fragments() -> Iterator[bytes]:
-            frames = (fragment.tobytes() for fragment in payload.encode(record.key, chunks))
-            for fragment in itertools.chain([_header(record)], frames):
-                sizes.append(len(fragment))
-                yield fragment
+        def counted() -> Iterator[bytes]:
+            for piece in pieces:
+                sizes.append(len(piece))
+                yield piece
 
         with self._translated(missing_is_failure=True):
-            if record.size <= _PART_BYTES:
-                self._writes.put(path, b"".join(fragments()), use_multipart=False)
+            if rough_size <= _PART_BYTES:
+                self._writes.put(path, b"".join(counted()), use_multipart=False)
             else:
-                self._writes.put(path, fragments(), chunk_size=_PART_BYTES, max_concurrency=1)
+                self._writes.put(path, counted(), chunk_size=_PART_BYTES, max_concurrency=1)
         return sum(sizes)
 
-    def write_empty(self, path: str) -> None:
-        """Writes an object whose name is all that it says, such as a mark."""
-        with self._translated(missing_is_failure=True):
-            self._writes.put(path, b"")
+    def create(self, path: str, content: bytes) -> None:
+        """Writes an object, unless there is one at that path."""
+        with self._translated(missing_is_failure=True), suppress(self._exists):
+            self._writes.put(path, content, mode="create")
 
     def delete(self, paths: Sequence[str]) -> None:
         """Deletes objects in the order given, a thousand to a request."""

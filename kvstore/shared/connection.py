@@ -12,7 +12,8 @@ from typing import Protocol
 from kvstore.format.payload import Bytes
 from kvstore.format.records import Record
 from kvstore.matching.tree import Tier, Tree
-from kvstore.shared.bucket import Bucket
+from kvstore.shared.objects import Objects
+from kvstore.shared.prefix import Prefix
 from kvstore.wire.text import printable
 
 log = logging.getLogger(__name__)
@@ -39,14 +40,19 @@ class BucketConnection:
     `_lock` guards the back-off, and the keys that the bucket is known to have.
     """
 
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket = bucket
+    def __init__(self, prefix: Prefix) -> None:
+        self.prefix = prefix
         self.requests = ThreadPoolExecutor(16, "kvstore-shared")
         self.problem = ""
         self.errors = self.damaged = self.bytes_uploaded = self.bytes_downloaded = 0
         self._pause_seconds = self._retry_at = 0.0
         self._seen: OrderedDict[bytes, float] = OrderedDict()
         self._lock = threading.Lock()
+
+    @property
+    def objects(self) -> Objects:
+        """Returns the prefix's objects, and opens it first if need be. Raises Unavailable."""
+        return self.prefix.objects or self.prefix.open()
 
     @property
     def is_backing_off(self) -> bool:
@@ -65,6 +71,8 @@ class BucketConnection:
 
     def worked(self) -> None:
         """Ends the outage, if there was one, and its back-off."""
+        if self.prefix.objects is None:
+            return  # Whatever worked, it did not need the bucket.
         with self._lock:
             if self.problem:
                 log.info("the shared tier is back")

@@ -1,6 +1,5 @@
 """Finds what the bucket has for one prompt, and shows it to the planner as one more tier."""
 
-import functools
 import logging
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
@@ -16,12 +15,13 @@ from kvstore.matching.planner import ValidatedQuery, chains_of
 from kvstore.matching.prompt import Prompt
 from kvstore.matching.tree import neighbour_in
 from kvstore.shared import names
-from kvstore.shared.bucket import read_header
+from kvstore.shared.bucket import ListedObject
 from kvstore.shared.connection import BucketConnection, LocalStore
 from kvstore.shared.names import ObjectName
+from kvstore.shared.objects import HEADER_PIECE_BYTES, PAYLOAD_PIECE_BYTES
 from kvstore.shared.tombstones import Tombstones
 from kvstore.wire.errors import Damage, Unavailable
-from kvstore.wire.limits import BLOCK_TOKENS, KIB, MIB
+from kvstore.wire.limits import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -61,19 +61,18 @@ class Discovery:
 
     def download(self, record: Record) -> Generator[bool, Sequence[Bytes], None]:
         """Fills each batch of chunks that it is sent. It yields True after each, and ends if it fails."""
-        path = names.record_path(self._folder, record)
         chunks, frames = (yield True), 0
+        name = self._connection.objects.name_at(names.record_path(self._folder, record))
         with suppress(FileNotFoundError):
             try:
-                with self._connection.bucket.read(path, MIB) as (reader, modified):
-                    stored = read_header(record.key, reader)
-                    while stored.describes_same_payload(record) and not self._tombstones.hides(path, modified):
-                        payload.decode(record.key, reader, chunks, frames)
+                with self._connection.objects.open(name, PAYLOAD_PIECE_BYTES) as stored:
+                    while stored.record.describes_same_payload(record) and not self._hides(record, stored.written):
+                        payload.decode(record.key, stored.frames, chunks, frames)
                         self._connection.bytes_downloaded += sum(map(len, chunks))
                         frames += len(chunks)
                         chunks = yield True
             except Damage as error:
-                self._discard(path, error)
+                self._discard(name, error)
             except Unavailable as error:
                 self._connection.failed(str(error))
                 for key in list(self._records):  # Do not wait for it again in this get.
@@ -85,13 +84,13 @@ class Discovery:
         """Counts a download that the get gave up on as a failure of the bucket."""
         self._connection.failed("an object was arriving too slowly")
 
-    def _discard(self, path: str, error: Damage) -> None:
+    def _discard(self, name: ObjectName, error: Damage) -> None:
         """Deletes a damaged object, so that the next put uploads it again."""
         log.warning("an object in the shared tier is damaged (%s); deleting it", error)
         self._connection.damaged += 1
         self._connection.forget_all()
         with suppress(Unavailable):
-            self._connection.bucket.delete([path])
+            self._connection.objects.delete([name])
 
     # ---- Asking the bucket ----
 
@@ -99,33 +98,40 @@ class Discovery:
         self._records[record.key] = record
         self._paths[record.path] = record.key
 
-    def _list(self, folder: str) -> list[ObjectName]:
-        listing = self._connection.bucket.listing(folder)
-        return [item.name for item in listing if not self._tombstones.hides(item.name.path, item.modified)]
+    def _hides(self, record: Record, written: float) -> bool:
+        return self._tombstones.hides(names.record_path(self._folder, record), written)
 
-    def _header(self, path_and_key: tuple[str, bytes]) -> Record | None:
-        path, key = path_and_key
+    def _list(self, folder: str) -> list[ListedObject]:
+        """Lists a folder, but for what was evicted with its whole model or salt."""
+        listing = self._connection.objects.listing(folder)
+        return [item for item in listing if not self._tombstones.hides(folder, item.modified)]
+
+    def _header(self, name: ObjectName) -> Record | None:
         try:
-            with self._connection.bucket.read(path, 4 * KIB) as (reader, modified):
-                record = read_header(key, reader)
+            with self._connection.objects.open(name, HEADER_PIECE_BYTES) as stored:
+                record = stored.record
             if record.kind == Kind.ROOT:
                 Chain.of(record)
-            return None if self._tombstones.hides(path, modified) else record
+            return None if self._hides(record, stored.written) else record
         except Damage as error:
-            self._discard(path, error)
+            self._discard(name, error)
         except FileNotFoundError:
             self._connection.forget_all()
         return None
 
-    def _add_headers(self, wanted: Iterable[tuple[str, bytes]]) -> None:
-        unknown = [(path, key) for path, key in wanted if not ((r := self.tree.find(key)) and not r.lost)]
+    def _has_whole(self, key: bytes | None) -> bool:
+        record = self.tree.find(key) if key else None
+        return record is not None and not record.lost
+
+    def _add_headers(self, wanted: Iterable[ObjectName]) -> None:
+        unknown = [name for name in wanted if not self._has_whole(self._connection.objects.known_key(name))]
         for record in self._connection.requests.map(self._header, unknown):
             if record:
                 self._add(record)
 
     def add_roots(self, scope: bytes) -> None:
         """Discovers the chains that the bucket has for one model and salt."""
-        self._add_headers((n.path, n.key) for n in self._list(names.cell_folder(self._folder, scope)))
+        self._add_headers(item.name for item in self._list(names.cell_folder(self._folder, scope)))
 
     def search(self, query: ValidatedQuery, scope: bytes) -> "Discovery":
         """Discovers the roots, rows and checkpoints that could serve a query, and returns itself."""
@@ -146,7 +152,7 @@ class Discovery:
             return chain.rows(prompt.anchor(cell), prompt.cell_tokens(cell), 0, start, start + BLOCK_TOKENS)
 
         def exists(path: str) -> bool:
-            modified = self._connection.bucket.modified(path)
+            modified = self._connection.objects.modified(path)
             return modified is not None and not self._tombstones.hides(path, modified)
 
         # Blocks are uploaded head first, so those that exist form a prefix.
@@ -172,45 +178,48 @@ class Discovery:
         folders = [names.cell_folder(self._folder, prompt.anchor(cell)) for cell in cells]
         wanted: list[ObjectName] = []
         for cell, listing in zip(cells, self._connection.requests.map(self._list, folders), strict=True):
-            parent, hint = prompt.anchor(cell), names.hint(prompt.cell_tokens(cell))
             others: dict[int, list[ObjectName]] = {}
-            for name in listing:
-                if name.kind == Kind.CHECKPOINT or name.track >= len(prompt.chain.geometry.token_bytes):
+            for name, _, modified in listing:
+                is_rows = name.kind in (Kind.BLOCK, Kind.WINDOW) and name.track < len(prompt.chain.geometry.token_bytes)
+                if not is_rows or cell_of(name.end) != cell:
                     continue
-                if self._lies_along(prompt, name):
-                    tokens = prompt.cell_tokens(cell, name.end)
-                    self._add(prompt.chain.rows(parent, tokens, name.track, name.start, name.end))
-                else:
+                record = self._along(prompt, name)
+                if record is None:
                     others.setdefault(name.track, []).append(name)
+                elif not self._hides(record, modified):
+                    self._add(record)
             for siblings in others.values():
-                siblings.sort(key=lambda name: -common_bytes(name.hint.encode(), hint.encode()))
+                hint = self._connection.objects.hint(prompt.anchor(cell), prompt.cell_tokens(cell)).encode()
+                siblings.sort(key=lambda name: -common_bytes(name.hint.encode(), hint))
                 wanted += siblings[:_SIBLINGS_TRIED]
-        self._add_headers((name.path, name.key) for name in wanted)
+        self._add_headers(wanted)
 
-    @staticmethod
-    def _lies_along(prompt: Prompt, name: ObjectName) -> bool:
-        if not 0 <= name.start < name.end <= prompt.length:
-            return False
+    def _along(self, prompt: Prompt, name: ObjectName) -> Record | None:
+        """Returns the record that a name stands for if it lies along the prompt; a checkpoint, without its message."""
+        if not 0 < name.end <= prompt.length:
+            return None
         cell = cell_of(name.end)
-        tokens = prompt.cell_tokens(cell, name.end)
-        return name.key == record_key(prompt.anchor(cell), tokens, name.kind, name.track, name.start)
+        parent, tokens = prompt.anchor(cell), prompt.cell_tokens(cell, name.end)
+        key = record_key(parent, tokens, name.kind, name.track, name.start)
+        if name.record_id != self._connection.objects.record_id(key):
+            return None
+        return replace(prompt.chain.rows(parent, tokens, name.track, name.start, name.end), key=key, kind=name.kind)
 
     def _add_checkpoints(self, prompt: Prompt, max_length: int) -> None:
         reach, geometry = min(prompt.matched, max_length), prompt.chain.geometry
         if not reach:
             return
-        marks: list[ObjectName] = []
+        marks: list[Record] = []
         cell = cell_of(reach)
         for level, folder in enumerate(names.mark_folders(self._folder, prompt.anchor, cell)):
-            marks = [n for n in self._list(folder) if n.end <= reach and self._lies_along(prompt, n)]
+            listed = (item.name for item in self._list(folder) if item.name.kind == Kind.CHECKPOINT)
+            marks = [mark for name in listed if name.end <= reach and (mark := self._along(prompt, name))]
             if len(marks) > 1 or cell < names.MARK_LEVELS[::-1][min(level, 2)]:
                 break  # There is one to fall back on, or this folder reaches back to the start.
-        marks = sorted(marks, key=lambda name: -name.end)[:_CHECKPOINTS_TRIED]
-        in_cell = functools.partial(names.cell_folder, self._folder)
-        self._add_headers(
-            (f"{in_cell(prompt.anchor(cell_of(n.end)))}/{n.path.rpartition('/')[2]}", n.key) for n in marks
-        )
-        stops = [(r.end, r.checkpoint()) for n in marks if (r := self.tree.find(n.key)) and prompt.chain.is_sound(r)]
+        marks = sorted(marks, key=lambda mark: -mark.end)[:_CHECKPOINTS_TRIED]
+        paths = (names.record_path(self._folder, mark) for mark in marks if not self._has_whole(mark.key))
+        self._add_headers(map(self._connection.objects.name_at, paths))
+        stops = [(r.end, r.checkpoint()) for m in marks if (r := self.tree.find(m.key)) and prompt.chain.is_sound(r)]
         cells = {
             cell
             for length, message in [*stops, *([] if geometry.stateful else [(reach, None)])]
@@ -245,5 +254,5 @@ class Exploration(Discovery):
         if parent not in self._listed:
             self._listed.add(parent)
             listing = self._list(names.cell_folder(self._folder, parent))
-            self._add_headers((name.path, name.key) for name in listing[:_SIBLINGS_EXPLORED])
+            self._add_headers(item.name for item in listing[:_SIBLINGS_EXPLORED])
         return super().neighbour(path, reverse)

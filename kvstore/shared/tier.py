@@ -11,26 +11,48 @@ from kvstore.matching.planner import ValidatedQuery
 from kvstore.matching.prompt import prompt_of
 from kvstore.matching.tree import Tree
 from kvstore.shared import names
-from kvstore.shared.bucket import Bucket
 from kvstore.shared.connection import BucketConnection, LocalStore
 from kvstore.shared.discovery import Discovery, Exploration
+from kvstore.shared.prefix import Prefix, SharedConfig
 from kvstore.shared.tombstones import Tombstones
 from kvstore.shared.uploads import Uploads
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Unavailable
 
 _LOOKUP_SECONDS = 1.5
+_POLL_SECONDS = 0.5
 
 
 class SharedTier:
     """Uploads prompts to a bucket that several daemons share, and finds theirs in it. It is safe for threads."""
 
-    def __init__(self, url: str, local: LocalStore) -> None:
-        self._connection, self._local = BucketConnection(Bucket(url)), local
+    def __init__(self, config: SharedConfig, local: LocalStore) -> None:
+        self._connection, self._local = BucketConnection(Prefix(config)), local
         self._searches = ThreadPoolExecutor(8, "kvstore-discover")
         self._metadata: Metadata | None = None
         self._tombstones, self._saving = Tombstones(), threading.Lock()
         self._uploads = Uploads(self._connection, self._tombstones, local)
+        self._has_tried, self._closing = threading.Event(), threading.Event()
+
+    def start(self) -> None:
+        """Opens the prefix in the background. It waits a moment, so that the first status can tell how that went."""
+        threading.Thread(target=self._keep_opening, name="kvstore-open-prefix", daemon=True).start()
+        self._has_tried.wait(_LOOKUP_SECONDS)
+
+    def _keep_opening(self) -> None:
+        """Tries until the prefix is open, so that a key which is copied here takes effect without a restart."""
+        connection = self._connection
+        while connection.prefix.objects is None:
+            if not connection.is_backing_off:
+                try:
+                    connection.prefix.open()
+                    connection.worked()
+                except Unavailable as error:
+                    connection.failed(str(error))
+            self._has_tried.set()
+            if self._closing.wait(_POLL_SECONDS):
+                return
+        self._has_tried.set()
 
     def attach(self, metadata: Metadata | None) -> None:
         """Takes up the tombstones and pending uploads of an SSD tier that has been opened. None, when it is closed."""
@@ -42,6 +64,7 @@ class SharedTier:
 
     def close(self) -> None:
         """Stops uploading, and saves what is pending for the next start."""
+        self._closing.set()
         self._uploads.stop()
         self._save_pending()
 
@@ -105,12 +128,12 @@ class SharedTier:
 
     def model_ids(self) -> list[str]:
         """Returns the short ids of all the models in the bucket. Raises Unavailable."""
-        return [name for name in self._connection.bucket.folders(names.TOP) if names.MODEL_ID.fullmatch(name)]
+        return self._connection.objects.model_ids()
 
     def delete_folder(self, folder: str) -> int:
         """Deletes all below a folder, tails first, and returns the number of objects. Raises Unavailable."""
-        listing = sorted(self._connection.bucket.listing(folder), key=lambda item: -item.name.end)
-        self._connection.bucket.delete([item.name.path for item in listing])
+        listing = sorted(self._connection.objects.listing(folder), key=lambda item: -item.name.end)
+        self._connection.objects.delete([item.name for item in listing])
         return len(listing)
 
     def delete_records(self, folder: str, tree: Tree, records: Sequence[Record]) -> int:
@@ -120,14 +143,19 @@ class SharedTier:
             if record.kind == Kind.CHECKPOINT and (prompt := prompt_of(tree, record)):
                 paths.append(names.mark_path(folder, prompt.anchor, cell_of(record.end), record))
             paths.append(names.record_path(folder, record))
-        present = [path for path in paths if self._connection.bucket.modified(path) is not None]
-        self._connection.bucket.delete(present)
+        objects = self._connection.objects
+        present = [objects.name_at(path) for path in paths if objects.modified(path) is not None]
+        objects.delete(present)
         return len(present)
 
     def report(self, stats: pb.StatsResponse) -> None:
-        """Adds the bucket's health, traffic and pending uploads to the stats."""
-        connection, shared = self._connection, stats.shared
-        shared.url, shared.problem, shared.errors = connection.bucket.url, connection.problem, connection.errors
+        """Adds the bucket's health, encryption, traffic and pending uploads to the stats."""
+        connection, prefix, shared = self._connection, self._connection.prefix, stats.shared
+        shared.url, shared.problem, shared.errors = prefix.url, connection.problem, connection.errors
         shared.bytes_uploaded, shared.bytes_downloaded = connection.bytes_uploaded, connection.bytes_downloaded
         shared.pending_uploads = self._uploads.count()
+        if prefix.objects:
+            shared.encrypted = prefix.objects.is_encrypted
+        if shared.encrypted and prefix.key_file:
+            shared.key_file = str(prefix.key_file.path)
         stats.damaged += connection.damaged

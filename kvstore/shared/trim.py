@@ -29,24 +29,24 @@ def _by_age(listing: Sequence[ListedObject]) -> list[tuple[float, ListedObject]]
         name = item.name
         if name.parent is None:
             continue
-        when = max(item.modified, youngest.get(name.key[:PARENT_PREFIX_BYTES], 0))
+        when = max(item.modified, youngest.get(name.record_id[:PARENT_PREFIX_BYTES], 0))
         if name.kind in (Kind.BLOCK, Kind.WINDOW):
             when = max(when, youngest.get(name.parent + b"/" + name.hint.encode(), 0))
-        times[name.key] = when
+        times[name.record_id] = when
         youngest[name.parent] = max(youngest[name.parent], when)
         for size in range(0, len(name.hint) + 1, 2):
             along = name.parent + b"/" + name.hint[:size].encode()
             youngest[along] = max(youngest[along], when)
-    timed = [(times.get(item.name.key, 0), item) for item in listing]
+    timed = [(times.get(item.name.record_id, 0), item) for item in listing]
     return sorted(timed, key=lambda t: (t[0], -t[1].name.end, -t[1].name.kind, t[1].name.parent is not None))
 
 
 def trim(bucket: Bucket, before: float | None, max_bytes: int | None, dry_run: bool = False) -> Trimmed:
     """Deletes what is older than `before`, then the oldest down to `max_bytes`.
 
-    It touches only objects that kvstore named.
+    It touches only objects that kvstore named, and goes by their names alone, so it needs no key.
     """
-    listing = list(bucket.listing(names.TOP))
+    listing = [item for top in (names.TOP, names.ENCRYPTED_TOP) for item in bucket.listing(top)]
     total = left = sum(item.size for item in listing)
     doomed = []
     for when, item in _by_age(listing):

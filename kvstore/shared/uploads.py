@@ -174,20 +174,20 @@ class Uploads:
 
     def _mark(self, folder: str, prompt: Prompt, checkpoint: Record) -> None:
         if prompt.chain.geometry.has_state:
-            self._connection.bucket.write_empty(
+            self._connection.objects.write_mark(
                 names.mark_path(folder, prompt.anchor, cell_of(prompt.length), checkpoint)
             )
 
     def _lacks(self, folder: str, record: Record) -> bool:
         path = names.record_path(folder, record)
-        modified = self._connection.bucket.modified(path)
+        modified = self._connection.objects.modified(path)
         if modified is None or self._tombstones.hides(path, modified):
             return True
         self._connection.remember(record.key)
         return False
 
     def _send(self, folder: str, record: Record) -> None:
-        path, bucket = names.record_path(folder, record), self._connection.bucket
+        path, objects = names.record_path(folder, record), self._connection.objects
         with self._local.payload(record) as chunks:
-            self._connection.bytes_uploaded += bucket.write(path, record, chunks)
+            self._connection.bytes_uploaded += objects.write(path, record, chunks)
         self._connection.remember(record.key)

@@ -5,11 +5,12 @@ They live here since `kvstore-cli service install` checks the same flags.
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 import click
 
@@ -19,6 +20,10 @@ from kvstore.wire.errors import InvalidInput
 from kvstore.wire.text import parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+NO_KEY: Final = "none"
+KeyOption = Path | Literal["none"] | None
+"""A key file; no encryption; or the default, which goes by what the prefix has."""
 
 _MAX_CONFIG_BYTES = 1 << 20
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -37,16 +42,25 @@ class Options:
     tls_cert: Path | None
     tls_key: Path | None
     shared: str | None
+    shared_key: KeyOption
     credentials: Path | None
     metrics: TcpAddress | None
     log_level: str
     log_file: Path | None
+    config_folder: Path
+    """Not an option: where the config file is, or would be."""
 
 
 def _path(text: str) -> Path:
     if not text.strip():
         raise InvalidInput("the path is empty")
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _shared_key(text: str) -> KeyOption:
+    if re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
+        raise InvalidInput("give the path of the key's file, not the key")
+    return NO_KEY if text.strip().lower() == NO_KEY else _path(text)
 
 
 def _metrics(text: str) -> Address:
@@ -81,13 +95,24 @@ _SPECS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "tls_cert": (_path, "PATH", "The certificate chain for TCP, in PEM. Required beyond loopback."),
     "tls_key": (_path, "PATH", "Its private key."),
     "shared": (str.strip, "URL", "s3://bucket/prefix: a third tier, configured by the AWS_* variables."),
+    "shared_key": (
+        _shared_key,
+        "FILE|none",
+        "The key that encrypts the shared tier. Default: a file beside the config file, which the first daemon makes.",
+    ),
     "credentials": (_path, "PATH", "A private TOML file of AWS_* variables, for a daemon that has no shell."),
     "metrics": (_metrics, "[HOST:]PORT", "Serve Prometheus metrics, on loopback unless a host is given."),
     "log_level": (_log_level, "LEVEL", "debug, info, warning or error. Default: info."),
     "log_file": (_path, "PATH", "Log there, and keep the last 1 to 2 MiB. Default: standard error."),
 }
 NAMES = (*_SPECS, "config")
-PATH_OPTIONS = ("config", *(name for name, spec in _SPECS.items() if spec[0] is _path))
+
+
+def is_path(name: str, text: str) -> bool:
+    """Returns True if the text, as that option's value, names a file or a folder."""
+    if name == "shared_key":
+        return isinstance(_shared_key(text), Path)
+    return name == "config" or _SPECS[name][0] is _path
 
 
 def flag(name: str) -> str:
@@ -128,7 +153,7 @@ def _read_config(path: Path) -> dict[str, Any]:
             raise InvalidInput(f"{key!r} in {path} must be given once, as text in quotes")
         texts = [str(item) for item in items if str(item).strip()]  # Like an empty variable, "" is unset.
         # A relative path starts from the file's folder, wherever the daemon is started.
-        values[name] = [str(path.parent / os.path.expanduser(t)) if name in PATH_OPTIONS else t for t in texts]
+        values[name] = [str(path.parent / os.path.expanduser(t)) if is_path(name, t) else t for t in texts]
     return values
 
 
@@ -138,7 +163,7 @@ def resolve(flags: Mapping[str, Any], environment: Mapping[str, str] = os.enviro
     path = _path(named) if named else addresses.default_config_file()
     from_file = _read_config(path) if named or path.exists() else {}
     values: dict[str, Any] = {}
-    for name in (field.name for field in fields(Options)):
+    for name in _SPECS:
         variable, given = f"KVSTORE_{name.upper()}", flags.get(name)
         if given not in (None, ()):
             source, texts = flag(name), list(given) if name == "listen" else [given]
@@ -154,4 +179,5 @@ def resolve(flags: Mapping[str, Any], environment: Mapping[str, str] = os.enviro
     values["listen"] = values["listen"] or (parse_address(addresses.default_address()),)
     values["dir"] = values["dir"] or addresses.default_directory()
     values["log_level"] = values["log_level"] or "info"
-    return Options(**values)
+    config_file = path if path.is_file() else addresses.default_config_file()  # It may be /dev/null.
+    return Options(**values, config_folder=config_file.parent)

@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack
 
 import mlx_lm
 import pytest
@@ -13,7 +12,7 @@ from mlx_lm.models import cache as lm
 
 import tiny
 from caches import assert_hit, assert_same, feed, heavy, hybrid, plain, prompt, quantized, reach, windowed
-from harness import MIB, InProcess, until
+from harness import MIB, until
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.records import Kind
 from kvstore.format.totals import ChangedChains
@@ -23,43 +22,21 @@ from kvstore.ram.tier import RamTier
 from kvstore.retention.pins import Pins
 from kvstore.shared import names
 from kvstore.shared.bucket import Bucket, service_config
+from kvstore.shared.objects import PAYLOAD_PIECE_BYTES, Objects
 from kvstore.shared.tier import SharedTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.tensors import transfer
 from kvstore_client.tokens import as_tokens
+from team import ENCRYPTED_AND_PLAIN, ONE_SEAWEED, await_next_second
 
-
-class Team:
-    """Daemons with empty directories, on one prefix."""
-
-    def __init__(self, weed, start_daemon):
-        self.url, self._weed, self._start = weed.new_url(), weed, start_daemon
-        self.raw = weed.raw(self.url)
-
-    def join(self, *flags):
-        return self._start("--shared", self.url, *flags, env=self._weed.env)
-
-    def objects(self, kind=None):
-        found = [names.ObjectName.parse(item["path"]) for item in self.raw.list().collect()]
-        return sorted((n for n in found if n and kind in (None, n.kind)), key=lambda name: name.end)
-
-    def upload(self, tokens, make=plain, lengths=()):
-        daemon = self.join()
-        for length in (*lengths, len(tokens)):
-            daemon.store().put(tokens[:length], make(tokens[:length]))
-        assert daemon.flush()
-        return daemon
-
-
-@pytest.fixture
-def team(weed, start_daemon):
-    return Team(weed, start_daemon)
+pytestmark = ONE_SEAWEED
 
 
 def wrapped(tokens):
     return feed([lm.RotatingKVCache(300, 4), lm.ArraysCache(2)], tokens, [len(tokens) - 20] + [1] * 20)
 
 
+@ENCRYPTED_AND_PLAIN
 def test_another_daemon_restores_every_layout_exactly_and_keeps_a_copy(team):
     tokens, first = prompt(1100), team.join()
     makers = {make.__name__: make for make in (plain, quantized, windowed, hybrid, wrapped)}
@@ -75,6 +52,7 @@ def test_another_daemon_restores_every_layout_exactly_and_keeps_a_copy(team):
         assert_hit(second.store(name), tokens, make(tokens), "ssd")
 
 
+@ENCRYPTED_AND_PLAIN
 def test_the_longest_usable_prefix_is_found(team):
     tokens = prompt(9000)
     first = team.upload(tokens[:700], lambda held: windowed(held, size=300))
@@ -93,22 +71,22 @@ def test_the_longest_usable_prefix_is_found(team):
     assert [reach(store, tokens) for store in salted] == [0, 0, 700]
 
 
-def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed, monkeypatch):
+def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, monkeypatch):
     def narrow(tokens):
         return feed([lm.ArraysCache(2), lm.KVCache()], tokens, heads=1, width=1)
 
     tokens = prompt(1100 * 256)
     team.upload(tokens, narrow, [777])
-    for name, value in weed.env.items():
-        monkeypatch.setenv(name, value)
-    assert len(list(Bucket(team.url).listing(names.TOP))) == len(team.objects()) > 1100
+    assert len(list(Bucket(team.url).listing(names.ENCRYPTED_TOP))) == len(team.objects()) > 1100
     requests = []
     for verb in ("modified", "listing", "read"):
         method = getattr(Bucket, verb)
         monkeypatch.setattr(Bucket, verb, lambda *args, method=method: requests.append(1) or method(*args))
     counts = []
     for blocks in (11, 1090):
-        tier = SharedTier(team.url, LocalTiers(RamTier(MIB, Pins(), ChangedChains(), Ghosts())))
+        tier = SharedTier(team.config, LocalTiers(RamTier(MIB, Pins(), ChangedChains(), Ghosts())))
+        tier.start()
+        requests.clear()
         asked = as_tokens(tokens[: blocks * 256] + [0] * blocks * 50)
         found = tier.discover(ValidatedQuery(pb.Query(model=pb.Model(id="model"), tokens=asked.tobytes())))
         tier.close()
@@ -117,10 +95,10 @@ def test_round_trips_grow_like_the_logarithm_and_listings_span_pages(team, weed,
             == 777
         )
         counts.append(len(requests))
-        requests.clear()
     assert counts[1] <= 3 * counts[0] <= 60
 
 
+@ENCRYPTED_AND_PLAIN
 def test_a_cache_larger_than_the_ram_budget_passes_through(team):
     tokens = prompt(24 * 256)
     first = team.join("--budget", "8M")
@@ -133,11 +111,12 @@ def test_a_cache_larger_than_the_ram_budget_passes_through(team):
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped", "empty"])
+@ENCRYPTED_AND_PLAIN
 def test_a_bad_object_shortens_the_hit_and_a_put_replaces_it(team, damage):
     tokens = prompt(1500)
     team.upload(tokens, hybrid, [400])
     path = team.objects(Kind.BLOCK)[3].path
-    data = bytearray(team.raw.get(path).bytes())
+    data = bytearray(team.read(path))
     data[-100] ^= 1
     if damage == "missing":
         team.raw.delete(path)
@@ -150,71 +129,56 @@ def test_a_bad_object_shortens_the_hit_and_a_put_replaces_it(team, damage):
     assert_hit(team.join().store(), tokens, hybrid(tokens), "shared")
 
 
-@pytest.fixture
-def member(team, weed, monkeypatch):
-    """Starts a daemon of the team in this process."""
-    for name, value in weed.env.items():
-        monkeypatch.setenv(name, value)
-    with ExitStack() as stack:
-
-        def start():
-            site = InProcess(shared=team.url)
-            stack.callback(site.remove)
-            return site
-
-        yield start
-
-
-def test_two_daemons_upload_the_same_keys_at_once(team, member, monkeypatch):
-    tokens, sites, write = prompt(2000), [member(), member()], Bucket.write
+def test_two_daemons_upload_the_same_keys_at_once(team, monkeypatch):
+    tokens, sites, write = prompt(500), [team.join_in_process(), team.join_in_process()], Objects.write
     meetings = {}
 
-    def in_step(bucket, path, *rest):
+    def in_step(objects, path, *rest):
         meetings.setdefault(path, threading.Barrier(2)).wait(20)
-        return write(bucket, path, *rest)
+        return write(objects, path, *rest)
 
-    monkeypatch.setattr(Bucket, "write", in_step)
+    monkeypatch.setattr(Objects, "write", in_step)
     for site in sites:
         site.store().put(tokens, heavy(tokens))
     assert all(site.flush() for site in sites)
-    assert len(meetings) == 10 and not any(meeting.broken for meeting in meetings.values())
+    assert len(meetings) == 4 and not any(meeting.broken for meeting in meetings.values())
     assert_hit(team.join().store(), tokens, heavy(tokens), "shared")
 
 
-def test_every_flush_is_false_until_the_bucket_has_the_put(team, member, monkeypatch):
-    tokens, site = prompt(700), member()
+def test_every_flush_is_false_until_the_bucket_has_the_put(team, monkeypatch):
+    tokens, site = prompt(700), team.join_in_process()
     with monkeypatch.context() as patch:
-        patch.setattr(Bucket, "write", lambda *args: 1 / 0)
+        patch.setattr(Objects, "write", lambda *args: 1 / 0)
         site.store().put(tokens, plain(tokens))
         assert [site.flush() for _ in range(3)] == [False] * 3
     assert site.flush()
     assert_hit(team.join().store(), tokens, plain(tokens), "shared")
 
 
-def test_a_put_after_a_trim_is_uploaded_whole(team, weed):
+def test_a_put_after_a_trim_is_uploaded_whole(team):
     tokens = prompt(1100)
     first = team.upload(tokens[:900])
-    assert first.cli("trim", team.url, "--max-size", "0", env=os.environ | weed.env).returncode == 0
+    assert first.cli("trim", team.url, "--max-size", "0").returncode == 0
     first.store().put(tokens, plain(tokens))
     assert first.flush()
     assert_hit(team.join().store(), tokens, plain(tokens), "shared")
 
 
-def test_objects_can_be_deleted_one_by_one(team, member, monkeypatch):
+def test_objects_can_be_deleted_one_by_one(team, monkeypatch):
     """As on Google Cloud Storage."""
     google = service_config("https://storage.googleapis.com")
     assert google["disable_bulk_delete"] and not service_config("https://notgoogleapis.com")["disable_bulk_delete"]
     monkeypatch.setattr("kvstore.shared.bucket.service_config", lambda endpoint: google | {"endpoint": endpoint})
     team.upload(prompt(700))
-    assert member().store().evict(shared=True).shared_objects == 5
+    assert team.join_in_process().store().evict(shared=True).shared_objects == 5
     assert team.objects() == []
 
 
-def test_a_checkpoint_is_uploaded_after_its_rows(member, monkeypatch):
-    order, write, mark = [], Bucket.write, Bucket.write_empty
-    monkeypatch.setattr(Bucket, "write", lambda *args: (write(*args), order.append(args[2].kind))[0])
-    monkeypatch.setattr(Bucket, "write_empty", lambda *args: (mark(*args), order.append("mark"))[0])
-    site = member()
+def test_a_checkpoint_is_uploaded_after_its_rows(team, monkeypatch):
+    order, write, mark = [], Objects.write, Objects.write_mark
+    monkeypatch.setattr(Objects, "write", lambda *args: (write(*args), order.append(args[2].kind))[0])
+    monkeypatch.setattr(Objects, "write_mark", lambda *args: (mark(*args), order.append("mark"))[0])
+    site = team.join_in_process()
     site.store().put(prompt(3000), windowed(prompt(3000), size=3000))
     assert site.flush()
     assert order[-2:] == [Kind.CHECKPOINT, "mark"]
@@ -250,22 +214,22 @@ def test_losing_the_bucket_midway_breaks_nothing_and_uploads_resume(team, weed, 
 
 
 @pytest.mark.parametrize("slow_step", ["listing", "read"])
-def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_step):
+def test_a_slow_bucket_is_a_miss_and_is_rested(team, monkeypatch, slow_step):
     tokens, go_on, step, calls = prompt(300), threading.Event(), getattr(Bucket, slow_step), []
     team.upload(tokens)
-    for name, value in weed.env.items():
-        monkeypatch.setenv(name, value)
 
     def slowly(bucket, path, *rest):
         calls.append(path)
-        if rest in ((), (MIB,)):  # Any listing; and reads of payloads, not of headers.
+        if rest in ((), (PAYLOAD_PIECE_BYTES,)):  # Any listing; and reads of payloads, not of headers.
             go_on.wait()
         return step(bucket, path, *rest)
 
+    site = team.join_in_process()
     monkeypatch.setattr(Bucket, slow_step, slowly)
+    if slow_step == "listing":
+        monkeypatch.setattr("kvstore.shared.tier._LOOKUP_SECONDS", 0.3)
     monkeypatch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr("kvstore.shared.connection._FIRST_PAUSE_SECONDS", 30)
-    site = InProcess(shared=team.url)
     try:
         assert reach(site.store(), tokens) == 0
         asked = len(calls)
@@ -273,10 +237,9 @@ def test_a_slow_bucket_is_a_miss_and_is_rested(team, weed, monkeypatch, slow_ste
         assert site.stats()["shared"]["problem"]
     finally:
         go_on.set()
-        site.remove()
 
 
-@pytest.mark.parametrize("whole_model", [False, True])
+@pytest.mark.parametrize(("team", "whole_model"), [(None, False), (None, True), ("none", False)], indirect=["team"])
 def test_what_was_evicted_here_does_not_return(team, whole_model):
     tokens = prompt(700)
     first = team.upload(tokens)
@@ -284,7 +247,7 @@ def test_what_was_evicted_here_does_not_return(team, whole_model):
     first.restart()
     assert reach(first.store(), tokens) == 0
     assert reach(team.join().store(), tokens) == 700
-    time.sleep(1)  # Objects have times in whole seconds.
+    await_next_second()
     first.store().put(tokens, plain(tokens))
     assert first.flush()
     first.resize(disk_budget_bytes=0)
@@ -292,6 +255,7 @@ def test_what_was_evicted_here_does_not_return(team, whole_model):
     assert_hit(first.store(), tokens, plain(tokens), "shared")
 
 
+@ENCRYPTED_AND_PLAIN
 def test_evicting_from_the_shared_tier_spares_what_others_need(team):
     mine = prompt(1100)
     theirs = mine[:600] + prompt(300, 1)
@@ -305,6 +269,7 @@ def test_evicting_from_the_shared_tier_spares_what_others_need(team):
     assert team.objects() == []
 
 
+@ENCRYPTED_AND_PLAIN
 def test_a_tenant_leaves_the_bucket_or_the_models_that_it_may_still_have_there_are_named(team):
     first, tokens = team.join(), prompt(300)
     first.client().for_id("model", salt="a").put(tokens, plain(tokens))
@@ -315,19 +280,23 @@ def test_a_tenant_leaves_the_bucket_or_the_models_that_it_may_still_have_there_a
     assert (first.cli("evict", "--salt", "a", "--shared").returncode, team.objects()) == (0, [])
 
 
-def test_trim_takes_tails_first_and_nothing_foreign(team, weed):
+@ENCRYPTED_AND_PLAIN
+def test_trim_takes_tails_first_and_nothing_foreign(team, tmp_path):
+    keyless = {"KVSTORE_CONFIG": os.devnull, "XDG_CONFIG_HOME": str(tmp_path)}
     old = prompt(1024)
     fresh = old[:512] + prompt(512, 1)
     first = team.upload(old, heavy)
-    foreign = ["notes.txt", "v1/notes.txt"]
+    foreign = ["notes.txt", "e1/notes.txt", "v1/notes.txt"]
     for path in foreign:
         team.raw.put(path, b"not ours")
-    time.sleep(1.1)
+    await_next_second()
     first.store().put(fresh, heavy(fresh))
     assert first.flush()
+    uploaded = time.time()
 
     def trim(*flags):
-        return json.loads(first.cli("trim", team.url, "--json", *flags, env=os.environ | weed.env).stdout)
+        """It runs as a user who has no key."""
+        return json.loads(first.cli("trim", team.url, "--json", *flags, env=os.environ | keyless).stdout)
 
     everything = trim("--older-than", "1h")
     assert everything["objects"] == 0
@@ -335,13 +304,13 @@ def test_trim_takes_tails_first_and_nothing_foreign(team, weed):
     assert trim("--max-size", everything["kept_bytes"] * 0.7)["objects"] == 3
     second = team.join().store()
     assert [reach(second, tokens, heavy) for tokens in (old, fresh)] == [512, 1024]
-    time.sleep(1.1)
+    time.sleep(max(uploaded + 1.1 - time.time(), 0))
     assert trim("--older-than", "1s")["kept_objects"] == 0
-    assert sorted(item["path"] for item in team.raw.list().collect()) == foreign
+    assert set(team.paths()) - {names.KEY_ID} == set(foreign)
 
 
-def test_wrong_credentials_are_a_miss_and_stay_secret(team, start_daemon, weed):
-    daemon = start_daemon("--shared", team.url, env=weed.env | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+def test_wrong_credentials_are_a_miss_and_stay_secret(team):
+    daemon = team.join(AWS_SECRET_ACCESS_KEY="wrong-secret")
     assert daemon.store().get(prompt(300)).reason.kind == "nothing_stored"
     problem = daemon.stats()["shared"]["problem"]
     assert problem
@@ -355,9 +324,9 @@ def test_the_part_of_a_put_that_was_stored_is_uploaded(team):
     assert reach(team.join().store(), tokens, heavy) == saved.length
 
 
-def test_uploads_that_failed_a_flush_are_still_owed_after_a_kill(team, weed, start_daemon):
+def test_uploads_that_failed_a_flush_are_still_owed_after_a_kill(team, weed):
     tokens = prompt(700)
-    daemon = start_daemon("--shared", team.url, env=weed.env | {"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    daemon = team.join(AWS_SECRET_ACCESS_KEY="wrong-secret")
     assert daemon.store().put(tokens, plain(tokens)) and not daemon.flush()
     daemon.kill()
     daemon.env = weed.env

@@ -22,6 +22,7 @@ from kvstore_client.insight.status import daemon_status
 _PACKAGES = ("mlx-kvstore", "mlx", "mlx-lm", "mlx-vlm", "grpcio", "lmdb", "numpy")
 _OLDEST_MACOS = 14
 _LEAST_OPEN_FILES = 2048
+_SHARED_TIERS = {True: "an encrypted shared tier", False: "a shared tier that is not encrypted", None: "a shared tier"}
 _LEAST_FREE_BYTES = 10 * GIB
 _TMUTIL_SECONDS = 30
 
@@ -123,7 +124,9 @@ def own_daemon(client: Client) -> str:
         raise Doubt("none answers; `kvstore-cli start` starts one")
     facts = daemon_status(client)
     ram, ssd = (format_size(facts[tier]["budget_bytes"]) for tier in ("ram", "ssd"))
-    text = f"version {facts['version']}, {ram} of RAM, {ssd} of SSD{', a shared tier' if facts['shared'] else ''}"
+    text = f"version {facts['version']}, {ram} of RAM, {ssd} of SSD"
+    if facts["shared"]:
+        text += f", {_SHARED_TIERS[facts['shared']['encrypted']]}"
     problems = [
         "The shared tier has a problem; see `kvstore-cli status`" if problem.startswith("Shared") else problem
         for problem in facts["problems"]

@@ -34,7 +34,7 @@ def arguments_for(flags: Mapping[str, Any]) -> list[str]:
         if value and name == "listen":
             arguments += [word for address in resolved.listen for word in ("--listen", str(address))]
         elif value:
-            is_path = name in options.PATH_OPTIONS
+            is_path = options.is_path(name, value)
             arguments += [options.flag(name), os.path.abspath(os.path.expanduser(value)) if is_path else value]
     return arguments
 
