@@ -5,12 +5,16 @@ Every reply must be what the stock server gives for that prompt alone and cold.
 
 import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 import tiny
-from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, words
+from harness import until
+from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, cut_at, rendered, words
+from servers import assistant, user
 
 CHATS, ROUNDS, LAST_EDITS = 5, 7, 24
 STEP, QUANTIZED_FROM, ROPE_THRESHOLD = 128, 300, tiny.DYNAMIC_ROPE["max_position_embeddings"]
@@ -56,6 +60,46 @@ def test_with_a_rope_that_goes_by_the_steps_end(daemon, launch, tmp_path):
         return 0 if is_long or was_long else any_length(prompt, earlier)
 
     run_mix(daemon, launch, "rope", {str(tiny.save("llama", tmp_path / "model", **tiny.DYNAMIC_ROPE)): servable})
+
+
+CASES = [(True, True), (False, False), (False, True), (True, False), (True, True), (True, True)]
+"""Whether the next request cuts the work ahead short, and whether it is the one that was predicted."""
+RELAYING_TEMPLATE = tiny.TEMPLATE.replace("[{{ m.role }}]", "[{{ m.role }}{{ '!' * loop.last }}]")
+"""It lays the last message out otherwise than the history, so each next turn begins with much that is not stored."""
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+def test_with_work_ahead(daemon, launch, saved, family):
+    """A request comes once the work has begun, or once it is done. Edits and other chats prove predictions wrong."""
+    rng, model = random.Random(f"ahead {family}"), str(saved(family))
+    flags = ("--prefill-step-size", 16, "--chat-template", RELAYING_TEMPLATE)
+    stock = launch(model, *flags, "--prompt-cache-size", 0, stock=True)
+    ours, messages, results, outcomes = launch(model, *flags, address=daemon.address), [], [], set()
+
+    def is_done():
+        return "prompt ahead" in ours.log.rpartition("reused ")[2]
+
+    def await_first_step(link):
+        before, deadline = link.stats().tokens_ahead, time.monotonic() + 30
+        while link.stats().tokens_ahead == before and not is_done():
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+
+    with daemon.client() as client:
+        for number, (is_cut_short, is_right) in enumerate(CASES):
+            ask = Ask(model, [*messages[-2:], user(words(rng, 300, 400))], rng.randint(1, 20), number % 2 == 0, None)
+            results.append((ask, answer := ask.send(ours)))
+            await_first_step(client.link) if is_cut_short else until(is_done)
+            messages = [*ask.messages, assistant(answer.text)]
+            history = messages if is_right else cut_at(rng, messages, rng.choice([-2, -1]))
+            follower = replace(ask, messages=[*history, user(words(rng, 1, 10))], max_tokens=4)
+            results.append((follower, answer := follower.send(ours)))
+            stored = len(rendered(replace(ask, messages=ask.messages[:-1], opener=False)))
+            if is_right and answer.cached_tokens > stored:
+                outcomes.add("taken over" if answer.prompt_tokens - answer.cached_tokens > 50 else "used whole")
+    for ask, answer in results:
+        assert_cold(ask, answer, stock, seed=0)
+    assert outcomes == {"taken over", "used whole"} and "Traceback" not in ours.log
 
 
 def run_mix(daemon, launch, seed, servable, *more_flags):
