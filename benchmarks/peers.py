@@ -36,6 +36,23 @@ def bare_reads(bucket):
     return lambda: timed(lambda: sum(pool.map(lambda path: len(bucket.get(path).bytes()), paths)))[0]
 
 
+def bare_reads_into_new_pages(bucket, num_bytes):
+    """The least that a new daemon can do: read the objects, and fill new shared memory of their uncompressed size."""
+    listing, pool = bucket.list().collect(), ThreadPoolExecutor(8)
+    ends = np.cumsum([item["size"] for item in listing])
+
+    def read(item, target):
+        data = np.frombuffer(bucket.get(item["path"]).bytes(), np.uint8)
+        for start in range(0, len(target), len(data) or 1):
+            target[start : start + len(data)] = data[: len(target) - start]
+
+    def contender():
+        targets = np.split(Segment(0, num_bytes).bytes[SKEW_BYTES:], ends[:-1] * num_bytes // ends[-1])
+        return timed(lambda: list(pool.map(read, listing, targets)))[0]
+
+    return contender
+
+
 def apc():
     os.environ["APC_DISK_RESTORE_CLEAR_EVERY"] = "0"  # Or it empties MLX's pool, for itself and for the others.
     return importlib.import_module("mlx_vlm.apc")

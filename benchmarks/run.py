@@ -14,6 +14,7 @@ import saves
 import scale
 import serving
 import shapes
+import shared
 import verbs
 import vlm
 from common import OUTPUT, WARM_POOL_BYTES, table
@@ -22,7 +23,7 @@ BENCHMARKS = {
     "ram": restores.ram,
     "ssd": restores.ssd,
     "shapes": shapes.local,
-    "shapes-moved": shapes.between_machines,
+    "shapes-moved": shapes.through_files,
     "files": saves.files,
     "put": saves.first,
     "turn": saves.next_turn,
@@ -42,7 +43,9 @@ BENCHMARKS = {
     "growth": growth.growth,
     "chat-shapes": chats.shapes,
     "vlm": vlm.beside_stock,
-    "shared": serving.shared,
+    "shared": shared.hits,
+    "shared-first": shared.first_hits,
+    "shared-local": shared.local_hits,
 }
 
 if __name__ == "__main__":

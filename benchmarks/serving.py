@@ -1,4 +1,4 @@
-"""`kvstore-cli serve` beside the stock server, and the shared tier beside bare reads."""
+"""`kvstore-cli serve` beside the stock server."""
 
 import itertools
 import tempfile
@@ -8,23 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-import seaweed
 import tiny
 from common import (
-    GIB,
     Times,
-    build,
-    getter,
-    interleave,
-    noise_rows,
-    real_rows,
-    restoring,
     table,
     timed,
-    tokens_for,
 )
 from harness import Daemon
-from peers import bare_reads
 from servers import Server, user
 
 
@@ -84,46 +74,3 @@ def beside_a_prefill():
         waits.append([f"tiny {family}", *(f"{gap * 1e3:,.0f} of {step * 1e3:,.0f}" for gap, step in cells)])
     header = ["Model", "mlx_lm.server", "kvstore-cli serve"]
     table("A stream's longest wait beside a long prompt, of that prompt's longest step, in ms", header, waits)
-
-
-def _shared_hits(weed, source):
-    cache, length = build("plain", GIB, source)
-    tokens, other, flags = tokens_for(length), tokens_for(length, 1), ("--budget", "1100M", "--disk-budget", "0")
-    url = weed.new_url()
-    with Daemon(*flags, "--shared", url, env=weed.env) as on, Daemon(*flags) as off:
-        store = on.store()
-        assert store.put(tokens, cache)
-        assert on.flush()
-        bare = bare_reads(weed.raw(url))
-        assert store.put(other, cache)
-        assert on.flush()
-        hit = restoring(getter(store, tokens, "shared"), cache)
-
-        def fetched():
-            seconds = hit()
-            getter(store, other, "shared")()  # It pushes the first out of RAM.
-            return seconds
-
-        remote = interleave({"ours": fetched, "bare": bare})
-        store.get(tokens, allow_full=True)
-        off.store().put(tokens, cache)
-        local = interleave({d: restoring(getter(d.store(), tokens, "ram"), cache) for d in (on, off)}, rounds=15)
-        turn = np.append(tokens, tokens_for(2000, 2))
-        asking = interleave({d: restoring(lambda s=d.store(): s.get(turn).cache, cache) for d in (on, off)}, rounds=15)  # noqa: B008
-    return remote.values(), local.values(), asking.values()
-
-
-def shared():
-    if not seaweed.AVAILABLE:
-        print("Skipped the shared tier: SeaweedFS (`weed`) is not on the PATH.")
-        return
-    with seaweed.Seaweed() as weed:
-        (raw, *_), (compressed, local, asking) = (_shared_hits(weed, source) for source in (noise_rows, real_rows))
-    cases = {
-        "Shared hit of raw blocks, beside obstore's parallel reads of the same objects": raw,
-        "The same, of compressed blocks": compressed,
-        "RAM hit with the tier on, beside off": local,
-        "The same, with 2,000 new tokens to look for in the bucket": asking,
-    }
-    rows = [[name, ours, other, f"{other.median / ours.median:.0%}"] for name, (ours, other) in cases.items()]
-    table("The shared tier on loopback, 1 GiB, in ms", ["", "kvstore", "Beside", "Speed"], rows)

@@ -4,7 +4,6 @@ import itertools
 
 from mlx_lm.models import cache as lm
 
-import seaweed
 from common import (
     MIB,
     append_one,
@@ -21,13 +20,13 @@ from common import (
 from harness import Daemon
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.text import format_size
-from peers import bare_reads, memcpy
+from peers import memcpy
 from saves import file_commands
 
 SHAPES = {"2 heads of 512": (12, 2, 512, 512), "latent attention": (61, 1, 512, 64), "80 layers": (80, 4, 64, 64)}
 
 
-def _caches():
+def caches():
     """On lengths that are no multiple of a block."""
     for (name, (layers, heads, *widths)), size in itertools.product(SHAPES.items(), (24 * MIB, 512 * MIB)):
         length = size // (layers * heads * sum(widths) * 2) | 1
@@ -37,7 +36,7 @@ def _caches():
         yield [name, format_size(size)], tokens_for(length), cache
 
 
-def _checker(tokens, cache):
+def checker(tokens, cache):
     """Gives a function that times a restore, and checks its bytes."""
     expected = digest(cache, len(tokens))
     heads, widths = cache[0].keys.shape[1], [array.shape[3] for array in arrays_of(cache[0])]
@@ -53,14 +52,14 @@ def _checker(tokens, cache):
 def local():
     rows = []
     with Daemon("--budget", "2G", "--disk-budget", "8G") as daemon:
-        for label, tokens, cache in _caches():
+        for label, tokens, cache in caches():
             times = _through_each_interface(daemon, tokens, cache)
             rows.append([*label, *times.values()])
     table("Other shapes, in ms", ["Shape", "Size", *times], rows)
 
 
 def _through_each_interface(daemon, tokens, cache):
-    file, checked = str(daemon.folder / "cache.safetensors"), _checker(tokens, cache)
+    file, checked = str(daemon.folder / "cache.safetensors"), checker(tokens, cache)
     store, streaming = daemon.store(), daemon.store(shared_memory=False)
     lm.save_prompt_cache(file, cache)
 
@@ -85,28 +84,11 @@ def _through_each_interface(daemon, tokens, cache):
     return interleave(contenders, rounds=3, warmups=1)
 
 
-def between_machines():
-    if not seaweed.AVAILABLE:
-        print("Skipped other shapes between machines: SeaweedFS (`weed`) is not on the PATH.")
-        return
+def through_files():
     rows = []
-    with seaweed.Seaweed() as weed:
-        for label, tokens, cache in _caches():
-            with Daemon("--budget", "2G", "--disk-budget", "4G") as daemon:
-                assert daemon.store().put(tokens, cache) and daemon.flush()
-                times = interleave(file_commands(daemon), rounds=3, warmups=0)
-            times |= _from_the_bucket(weed, tokens, cache)
-            rows.append([*label, *times.values()])
-    table("Other shapes between machines, in ms", ["Shape", "Size", *times], rows)
-
-
-def _from_the_bucket(weed, tokens, cache):
-    url, checked = weed.new_url(), _checker(tokens, cache)
-    with Daemon("--budget", "2G", "--disk-budget", "0", "--shared", url, env=weed.env) as daemon:
-        assert daemon.store().put(tokens, cache) and daemon.flush()
-
-        def shared_hit():
-            daemon.restart()
-            return checked(getter(daemon.store(), tokens, "shared"))
-
-        return interleave({"Shared hit": shared_hit, "Bare reads": bare_reads(weed.raw(url))}, rounds=3, warmups=1)
+    for label, tokens, cache in caches():
+        with Daemon("--budget", "2G", "--disk-budget", "4G") as daemon:
+            assert daemon.store().put(tokens, cache) and daemon.flush()
+            times = interleave(file_commands(daemon), rounds=3, warmups=0)
+        rows.append([*label, *times.values()])
+    table("Other shapes through files, in ms", ["Shape", "Size", *times], rows)

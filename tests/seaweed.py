@@ -103,12 +103,16 @@ class Seaweed:
     def new_url():
         return f"s3://bucket/{uuid.uuid4().hex}"
 
+    @property
+    def processes(self):
+        return list(filter(None, (self.gateway, self._storage)))
+
     def kill_gateway(self):
         self.gateway.kill()
         self.gateway.wait()
 
     def remove(self):
-        for process in filter(None, (self.gateway, self._storage)):
+        for process in self.processes:
             process.kill()
             process.wait()
         for part in _PARTS:  # No flag moves these, and only an orderly stop removes them.
