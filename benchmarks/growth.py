@@ -77,7 +77,7 @@ class Agent:
     """Reads this project's source, a call at a time. Each API gives the same prompt, so they can take turns."""
 
     def __init__(self, server, length):
-        self._server, self._name, self._rounds = server, f"Project {length}.", []
+        self.server, self._name, self._rounds = server, f"Project {length}.", []
         while self._post("messages/count_tokens", _messages(self._grown(_RESULT_CHARS)))[1]["input_tokens"] < length:
             pass
 
@@ -91,7 +91,7 @@ class Agent:
     def _post(self, api, body):
         """Times the server alone: an SDK's own checks of a long history can take longer than the turn."""
         data = json.dumps(body | {"model": "default_model"}).encode()
-        with closing(http.client.HTTPConnection("127.0.0.1", self._server.port)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.server.port)) as connection:
 
             def exchange():
                 connection.request("POST", f"/v1/{api}", data, {"Content-Type": "application/json"})
@@ -107,7 +107,7 @@ class Agent:
         return seconds
 
 
-def _save(folder, engine, shape):
+def save_model(folder, engine, shape):
     """At a quarter of the usual size, so that 120,000 tokens fit beside the daemon's copy."""
     size, ends = templates.save_tokenizer(folder, "qwen3.6")
     tokenizer, model = AutoTokenizer.from_pretrained(folder), folder / "model"
@@ -120,7 +120,7 @@ def _save(folder, engine, shape):
 
 def _later_turns(engine, shape, settings):
     with tempfile.TemporaryDirectory() as folder, Daemon(*BUDGETS) as daemon:
-        model = _save(Path(folder), engine, shape)
+        model = save_model(Path(folder), engine, shape)
         with Server(model, "--engine", engine, *flags_of(settings), address=daemon.address) as server:
             server.await_listening()
             agents = [Agent(server, length) for length in (FIRST, 10 * FIRST)]

@@ -79,9 +79,9 @@ def test_with_work_ahead(daemon, launch, saved, family):
     def is_done():
         return "prompt ahead" in ours.log.rpartition("reused ")[2]
 
-    def await_first_step(link):
+    def await_first_steps(link):
         before, deadline = link.stats().tokens_ahead, time.monotonic() + 30
-        while link.stats().tokens_ahead == before and not is_done():
+        while link.stats().tokens_ahead < before + 16 and not is_done():
             assert time.monotonic() < deadline
             time.sleep(0.002)
 
@@ -89,7 +89,7 @@ def test_with_work_ahead(daemon, launch, saved, family):
         for number, (is_cut_short, is_right) in enumerate(CASES):
             ask = Ask(model, [*messages[-2:], user(words(rng, 300, 400))], rng.randint(1, 20), number % 2 == 0, None)
             results.append((ask, answer := ask.send(ours)))
-            await_first_step(client.link) if is_cut_short else until(is_done)
+            await_first_steps(client.link) if is_cut_short else until(is_done)
             messages = [*ask.messages, assistant(answer.text)]
             history = messages if is_right else cut_at(rng, messages, rng.choice([-2, -1]))
             follower = replace(ask, messages=[*history, user(words(rng, 1, 10))], max_tokens=4)

@@ -103,7 +103,7 @@ def test_it_goes_on_after_a_request_that_does_not_match_which_waits_for_none_of_
 
 def test_its_steps_follow_the_models_speed():
     work = Ahead(10**6)
-    for tokens_per_second, expected in ((1000, 120), (100, 12), (10, 8)):
+    for tokens_per_second, expected in ((1000, 100), (100, 16), (50, 9), (2, 1)):
         for _ in range(3):
             work.note_step(work.step_tokens, work.step_tokens / tokens_per_second)
         assert work.step_tokens == pytest.approx(expected, abs=1)

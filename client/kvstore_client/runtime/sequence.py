@@ -20,11 +20,11 @@ from kvstore_client.runtime.sampling import Sampler, Token
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tokens import Tokens
 
-_SECONDS_OF_A_STEP_AHEAD = 0.12
-"""A request that arrives waits for the rest of one."""
-_FEWEST_TOKENS_OF_A_STEP_AHEAD = 8
-"""Fewer take as long, since every step reads the weights."""
-_MOST_GROWTH_OF_A_STEP_AHEAD = 4
+# A request that arrives waits for the rest of a step of work ahead.
+_USUAL_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.1, 0.18
+_TOKENS_OF_AN_EFFICIENT_STEP = 16
+"""Every step reads the weights, so one of fewer tokens takes nearly as long. It is worth the longer wait."""
+_MOST_STEP_GROWTH = 4
 
 
 class Listener(Protocol):
@@ -62,14 +62,14 @@ class Ahead:
     length: int
     only_restores: bool = False
     """It ends with as much of `length` as is stored. The prompt's images are not at hand, so nothing is computed."""
-    step_tokens: int = _FEWEST_TOKENS_OF_A_STEP_AHEAD
+    step_tokens: int = 2
     is_paused: bool = False
 
     def note_step(self, num_tokens: int, seconds: float) -> None:
         """Sizes the next step by the last, since tokens take longer as the prompt grows."""
-        fitting = int(num_tokens * _SECONDS_OF_A_STEP_AHEAD / seconds)
-        most = self.step_tokens * _MOST_GROWTH_OF_A_STEP_AHEAD
-        self.step_tokens = max(min(fitting, most), _FEWEST_TOKENS_OF_A_STEP_AHEAD)
+        speed = num_tokens / seconds
+        fitting = max(speed * _USUAL_STEP_SECONDS, min(speed * _LONGEST_STEP_SECONDS, _TOKENS_OF_AN_EFFICIENT_STEP))
+        self.step_tokens = max(min(int(fitting), self.step_tokens * _MOST_STEP_GROWTH), 1)
 
 
 class Stage(enum.Enum):
