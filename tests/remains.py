@@ -58,6 +58,11 @@ def _occurs(needles, data, size):
     return any(data[at : at + size] in needles for at in starts[np.isin(words[starts], heads)].tolist())
 
 
+def _without_zeros(data):
+    """Leaves out the pages that are holes."""
+    return b"".join(page for at in range(0, len(data), 4096) if (page := data[at : at + 4096]) != bytes(4096))
+
+
 def _runs(data, first, size, stride):
     return {data[at : at + size] for at in range(first, len(data) - size + 1, stride)}
 
@@ -70,8 +75,11 @@ def remains(folder, tokens, start=0):
     # A row is stored as it is, or compressed but for its low bytes.
     rows = {form for row in _marked_rows(tokens)[start:] for form in (row.tobytes()[:16], row.tobytes()[:32:2])}
     found = set()
-    for path in (path for path in folder.iterdir() if path.is_file()):
-        data = re.sub(rb"\0{512,}", bytes(8), path.read_bytes())
+    for path in folder.glob("*"):
+        try:
+            data = _without_zeros(path.read_bytes())
+        except FileNotFoundError:  # The daemon has just deleted it.
+            continue
         forms = {
             "tokens": _occurs(token_runs, b"".join([*set(_decompressed(data)), data]), RUN * 8),
             "fingerprints": _occurs(print_runs, data, RUN),

@@ -4,7 +4,7 @@ from functools import partial
 
 import grpc
 
-from kvstore.admin import checking, eviction, listing, loading, pinning, saving, stats
+from kvstore.admin import checking, cutting, eviction, listing, loading, pinning, saving, stats
 from kvstore.admin.catalog import Catalog
 from kvstore.admin.names import ModelNames
 from kvstore.admin.quotas import QuotaSetter
@@ -62,8 +62,15 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         sessions=sessions,
         note_worker=status.note_worker,
     )
-    new_eviction = partial(
-        eviction.Eviction,
+    store_cuts = partial(
+        cutting.store_cuts,
+        tiers=store.tiers,
+        disk_thread=store.disk_thread,
+        ssd_writer=store.ssd_writer,
+        pins=store.pins,
+        clock=store.clock,
+    )
+    evictor = eviction.Evictor(
         catalog=catalog,
         tiers=store.tiers,
         shared=store.shared,
@@ -75,14 +82,10 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         guards=store.guards,
         pins=store.pins,
         misses=store.misses,
+        log=store.evictions,
+        scrubber=store.scrubber,
+        store_cuts=store_cuts,
         clock=store.clock,
-    )
-    evict = partial(
-        eviction.evict,
-        new_eviction=new_eviction,
-        catalog=catalog,
-        misses=store.misses,
-        has_shared_tier=store.shared is not None,
     )
     list_prompts = partial(
         listing.prompts,
@@ -151,8 +154,9 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Latest": unary(pb.Model, partial(latest_conversation, tiers=store.tiers)),
         "Report": unary(pb.ReportRequest, report),
         "Shrink": unary(pb.ShrinkRequest, shrink),
-        "Evict": unary(pb.EvictRequest, lambda request: evict(request, is_preview=False)),
-        "PreviewEvict": unary(pb.EvictRequest, lambda request: evict(request, is_preview=True)),
+        "Evict": unary(pb.EvictRequest, evictor.evict),
+        "PreviewEvict": unary(pb.EvictRequest, evictor.preview),
+        "Evictions": unary(pb.EvictionsRequest, store.evictions.describe),
         "Flush": unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flusher.flush())),
         "Stats": unary(pb.StatsRequest, lambda request: read_stats(request.with_history)),
         "Status": unary(pb.StatusRequest, lambda _: status.describe()),

@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from kvstore.admin.names import ModelNames
 from kvstore.engine.tiers import LocalTiers
 from kvstore.engine.usage_by_model import UsageByModel
 from kvstore.format.layout import check_model, check_tokens
-from kvstore.format.records import ID_BYTES, Chain, model_id, scope_key
+from kvstore.format.records import ID_BYTES, Chain, label_of, model_id, scope_key, tenant_label, tenant_of
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
 from kvstore.matching.tree import Tree
@@ -66,6 +67,24 @@ class Selection:
         self.roots, self.scope, self.tokens = [prompt.chain.root.key], prompt.chain.root.parent, prompt.tokens
 
 
+class StoredScope(NamedTuple):
+    """Lists the chains of one model under one salt."""
+
+    model_id: str
+    scope: bytes
+    roots: list[bytes]
+
+
+class Tenant(NamedTuple):
+    """Lists what one tenant has stored, and the names of the models for which that may not be all."""
+
+    scopes: list[StoredScope]
+    unmatched: list[str]
+    """Their full ids are unknown."""
+    unlabelled: list[str]
+    """They have salted chains from a release that gave them no tenant's label."""
+
+
 class Catalog:
     """Finds what the target or the tenant of a request stands for."""
 
@@ -81,22 +100,44 @@ class Catalog:
         """Resolves a target. Raises InvalidInput if it is malformed, or names no stored model or prompt."""
         return Selection(target, self._tiers, self._usage_by_model, self._names)
 
-    def models_of_tenant(self, request: pb.EvictRequest) -> tuple[list[pb.Model], list[str]]:
-        """Returns each model that the tenant may have used, under its salt, and the names of those with no known id."""
-        tenant = request.tenant
-        if not tenant.salt:
+    def tenant(self, request: pb.EvictRequest) -> Tenant:
+        """Finds what a tenant has stored: under its own salt, and under those that have it as their first line."""
+        salt = request.tenant.salt
+        if not salt:
             raise InvalidInput("the salt is empty")
         names = {stored.id: stored.name for stored in self._usage_by_model.models()}
-        if tenant.name:
-            wanted = [self._names.model_named(tenant.name)]
+        if request.tenant.name:
+            wanted = [self._names.model_named(request.tenant.name)]
         else:
             in_bucket = self._shared.model_ids() if self._shared and request.shared else []
             wanted = list(dict.fromkeys([*names, *in_bucket]))
-        models, unmatched = [], []
+        tenant = Tenant([], [], [])
         for listed_id in wanted:
             name = names.get(listed_id, listed_id)
-            if found := self._names.full_id(listed_id, name):
-                models.append(pb.Model(id=found, salt=tenant.salt))
-            else:
-                unmatched.append(name)
-        return models, unmatched
+            full_id = self._names.full_id(listed_id, name)
+            scopes, has_unlabelled = self._scopes_of_tenant(listed_id, full_id, salt)
+            tenant.scopes.extend(StoredScope(listed_id, scope, roots) for scope, roots in scopes.items())
+            if not full_id:
+                tenant.unmatched.append(name)
+            elif has_unlabelled:
+                tenant.unlabelled.append(name)
+        return tenant
+
+    def _scopes_of_tenant(
+        self, listed_id: str, full_id: str | None, salt: str
+    ) -> tuple[dict[bytes, list[bytes]], bool]:
+        """Returns the tenant's roots of one model by scope, and whether any others might be the tenant's too."""
+        own, unsalted = (scope_key(pb.Model(id=full_id, salt=each)) for each in (salt, ""))
+        scopes: dict[bytes, list[bytes]] = {own: []} if full_id else {}
+        label, has_unlabelled = tenant_label(listed_id, salt), False
+        for root in filter(None, map(self._tiers.tree().find, self._usage_by_model.roots(listed_id))):
+            with suppress(Damage):
+                if root.parent == own or (found := label_of(root)) == label:
+                    scopes.setdefault(root.parent, []).append(root.key)
+                elif not found and root.parent != unsalted and salt == tenant_of(salt):
+                    has_unlabelled = True
+        return scopes, has_unlabelled
+
+    def model_named(self, name: str) -> str:
+        """Returns the id of the one model that is meant. Raises InvalidInput if there are none or several."""
+        return self._names.model_named(name)

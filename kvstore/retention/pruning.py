@@ -1,6 +1,5 @@
-"""Applies the rules to the tree: which records go with one prompt, and which a conversation has outgrown."""
+"""Applies the rules to the tree: what goes with some checkpoints, and which a conversation has outgrown."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +12,8 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 
-def _point(checkpoint: Record) -> rules.Point:
+def point_of(checkpoint: Record) -> rules.Point:
+    """Returns what the rules need to know of a checkpoint."""
     return rules.Point(checkpoint.end, checkpoint.checkpoint().role, checkpoint.created, checkpoint.key)
 
 
@@ -24,7 +24,7 @@ def _branch(prompt: Prompt, fork: int, child: Record) -> rules.Branch:
         parents = set()
         for record in prompt.tree.descendants(child):
             if record.kind == Kind.CHECKPOINT:
-                yield _point(record)
+                yield point_of(record)
             elif record.kind == Kind.BLOCK and prompt.chain.geometry.has_state and record.key not in parents:
                 dead_ends.append(rules.Point(record.end, pb.Checkpoint.REPLY, record.created, record.key))
             if record.kind == Kind.BLOCK:
@@ -33,7 +33,7 @@ def _branch(prompt: Prompt, fork: int, child: Record) -> rules.Branch:
     return rules.Branch(fork, points(), dead_ends)
 
 
-def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
+def branches_of(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
     """Yields the branches that fork between two positions.
 
     It visits only what leaves the prompt from `start` to `end`, however many siblings leave elsewhere.
@@ -51,33 +51,38 @@ def _branches(prompt: Prompt, start: int, end: int) -> Iterator[rules.Branch]:
                     yield _branch(prompt, fork, child)
 
 
-class _Removal:
+class Removal:
     """Collects the records that are to go, children first, and sees the tree as it will be without them."""
 
     def __init__(self, tree: Tree, made_by: float = math.inf) -> None:
         """Starts with nothing to go. Rows made after `made_by` stay, since their checkpoint may be on its way."""
         self._tree, self._made_by = tree, made_by
         self.gone: dict[bytes, Record] = {}
+        self.last_cells: set[tuple[bytes, bytes]] = set()
+        """Where the removal of a prompt's rows has stopped: the cell's parent, and the prompt's tokens in it."""
 
     def add_checkpoints(self, points: Iterable[rules.Point]) -> None:
+        """Adds checkpoints, and the rows that only they need."""
         ends = [record for point in points if (record := self._tree.find(point.key))]
         self.gone |= {record.key: record for record in ends if record.kind == Kind.CHECKPOINT}
         for record in ends:
             if prompt := prompt_of(self._tree, record):
                 self.add_unneeded_rows(prompt)
 
-    def _any_left(self, records: Iterable[Record], but: bytes = b"") -> bool:
+    def any_left(self, records: Iterable[Record], but: bytes = b"") -> bool:
+        """Returns True if any of the records stays."""
         return any(record.key not in self.gone and record.key != but for record in records)
 
-    def _has_block(self, parent: bytes, tokens: bytes, but: bytes = b"") -> bool:
-        return self._any_left(self._tree.sharing(parent, Kind.BLOCK, tokens), but)
+    def has_block(self, parent: bytes, tokens: bytes, but: bytes = b"") -> bool:
+        """Returns True if a block stays that begins with those tokens."""
+        return self.any_left(self._tree.sharing(parent, Kind.BLOCK, tokens), but)
 
     def _is_needed(self, block: Record) -> bool:
-        if block.created > self._made_by or self._any_left(self._tree.children(block.key)):
+        if block.created > self._made_by or self.any_left(self._tree.children(block.key)):
             return True
         checkpoints = self._tree.along(block.parent, block.tokens, Kind.CHECKPOINT)
         left = (checkpoint for checkpoint in checkpoints if checkpoint.key not in self.gone)
-        return any(not self._has_block(block.parent, checkpoint.tokens, but=block.key) for checkpoint in left)
+        return any(not self.has_block(block.parent, checkpoint.tokens, but=block.key) for checkpoint in left)
 
     def add_unneeded_rows(self, prompt: Prompt) -> None:
         """Adds the rows along the prompt that nothing needs any more, from its tail upwards."""
@@ -89,40 +94,19 @@ class _Removal:
                 if block.key not in self.gone and not self._is_needed(block):
                     self.gone[block.key] = block
                     self._add_windows_beside(block, prompt.chain.geometry.windows)
-            if self._has_block(parent, b""):
+            if self.has_block(parent, b""):
+                self.last_cells.add((parent, tokens))
                 return
             self.gone |= {run.key: run for run in tree.children(parent, Kind.WINDOW)}
-        if not self._any_left(tree.children(prompt.chain.root.key)):
+        if not self.any_left(tree.children(prompt.chain.root.key)):
             self.gone[prompt.chain.root.key] = prompt.chain.root
 
     def _add_windows_beside(self, block: Record, tracks: Iterable[int]) -> None:
         for track in tracks:
             for run in self._tree.along(block.parent, block.tokens, Kind.WINDOW, track):
                 first_row = run.tokens[: (run.start - run.cell_start + 1) * TOKEN_BYTES]
-                if not self._has_block(block.parent, first_row):
+                if not self.has_block(block.parent, first_row):
                     self.gone[run.key] = run
-
-
-def _dead_ends(prompt: Prompt) -> Iterator[rules.Point]:
-    """Yields the replies whose checkpoints were never written, back to where another conversation leaves the prompt."""
-    for start in range(prompt.matched // BLOCK_TOKENS * BLOCK_TOKENS, -1, -BLOCK_TOKENS):
-        for branch in _branches(prompt, start, start + BLOCK_TOKENS - 1):
-            roles = (point.role for point in branch.points)
-            if (role := next(roles, None)) is None:
-                yield from branch.dead_ends
-            elif any(each != pb.Checkpoint.REPLY for each in itertools.chain([role], roles)):
-                return
-
-
-def own_records(prompt: Prompt) -> list[Record]:
-    """Returns what evicting the prompt removes, children first: all that no other stored prompt needs."""
-    line = [_point(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
-    removal = _Removal(prompt.tree)
-    removal.add_checkpoints(rules.owned(line, prompt.length, prompt.matched, functools.partial(_branches, prompt)))
-    if prompt.chain.geometry.has_state:
-        removal.add_checkpoints(_dead_ends(prompt))
-    removal.add_unneeded_rows(prompt)
-    return list(removal.gone.values())
 
 
 class Line:
@@ -132,7 +116,7 @@ class Line:
         self.prompt = prompt
         self.records = {checkpoint.key: checkpoint for checkpoint in prompt.checkpoints(0, prompt.length)}
         self.points = [
-            _point(checkpoint)._replace(is_durable=is_durable(key), is_stale=is_stale(key))
+            point_of(checkpoint)._replace(is_durable=is_durable(key), is_stale=is_stale(key))
             for key, checkpoint in self.records.items()
         ]
         self.points = [
@@ -141,7 +125,7 @@ class Line:
 
     def branches(self, start: int, end: int) -> Iterator[rules.Branch]:
         """Yields the branches whose forks lie between two positions, both included."""
-        for branch in _branches(self.prompt, start, end):
+        for branch in branches_of(self.prompt, start, end):
             yield branch._replace(points=map(self._dated, branch.points, itertools.repeat(branch.fork)))
 
     def _stored_at(self, position: int) -> float:
@@ -167,7 +151,7 @@ class Line:
 
     def outgrown_records(self) -> list[Record]:
         """Returns what its newest checkpoint makes dispensable, children first."""
-        removal = _Removal(
+        removal = Removal(
             self.prompt.tree, made_by=min(point.created for point in self.points[: rules.RECENT_CHECKPOINTS])
         )
         removal.add_checkpoints(rules.outgrown(self.points, self.branches))

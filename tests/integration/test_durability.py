@@ -204,7 +204,7 @@ def test_a_put_beside_the_eviction_of_a_prompt_that_it_shares_rows_with(in_proce
         time.sleep(0.2)
         remove(*args)
 
-    monkeypatch.setattr("kvstore.admin.eviction._RECORDS_PER_SLICE", 1)
+    monkeypatch.setattr("kvstore.admin.removing._RECORDS_PER_SLICE", 1)
     monkeypatch.setattr(LocalTiers, "remove", put_first)
     with ThreadPoolExecutor(1) as pool:
         assert store.evict(evicted).records

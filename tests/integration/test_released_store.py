@@ -6,7 +6,8 @@ import pytest
 
 from caches import assert_hit
 from harness import TESTS, Daemon
-from released_store import LENGTHS, MAKERS, SALTS
+from released_store import EVICTED, LENGTHS, MAKERS, SALTS
+from remains import remains
 
 
 @pytest.fixture
@@ -29,3 +30,13 @@ def assert_whole(daemon, salts=SALTS):
 
 def test_a_store_with_a_past_opens_whole(unpacked):
     assert_whole(unpacked.start())
+
+
+def test_an_evict_clears_what_that_release_left_behind(unpacked):
+    assert remains(unpacked.dir, EVICTED)
+    done = unpacked.start().cli("evict", "--salt", "alice")
+    assert done.returncode == 1 and "without their tenant" in done.stderr  # Its other salt cannot be recognized.
+    for tokens in (SALTS["alice"], EVICTED):
+        assert remains(unpacked.dir, tokens) == set()
+    assert_whole(unpacked, [None, "alice\nchat"])
+    assert [unpacked.cli("evict", "--salt", salt).returncode for salt in ("alice\nchat", "alice")] == [0, 0]

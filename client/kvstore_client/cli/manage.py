@@ -32,7 +32,7 @@ def _facts(message: Any) -> dict[str, Any]:
 @click.argument("model", required=False)
 @prompt_id_option
 @click.option("--older-than", type=DURATION, help="Only what has not been used for this long, such as 7d.")
-@click.option("--salt", help="Only what was stored under this cache_salt.")
+@click.option("--salt", help="Only what was stored under this tenant or cache_salt.")
 @click.option("--ram-only", is_flag=True, help="Free the RAM, and keep the copies on SSD.")
 @click.option("--all", "everything", is_flag=True, help="Every model.")
 @click.option("--shared", is_flag=True, help="Delete from the shared tier too, for everyone who uses it.")
@@ -76,10 +76,7 @@ def evict(
     sentence = f"Would evict {amount}." if dry_run else f"Evicted {amount}."
     if salt and not (done.records or done.shared_objects or done.unmatched or older_than or ram_only):
         subject = f"Nothing of {model}" if model else "Nothing"
-        sentence = (
-            f"{subject} is stored here under exactly that salt. "
-            "For requests that had both a tenant header and a cache_salt, give --salt $'TENANT\\nSALT'."
-        )
+        sentence = f"{subject} is stored here under that salt."
     if done.HasField("shared_objects"):
         sentence += f" Deleted {done.shared_objects:,} objects from the shared tier."
     elif shared and dry_run:
@@ -91,6 +88,11 @@ def evict(
         raise KVStoreError(
             f"the salts of {', '.join(done.unmatched)} cannot be told apart until a worker of this daemon opens "
             "that model; do that and repeat this, or evict the whole model"
+        )
+    if done.unlabelled:
+        raise KVStoreError(
+            f"release 0.1.0 stored salted prompts of {', '.join(done.unlabelled)} without their tenant. If this tenant "
+            "sent a cache_salt too, those remain: give --salt $'TENANT\\nSALT' for each, or evict the whole model"
         )
 
 
