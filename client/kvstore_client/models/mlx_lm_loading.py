@@ -71,8 +71,11 @@ class LoadedMlxLm(MlxLmChatModel):
         return [media]
 
     def sampling(self, options: SamplingOptions) -> Sampling:
+        processors = make_logits_processors(**penalties(options))
+        if not options.temperature:
+            return Sampling(None, processors)
         sample = make_sampler(
-            options.temperature or 0.0,
+            options.temperature,
             top_p=options.top_p or 0.0,
             top_k=options.top_k or 0,
             min_p=options.min_p or 0.0,
@@ -80,7 +83,7 @@ class LoadedMlxLm(MlxLmChatModel):
             xtc_threshold=_XTC_THRESHOLD if options.xtc_threshold is None else options.xtc_threshold,
             xtc_special_tokens=self._xtc_special_tokens,
         )
-        return Sampling(sample, make_logits_processors(**penalties(options)))
+        return Sampling(sample, processors)
 
     def media_for(
         self, media: Any, options: SamplingOptions, sampling: Sampling, max_tokens: int, needs_logits: bool

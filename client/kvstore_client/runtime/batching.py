@@ -1,9 +1,7 @@
 """Several prompts' caches as one batch."""
 
-import mlx.core as mx
-
 from kvstore_client.caching.checkpoints import LayerState, state_of
-from kvstore_client.runtime.decoding import Outcome, next_input, sample
+from kvstore_client.runtime.decoding import Outcome, next_inputs, sample
 from kvstore_client.runtime.memory import has_room
 from kvstore_client.runtime.sequence import Sequence
 from kvstore_client.tensors.layers import Cache, keeps_all_rows, leaves, size_of
@@ -93,8 +91,8 @@ class Batch:
 
     def step(self) -> list[Outcome]:
         """Decodes one token of each sequence, and returns their outcomes in order."""
-        inputs = [next_input(seq) for seq in self.seqs]
-        logits = self._model.forward_batch([seq.feed for seq in self.seqs], mx.concatenate(inputs), self._cache)
+        inputs = next_inputs(self.seqs)
+        logits = self._model.forward_batch([seq.feed for seq in self.seqs], inputs, self._cache)
         for seq in self.seqs:
             seq.length += 1
         return sample(self.seqs, inputs, logits[:, -1], self._cache)

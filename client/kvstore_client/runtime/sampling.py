@@ -45,6 +45,7 @@ class Sampler:
         """`sample_at` is a seeded sampler that is told the token's position in the reply, and keeps no state."""
         self._sample_at, self._position = sample_at, 0
         self._sample = sample or (lambda logprobs: mx.argmax(logprobs, axis=-1))
+        self.is_greedy = sample is None and sample_at is None
         self.processors = processors or ()
         self.is_seeded = seed is not None
         self._key = self._key_before = None if seed is None else mx.random.key(seed % 2**64)

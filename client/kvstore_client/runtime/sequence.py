@@ -85,8 +85,14 @@ class Stage(enum.Enum):
 class Drawn(NamedTuple):
     """Holds a token that has been sampled and not yet fed to the model. Both arrays may still be lazy."""
 
-    token: mx.array
+    tokens: mx.array
+    """Those of all the sequences that took the step together."""
+    row: int
     logprobs: mx.array
+
+    @property
+    def token(self) -> mx.array:
+        return self.tokens if len(self.tokens) == 1 else self.tokens[self.row : self.row + 1]
 
 
 @dataclass(eq=False)
