@@ -21,27 +21,30 @@ _TEMPLATE = tiny.TEMPLATE.replace("[{{ m.role }}]", "[{{ m.role }}{{ '!' * loop.
 def _delays(model, text, longest_pause, *flags):
     """A short request's seconds at random moments of one long job of work ahead; and its seconds with none."""
     rng, numbers = random.Random(0), itertools.count()
-    with Daemon(*BUDGETS) as daemon, daemon.client() as client:
-        with Server(model, "--chat-template", _TEMPLATE, *flags, address=daemon.address) as server:
+    with (
+        Daemon(*BUDGETS) as daemon,
+        daemon.client() as client,
+        Server(model, "--chat-template", _TEMPLATE, *flags, address=daemon.address) as server,
+    ):
 
-            def ask():
-                return timed(lambda: server.complete(f"{next(numbers)} is", 1))[0]
+        def ask():
+            return timed(lambda: server.complete(f"{next(numbers)} is", 1))[0]
 
-            warmed(server)
-            alone, beside = Times(), Times()
-            for _ in range(_ROUNDS):
-                time.sleep(0.4)
-                alone.append(ask())
-            server.chat([user(text)], max_tokens=1)
-            for _ in range(_ROUNDS):
-                before = client.link.stats().tokens_ahead
-                deadline = time.monotonic() + 5
-                while client.link.stats().tokens_ahead == before and time.monotonic() < deadline:
-                    time.sleep(0.01)
-                if time.monotonic() >= deadline:  # The job is done.
-                    break
-                time.sleep(rng.uniform(0, longest_pause))
-                beside.append(ask())
+        warmed(server)
+        alone, beside = Times(), Times()
+        for _ in range(_ROUNDS):
+            time.sleep(0.4)
+            alone.append(ask())
+        server.chat([user(text)], max_tokens=1)
+        for _ in range(_ROUNDS):
+            before = client.link.stats().tokens_ahead
+            deadline = time.monotonic() + 5
+            while client.link.stats().tokens_ahead == before and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if time.monotonic() >= deadline:  # The job is done.
+                break
+            time.sleep(rng.uniform(0, longest_pause))
+            beside.append(ask())
     return alone, beside
 
 

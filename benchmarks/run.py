@@ -8,6 +8,7 @@ import mlx.core as mx
 
 import chats
 import growth
+import idle
 import release
 import restores
 import saves
@@ -35,12 +36,15 @@ BENCHMARKS = {
     "contention": scale.contention,
     "start": scale.start,
     "serve": release.short_chats,
+    "vlm-decode": vlm.decode,
     "tiny-chats": release.tiny_chats,
     "prefill-wait": serving.beside_a_prefill,
     "restore-wait": release.pauses,
     "chat": release.long_chats,
     "generate": chats.generate,
     "growth": growth.growth,
+    "interruptions": idle.interruptions,
+    "restarts": idle.restarts,
     "chat-shapes": chats.shapes,
     "vlm": vlm.beside_stock,
     "shared": shared.hits,

@@ -18,7 +18,7 @@ from harness import Daemon
 from servers import Server, user
 
 
-def token_times(servers):
+def token_times(servers, model="default_model"):
     """Each server's times to the first token on a miss, and for each further token."""
     first, per_token = ({server: Times() for server in servers} for _ in range(2))
     for number in range(12):
@@ -26,7 +26,7 @@ def token_times(servers):
         messages = [{"role": "system", "content": system}, {"role": "user", "content": "Write a long story."}]
         for server in servers[:: (-1) ** number]:
             started = time.perf_counter()
-            chunks = server.create(messages, max_tokens=24, stream=True)
+            chunks = server.create(messages, max_tokens=24, model=model, stream=True)
             arrivals = [time.perf_counter() for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
             if number:
                 first[server].append(arrivals[0] - started)

@@ -9,9 +9,10 @@ import filler
 import tiny
 import vlm_filler
 from chats import BUDGETS, FIRST, GROWTH, LAYOUTS, REPLY, peak_growth, text_of
-from common import MIB, Times, drop_page_cache, table
+from common import MIB, MODEL, Times, drop_page_cache, table
 from harness import Daemon
 from servers import VlmServer, assistant, user
+from serving import token_times
 
 TURNS, RESTARTS = 4, 3
 
@@ -90,3 +91,10 @@ def beside_stock():
             print(*map(str, rows[-1]), flush=True)
     header = ["Layout", "Cache", "After a restart", "A later turn", "Tokens computed after a restart"]
     table("mlx-vlm's server: ms to the first token", [*header, "Peak over KV", "Written, MiB"], rows)
+
+
+def decode():
+    with Daemon() as daemon, VlmServer(MODEL, stock=True) as stock, VlmServer(MODEL, address=daemon.address) as ours:
+        times = zip(("First token on a miss", "Each further token"), token_times([stock, ours], MODEL), strict=True)
+        rows = [[name, *each, f"{each[1].median / each[0].median:.2f}"] for name, each in times]
+    table("SmolLM2 on mlx-vlm, in ms", ["", "mlx_vlm.server", "kvstore-cli serve", "Ratio"], rows)
