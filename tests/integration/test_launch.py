@@ -224,6 +224,9 @@ def test_the_users_providers_and_proxies_are_kept_out_and_their_preferences_kept
     assert "theirs" not in variables.values() and arguments == ["--permission-mode=plan"]
     assert (variables["API_TIMEOUT_MS"], variables["no_proxy"]) == ("5", "lan,127.0.0.1")
 
+    arguments, _ = AGENTS["codex"].invocation(endpoint, ["exec", "-c", "model_context_window=9000", "Go."], {})
+    assert arguments[:2] == ["exec", "-c"] and arguments[-3:] == ["-c", "model_context_window=9000", "Go."]
+
     theirs = {"OPENCODE_CONFIG_CONTENT": '{"model": "hosted/large", "share": "disabled"}'}
     config = json.loads(AGENTS["opencode"].invocation(endpoint, [], theirs).environment["OPENCODE_CONFIG_CONTENT"])
     assert (config["model"], config["share"]) == ("kvstore/default_model", "disabled")

@@ -1,5 +1,6 @@
 """The flags and variables that point each coding agent at a server. None of the user's settings is edited."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -93,7 +94,10 @@ def _codex(endpoint: Endpoint, arguments: Sequence[str], inherited: Environment)
         "web_search": "disabled",
     }
     ours = [word for name, value in settings.items() for word in ("-c", f"{name}={json.dumps(value)}")]
-    return Invocation([*ours, *arguments], {**inherited, _KEY_VARIABLE: endpoint.token})
+    # In some versions, a -c after a subcommand discards those before it. So ours stand beside the user's.
+    options = itertools.takewhile(lambda word: word != "--", arguments)
+    at = next((index for index, word in enumerate(options) if word.partition("=")[0] in ("-c", "--config")), 0)
+    return Invocation([*arguments[:at], *ours, *arguments[at:]], {**inherited, _KEY_VARIABLE: endpoint.token})
 
 
 def _opencode(endpoint: Endpoint, arguments: Sequence[str], inherited: Environment) -> Invocation:
@@ -106,7 +110,10 @@ def _opencode(endpoint: Endpoint, arguments: Sequence[str], inherited: Environme
     }
     preferences = {
         "compaction": {"prune": False},  # All that follows a pruned result would be computed again.
-        "agent": {"title": {"disable": True}},  # That request competes with the first prefill.
+        "agent": {
+            "title": {"disable": True},  # That request competes with the first prefill.
+            **{name: {"model": model} for name in ("build", "plan", "general", "explore", "compaction")},
+        },
     }
     ours = {"model": model, "small_model": model, "enabled_providers": [_PROVIDER], "provider": {_PROVIDER: provider}}
     config = preferences | _opencodes_config(inherited) | ours
