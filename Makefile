@@ -11,7 +11,7 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.
 # Or each of the tests' many processes would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-mlx-lm test-newest lint bench traces soak sweep stubs lock bytecode
+.PHONY: demo test test-oldest-mlx-lm test-newest lint bench agents traces soak sweep stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -40,6 +40,10 @@ lint: .venv/.dev
 
 bench: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Linux only: each agent runs in a network namespace. It needs npm.
+agents: bytecode .tools/agents/node_modules .tools/mlx-lm-0.31.3 .tools/vllm-mlx-server .tools/trl
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m agents $(ARGS)
 
 traces: bytecode
 	PYTHONPATH=tests $(BIN)/python benchmarks/traces.py $(ARGS)
@@ -79,6 +83,14 @@ $(UV):
 
 .tools/mlx-lm-0.31.3: | .venv/.run
 	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ mlx-lm==0.31.3 vllm-mlx==0.6.0
+
+.tools/vllm-mlx-server: | .venv/.run
+	$(UV) pip install -q --python $(BIN)/python --target $@ jsonschema==4.26.0
+
+.tools/agents/node_modules: benchmarks/agents/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	cd $(@D) && npm install --silent --ignore-scripts --no-audit --no-fund
+	touch $@
 
 # The tests read real chat templates from it.
 .tools/trl: | .venv/.run

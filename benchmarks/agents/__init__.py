@@ -1,0 +1,1 @@
+"""Real coding agents through a scripted day, on kvstore and on its peers. `make agents` runs it."""
