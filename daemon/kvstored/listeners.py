@@ -144,7 +144,7 @@ class Listeners:
 
     def start(self, store: Store) -> None:
         """Starts to answer calls, health checks and reflection on every address."""
-        sessions = Sessions(store.ram)
+        sessions = Sessions(store.ram, store.live_rows)
         if self._unix:
             server = self._new_server()
             for address in self._unix:

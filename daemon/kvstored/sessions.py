@@ -1,6 +1,7 @@
 """The side socket over which local clients receive the RAM tier's segments.
 
-Every message is one `NOTICE`. A session ends when either side closes the socket.
+Every message is one `NOTICE`, and clients send only the release of a live cache.
+A session ends when either side closes the socket.
 """
 
 import logging
@@ -13,15 +14,17 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from kvstore.engine.live_rows import LiveRows, LocalWorker
 from kvstore.ram.arena import Segment, Slot
 from kvstore.ram.tier import RamTier
 from kvstore.wire.limits import MAX_CONNECTIONS
-from kvstore.wire.notices import PAGE_BYTES, Notice, pack_notice
+from kvstore.wire.notices import NOTICE, PAGE_BYTES, Notice, pack_notice
 
 log = logging.getLogger("kvstored")
 
 _SEND_SECONDS = 2.0
 _ACCEPT_PAUSE_SECONDS = 0.05
+_NOTICES_PER_READ = 64
 
 
 class Session:
@@ -34,6 +37,8 @@ class Session:
         self._files = 0
         self._abandoned: list[Slot] | None = []
         self._lock = threading.Lock()
+        self._received = b""
+        self.worker = LocalWorker()
 
     def share(self, segment: Segment) -> None:
         """Sends a segment unless the client has it. Raises OSError if the session is over."""
@@ -77,6 +82,19 @@ class Session:
                 return
         self._ram.free(slot)
 
+    def receive(self) -> list[int] | None:
+        """Returns the ids of the live caches that the client has released, or None if the session is over."""
+        try:
+            data = self._connection.recv(NOTICE.size * _NOTICES_PER_READ)
+        except OSError:
+            return None
+        received = self._received + data
+        whole = len(received) // NOTICE.size * NOTICE.size
+        notices, self._received = list(NOTICE.iter_unpack(received[:whole])), received[whole:]
+        if not data or any(kind != Notice.RELEASE for kind, _, _ in notices):
+            return None
+        return [live_id for _, live_id, _ in notices]
+
     def end(self) -> None:
         """Closes the socket, and frees the slots that the client had abandoned."""
         with self._lock:
@@ -89,8 +107,8 @@ class Session:
 class Sessions:
     """Accepts sessions and notices their end, on one thread."""
 
-    def __init__(self, ram: RamTier) -> None:
-        self._ram = ram
+    def __init__(self, ram: RamTier, live_rows: LiveRows) -> None:
+        self._ram, self.live_rows = ram, live_rows
         self._sessions: dict[bytes, Session] = {}
         self._selector = selectors.DefaultSelector()
         ram.on_retire(self._withdraw)
@@ -127,9 +145,14 @@ class Sessions:
 
     def _serve_ready(self) -> None:
         for key, _ in self._selector.select():
-            if isinstance(key.data, Session):  # Clients send nothing, so this is the end.
-                self._selector.unregister(key.fileobj)
-                self._sessions.pop(key.data.id).end()
+            if isinstance(session := key.data, Session):
+                released = session.receive()
+                for live_id in released or ():
+                    self.live_rows.release(session.worker, live_id)
+                if released is None:
+                    self._selector.unregister(key.fileobj)
+                    self._sessions.pop(session.id).end()
+                    self.live_rows.release_all(session.worker)
             else:
                 try:
                     self._accept(key.data)

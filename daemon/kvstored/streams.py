@@ -1,5 +1,6 @@
 """Moves the transfers of a Get or a Put over one call: as leases on shared memory, or as pieces."""
 
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -15,6 +16,7 @@ from kvstore.engine.putting import Putter
 from kvstore.engine.steps import Done, FileTransfer, Heartbeat, PartRange, Transfer
 from kvstore.format.payload import Bytes
 from kvstore.matching.planner import Plan
+from kvstore.matching.prompt import Use
 from kvstore.ram.tier import RamTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Exhausted, InvalidInput, Unavailable
@@ -171,21 +173,26 @@ class Streams:
         """Sends a plan and its rows: as leases or files to a client with a session, and as pieces to any other."""
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
-        session = self._sessions.get(start.session)
+        session, live_rows = self._sessions.get(start.session), self._sessions.live_rows
         self._note_worker(start.worker, start.query.model)
         self._activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
-            has_turn = False
+            has_turn, plan = False, None
             for step in stack.enter_context(
                 closing(self._getter.get(start.query, start.reads_files and session is not None))
             ):
                 if isinstance(step, Plan):
+                    plan = step
+                    if not (session and start.live_id) and not start.query.is_export:
+                        live_rows.note_plain_get(plan.uses)
                     if step.length and not session and not has_turn:
                         yield from self._await_turn(stack)
                         has_turn = True
                     with call.deadline():
                         yield pb.GetResponse(plan=step.message())
                 elif isinstance(step, Done):
+                    if session and start.live_id and plan and plan.length:
+                        live_rows.hold(session.worker, start.live_id, plan.uses)
                     yield pb.GetResponse(done=step.tier)
                 elif isinstance(step, Heartbeat):
                     yield pb.GetResponse()
@@ -201,8 +208,11 @@ class Streams:
         """Asks for the parts that the store lacks, receives them by lease or in pieces, and sends the result."""
         call = _Call(requests, context, self._watchdog)
         start = call.expect("start").start
-        session = self._sessions.get(start.session)
-        steps = self._putter.put(start, bool(session), session.abandon if session else self._ram.free)
+        session, live_rows = self._sessions.get(start.session), self._sessions.live_rows
+        on_uses: Callable[[Sequence[Use]], None] = live_rows.note_plain_put
+        if session and start.live_id:
+            on_uses = functools.partial(live_rows.hold, session.worker, start.live_id)
+        steps = self._putter.put(start, bool(session), session.abandon if session else self._ram.free, on_uses)
         with ExitStack() as stack:
             for step in stack.enter_context(closing(steps)):
                 if isinstance(step, pb.Wanted):

@@ -51,5 +51,5 @@ def pin(
             each.key for each in records() if (entry := ram.entry(each.key)) and entry.durability != Durability.WRITTEN
         ]
         ram.touch(dict.fromkeys(lacking, LastUse(clock.now())))
-        ram.requeue(lacking)
+        ram.queue.requeue(lacking)
     return pb.PinResponse(bytes=num_bytes)

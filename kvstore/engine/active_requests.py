@@ -25,5 +25,5 @@ class ActiveRequests:
         finally:
             with self._lock:
                 self.count -= 1
-            if self._ram.has_queued(self._ram.last_sequence()):
+            if self._ram.queue.has_queued(self._ram.queue.last_sequence()):
                 self._wake_disk_thread()

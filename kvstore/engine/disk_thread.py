@@ -94,7 +94,7 @@ class DiskThread:
 
         With `after_writes`, it runs once all that is queued now has been written or refused.
         """
-        sequence = self._tiers.ram.last_sequence() if after_writes else 0
+        sequence = self._tiers.ram.queue.last_sequence() if after_writes else 0
         return self._enqueue(self._tasks, _Work(as_job(task), Future(), sequence))
 
     def submit_job(self, job: Job[T]) -> "Future[T]":
@@ -215,7 +215,7 @@ class DiskThread:
     def _run_tasks(self) -> bool:
         with self._changed:
             waiting = list(self._tasks)
-        settled = self._tiers.ram.settled_sequence()  # Read once, so that tasks keep their order.
+        settled = self._tiers.ram.queue.settled_sequence()  # Read once, so that tasks keep their order.
         ready = [work for work in waiting if work.after_sequence <= settled]
         for work in ready:
             self._slice(self._tasks, work)

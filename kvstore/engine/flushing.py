@@ -80,14 +80,14 @@ class Flusher:
             self._registry.save()
 
         for stage in (retry, write_back, finish):
-            sequence = self._ram.last_sequence()
+            sequence = self._ram.queue.last_sequence()
             if not self._await(disk_thread.submit_task(stage, after_writes=stage is not retry), stall_seconds):
                 return f"the disk has made no progress in {stall_seconds:.0f} seconds"
         if self._ssd_manager.is_off:
             return "there is no SSD tier"
         if self._ssd_manager.problem:
             return self._ssd_manager.problem
-        if pending := self._ram.count_pending(sequence):
+        if pending := self._ram.queue.count_pending(sequence):
             return self._ssd_writer.problem or f"{pending} records are in RAM alone, since the SSD has no room for them"
         if self._role_changes.pending:
             return "the SSD has not taken the note that makes a checkpoint permanent"

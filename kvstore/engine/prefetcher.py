@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvstore.engine.active_requests import ActiveRequests
+from kvstore.engine.live_rows import LiveCache, LiveRows
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.priority import LastUse
 from kvstore.format.records import Record, scope_key
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import prompt_of
+from kvstore.ram import memory
 from kvstore.ram.allocator import SlotRequest
 from kvstore.ram.arena import Slot, chunks
 from kvstore.v1 import kvstore_pb2 as pb
@@ -28,6 +30,7 @@ _CONVERSATIONS = 8
 _MAX_WAITING = 16
 _THREADS = 2
 _SHARE_FOR_ONE_HIT = 0.95
+_SHARE_OF_MEMORY_LEFT = 0.1
 
 
 Announce = Callable[[Slot], None]
@@ -53,11 +56,12 @@ class Prefetch:
 class Prefetcher:
     """Loads records from the SSD into RAM while no request is running.
 
-    It guesses only with free budget, and does nothing under memory pressure. `_changed` guards the prefetches.
+    It guesses only with free budget, does nothing under memory pressure, and passes over the rows that are live in
+    a worker. `_changed` guards the prefetches.
     """
 
-    def __init__(self, tiers: LocalTiers, requests: ActiveRequests) -> None:
-        self._tiers, self._requests = tiers, requests
+    def __init__(self, tiers: LocalTiers, requests: ActiveRequests, live_rows: LiveRows) -> None:
+        self._tiers, self._requests, self._live_rows = tiers, requests, live_rows
         self._changed = threading.Condition()
         self._prefetches: OrderedDict[bytes, Prefetch] = OrderedDict()
         self._choosing = threading.Lock()
@@ -116,6 +120,26 @@ class Prefetcher:
                 pairs[-1].record.key, Prefetch(iter(pairs), time.monotonic() + _DELAY_SECONDS, may_evict=True)
             )
 
+    def for_released(self, caches: Sequence[LiveCache]) -> None:
+        """Queues a prefetch of the caches that a worker has let go, in that order."""
+        if caches and caches[0].keys:
+            self._enqueue(caches[0].keys[-1], Prefetch(self._records_of(caches), time.monotonic() + _DELAY_SECONDS))
+
+    def _records_of(self, caches: Sequence[LiveCache]) -> Iterator[_RecordToLoad]:
+        ram, ssd = self._tiers.ram, self._tiers.ssd
+        if ssd is None:
+            return
+        for cache in caches:
+            lacking = (key for key in cache.keys if not (ram.entry(key) or self._live_rows.keeps_out(key)))
+            records = [record for key in lacking if (record := ssd.find(key))]
+            needed_bytes = sum(record.size for record in records)
+            # The worker may have let it go to make room for a long prompt.
+            if records and memory.available_bytes() - needed_bytes < memory.total_bytes() * _SHARE_OF_MEMORY_LEFT:
+                return
+            priority = (ram.entry(cache.keys[-1]) or ssd.last_use(cache.keys[-1])).priority
+            for index, record in enumerate(records):
+                yield _RecordToLoad(record, LastUse(cache.stamp - index, priority))
+
     def forget_all(self) -> None:
         """Cancels every prefetch, whether or not it has begun."""
         with self._changed:
@@ -163,7 +187,9 @@ class Prefetcher:
             if wanted is None:
                 return False
             record, slot = wanted.record, None
-            if record.size and not (ram.entry(record.key) or record.key in self._loading):
+            if record.size and not (
+                ram.entry(record.key) or record.key in self._loading or self._live_rows.keeps_out(record.key)
+            ):
                 slot = ram.reserve_free(record.size)
                 if slot is None and prefetch.may_evict and not ram.usage().is_under_pressure:
                     slot = ram.reserve(SlotRequest(record.size, wanted.use.stamp, will_be_queued=False))

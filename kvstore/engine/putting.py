@@ -103,8 +103,13 @@ class Putter:
             else:
                 self._deferred_state.release(key)
 
-    def put(self, start: pb.PutStart, leased: bool, free: Callable[[Slot], None]) -> Generator[PutStep, None, None]:
-        """Yields what is wanted, transfers to fill, and the result. Slots that a broken put leaves go to `free`."""
+    def put(
+        self, start: pb.PutStart, leased: bool, free: Callable[[Slot], None], on_uses: Callable[[Sequence[Use]], None]
+    ) -> Generator[PutStep, None, None]:
+        """Yields what is wanted, transfers to fill, and the result. Slots that a broken put leaves go to `free`.
+
+        `on_uses` is told which records make up the prompt, before any of them arrives.
+        """
         check_model(start.model)
         length = check_tokens(start.tokens)
         if not length:
@@ -118,6 +123,7 @@ class Putter:
         with self._requests.serving(), self._guarding(prompt, start), ExitStack() as stack:
             items = prompt.rows_to_store() if start.rows_only else prompt.to_store(start.checkpoint)
             uses = [item.use for item in items]
+            on_uses(uses)
             known = [item.use for item in items if item.is_stored]
             new = [item.use.record for item in items if not item.is_stored]
             # What is computed again after an eviction has shown that it is reused.
@@ -133,7 +139,7 @@ class Putter:
             # The SSD may lack rows that RAM has, and an automatic save may have deferred the state.
             rows = [use.record.key for use in known if use.record.kind <= Kind.BLOCK] if tiers.ssd else []
             state = [] if defers_state else [use.record.key for use in known if use.record.kind > Kind.BLOCK]
-            tiers.ram.requeue([*rows, *state])
+            tiers.ram.queue.requeue([*rows, *state])
             yield pb.Wanted(
                 parts=[item.use.part() for item in items if not item.is_stored and item.use.record.size], leased=leased
             )

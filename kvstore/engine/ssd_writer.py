@@ -54,10 +54,10 @@ class SsdWriter:
         if not (ssd and (now or (self.problem and time.monotonic() >= self._retry_at))):
             return
         self._retry_at = time.monotonic() + _RETRY_SECONDS
-        if not self._ram.has_unwritten():
+        if not self._ram.queue.has_unwritten():
             self._blocked_bytes = 1
         if now or not ssd.obstacle(self._blocked_bytes):
-            self._ram.requeue()
+            self._ram.queue.requeue()
             if not self._ram.usage().queued_records:
                 self._set_problem(self.problem and ssd.obstacle(1))
 
@@ -71,7 +71,7 @@ class SsdWriter:
     def write_batch(self) -> None:
         """Writes the first of the queued records, and hands those that were stored to the pruner."""
         ssd = self._tiers.ssd
-        batch = self._ram.lease_queued(ssd.batch_bytes if ssd else GIB, _MAX_BATCH_RECORDS)
+        batch = self._ram.queue.lease_queued(ssd.batch_bytes if ssd else GIB, _MAX_BATCH_RECORDS)
         stored = [] if ssd else batch  # Without an SSD, RAM is where records stay, and they are pruned there.
         stays_queued = False
         try:
@@ -83,7 +83,7 @@ class SsdWriter:
                 self._set_problem(f"writing failed: {error}")
         finally:
             if not stays_queued:
-                self._ram.set_durability(
+                self._ram.queue.set_durability(
                     [entry for entry in batch if entry.durability == Durability.QUEUED], Durability.REFUSED
                 )
             self._ram.release(batch)
@@ -100,7 +100,7 @@ class SsdWriter:
         for entry in batch:
             record = entry.record
             if ssd.has_whole(record.key):  # From an earlier writer, whose bits are the ones to keep.
-                self._ram.set_durability([entry], Durability.WRITTEN)
+                self._ram.queue.set_durability([entry], Durability.WRITTEN)
                 self._ram.demote([record.key])
             elif record.kind == Kind.ROOT or record.parent in fresh or ssd.has(record.parent):
                 fresh[record.key] = entry
@@ -109,10 +109,10 @@ class SsdWriter:
             [ToWrite(each.record, chunks(each.slot), LastUse(each.used_at, each.priority)) for each in entries]
         ):
             entries = []
-        self._ram.set_durability(entries, Durability.WRITTEN)
+        self._ram.queue.set_durability(entries, Durability.WRITTEN)
         if ssd.has_evicted and num_bytes <= ssd.budget_bytes // 4:
             # State that is written late may be older than all that a full SSD still has. It counts as evicted.
-            self._ram.set_durability(
+            self._ram.queue.set_durability(
                 [e for e in batch if e.is_written_back and e.durability == Durability.QUEUED], Durability.SPARE
             )
         self._set_problem(self.problem and ssd.obstacle(self._blocked_bytes))

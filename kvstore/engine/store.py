@@ -14,11 +14,13 @@ from kvstore.engine.activity import Activity
 from kvstore.engine.budgets import Budgets, affordable, check_disk_budget
 from kvstore.engine.claims import Claims
 from kvstore.engine.deferred_state import DeferredState
-from kvstore.engine.disk_thread import DiskThread
+from kvstore.engine.disk_thread import DiskThread, MaintenanceStep
 from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.flushing import STALL_SECONDS, Flusher
 from kvstore.engine.get_accounting import GetAccounting
 from kvstore.engine.getting import Getter
+from kvstore.engine.leftovers import clear_leftovers
+from kvstore.engine.live_rows import LiveRows
 from kvstore.engine.misses import Misses
 from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.prefetcher import Prefetcher
@@ -127,9 +129,16 @@ class Store:
         self.deferred_state = DeferredState(self.ram, self.upload)
         self.pruner = Pruner(self.tiers, self.pins, self.guards, self.deferred_state, self.recency)
         self.ssd_writer = SsdWriter(self.tiers, self.pruner, self.requests)
-        self.prefetcher = Prefetcher(self.tiers, self.requests)
+        self.live_rows = LiveRows(self.ram, self.pins, self.clock, lambda caches: self.prefetcher.for_released(caches))
+        self.prefetcher: Prefetcher = Prefetcher(self.tiers, self.requests, self.live_rows)
         self.quota_enforcer = QuotaEnforcer(self.tiers, self.usage_by_model, self.quotas, self.pins, self.ghosts)
-        maintenance = [self.role_changes.write, self.pruner.prune, self.quota_enforcer.enforce]
+        maintenance: list[MaintenanceStep] = [
+            self.role_changes.write,
+            self.pruner.prune,
+            functools.partial(clear_leftovers, self.tiers, self.pins, self.guards),
+            self.live_rows.sweep,
+            self.quota_enforcer.enforce,
+        ]
         self.disk_thread: DiskThread = DiskThread(
             self.tiers, self.ssd_manager, self.ssd_writer, self.recency, maintenance
         )
@@ -187,7 +196,7 @@ class Store:
         self.prefetcher.stop()
         problem = self.flusher.flush_to_ssd(_LAST_STALL_SECONDS)
         self.deferred_state.write_all()  # The flush may not have got so far.
-        has_lost_some = not self.ssd_manager.is_off and (self.ram.has_unwritten() or self.role_changes.pending)
+        has_lost_some = not self.ssd_manager.is_off and (self.ram.queue.has_unwritten() or self.role_changes.pending)
         lost = problem if has_lost_some else None
         if self.shared:
             not_uploaded = self.shared.flush()

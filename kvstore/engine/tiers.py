@@ -115,7 +115,7 @@ class LocalTiers:
         """Queues RAM's copies of payloads that the SSD has lost, which repairs them."""
         resident = [key for key in keys if self.ram.entry(key)]
         self.ram.left_the_ssd(resident, Durability.REFUSED)
-        self.ram.requeue(resident)
+        self.ram.queue.requeue(resident)
 
     def rebuilt(self) -> None:
         """Brings RAM into line with what the SSD has now, which may be nothing. What only RAM has becomes pending."""
@@ -128,7 +128,7 @@ class LocalTiers:
         parents = {record.parent for record in lacking if record.kind != Kind.ROOT}
         self.ram.drop([key for key in parents if not (self.ram.entry(key) or self._ssd_has(key))])
         if ssd:
-            self.ram.requeue()
+            self.ram.queue.requeue()
 
     def audit(self) -> list[str]:
         """Returns the inconsistencies in RAM and between the tiers.

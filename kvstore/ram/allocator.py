@@ -132,13 +132,13 @@ class SlotAllocator:
         else:
             self.order.offer(entry)
 
-    def lease_for_moving(self, entry: Entry) -> Slot | None:
-        """Leases an entry whose segment is being given back, and returns a slot to copy it to."""
+    def lease_for_moving(self, entry: Entry, size: int) -> Slot | None:
+        """Leases an entry whose segment is being given back, and returns a slot to copy that much of it to."""
         while not entry.leases and entry.durability != Durability.REMOVED:
             if self.pressure_cap_bytes and entry.durability == Durability.WRITTEN:
                 self.remove(entry)  # A copy would take memory just when there is none.
                 return None
-            target = self.arena.allocate(entry.record.size, self.limit_bytes, replacing=True)
+            target = self.arena.allocate(size, self.limit_bytes, replacing=True)
             if target is not None:
                 self.lease(entry)
                 return target
@@ -148,6 +148,12 @@ class SlotAllocator:
         return None
 
     # ---- Eviction ----
+
+    def set_durability(self, entry: Entry, durability: Durability) -> None:
+        """Changes an entry's durability, which may make it one that can be evicted."""
+        self._entries.set_durability(entry, durability)
+        if entry.durability != Durability.REMOVED:
+            self.order.offer(entry)
 
     def _is_evictable(self, entry: Entry) -> bool:
         if entry.leases or entry.durability == Durability.QUEUED:

@@ -13,9 +13,13 @@ import numpy as np
 
 from kvstore.format.payload import Bytes
 from kvstore.ram import memory
-from kvstore.wire.limits import CHUNK_BYTES, GIB, SKEW_BYTES
+from kvstore.wire.limits import CHUNK_BYTES, GIB, MIB, SKEW_BYTES
 
 _ALIGNMENT = 64
+_FIRST_SEGMENT_BYTES = 16 * MIB
+# Freed pages stay with the process until their segment goes. This much of them is not worth a move.
+_TOLERATED_WASTE_BYTES = 4 * MIB
+_TOLERATED_WASTE_SHARE = 1 / 8
 
 
 def _aligned(size: int) -> int:
@@ -35,8 +39,14 @@ class Segment:
         self.bytes: Bytes = np.frombuffer(self.mapping, np.uint8)
         self.holes = [(SKEW_BYTES, SKEW_BYTES + size)]
         self.used = 0
+        self.touched = 0
+        """How far it has ever been in use. The system has given it no pages beyond that."""
         self.draining = False
         self.last_freed = time.monotonic()
+
+    @property
+    def waste(self) -> int:
+        return self.touched - self.used
 
     def take(self, wanted: int) -> Iterator["Span"]:
         """Allocates as much as fits, in whole chunks but for the last, so that no chunk is ever split."""
@@ -49,6 +59,7 @@ class Segment:
             index += len(rest)
             if size:
                 self.used += _aligned(size)
+                self.touched = max(self.touched, start + _aligned(size) - SKEW_BYTES)
                 wanted -= size
                 yield Span(self, start, size)
 
@@ -134,8 +145,10 @@ class Arena:
 
     def _grow(self, room: int, limit: int) -> Iterator[Segment]:
         # Memory goes back a segment at a time, but each takes one of the daemon's descriptors.
-        usual = max(min(limit // 16, GIB), limit // 96, 4 * CHUNK_BYTES)
-        while size := max(min(usual, room), 0) // CHUNK_BYTES * CHUNK_BYTES:
+        # So they start small, and grow with the tier.
+        largest = max(min(limit // 16, GIB), limit // 96, 4 * CHUNK_BYTES)
+        while room >= CHUNK_BYTES:
+            size = min(max(self.mapped_bytes // 12, _FIRST_SEGMENT_BYTES), largest, room) // CHUNK_BYTES * CHUNK_BYTES
             try:
                 segment = self.new_segment(size)
             except OSError:
@@ -157,6 +170,19 @@ class Arena:
         while active and sum(segment.size for segment in active) > limit:
             active.pop().draining = True
         return len(active) < len(self.segments)
+
+    def drain_sparse(self, limit: int, idle_seconds: float) -> None:
+        """Sets the sparsest of the idle segments draining, until the others have few pages that nothing uses."""
+        now = time.monotonic()
+        idle = [s for s in self.segments.values() if s.used and not s.draining and now - s.last_freed >= idle_seconds]
+        excess = sum(s.waste for s in idle) - max(self.used_bytes * _TOLERATED_WASTE_SHARE, _TOLERATED_WASTE_BYTES)
+        room = limit - sum(segment.touched for segment in self.segments.values())
+        for segment in sorted(idle, key=lambda s: s.used / s.touched):
+            room -= segment.used  # What moves is there twice for a moment.
+            if excess <= 0 or room < 0:
+                return
+            segment.draining = True
+            excess -= segment.waste
 
     def retire_empty(self, idle_seconds: float) -> list[Segment]:
         """Takes out the empty segments that are draining or have lain idle."""

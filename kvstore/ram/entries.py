@@ -56,6 +56,15 @@ class Entry:
     """Names its item in the eviction order; 0 while it has none."""
 
     @property
+    def is_superseded(self) -> bool:
+        """Returns True for windows and state that their conversation has left behind, and that nobody need write."""
+        if self.record.kind <= Kind.BLOCK or self.is_recent_state:
+            return False
+        if self.durability == Durability.SPARE:
+            return self.is_written_back or self.priority == Priority.STALE
+        return self.durability == Durability.WRITTEN and self.priority == Priority.STALE
+
+    @property
     def overhead_bytes(self) -> int:
         return ENTRY_OVERHEAD_BYTES + len(self.record.tokens) + len(self.record.info)
 

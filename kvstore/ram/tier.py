@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from kvstore.format.interfaces import Pinned
 from kvstore.format.priority import LastUse, Priority
-from kvstore.format.records import Kind, Record, dependency_order
+from kvstore.format.records import Kind, Record
 from kvstore.format.totals import ChangedChains, Totals
 from kvstore.matching.ghosts import Ghosts
 from kvstore.matching.tree import neighbour_in
-from kvstore.ram import memory
 from kvstore.ram.allocator import SlotAllocator, SlotRequest
-from kvstore.ram.arena import Segment, Slot, chunks
+from kvstore.ram.arena import Slot
+from kvstore.ram.compaction import Compactor
 from kvstore.ram.entries import Durability, Entries, Entry
 from kvstore.ram.staging import Staging
+from kvstore.ram.write_queue import WriteQueue
 
-_IDLE_SEGMENT_SECONDS = 30.0
-_ENTRIES_PER_LOCK = 256
+_IDLE_SEGMENT_SECONDS = 2.0
 
 
 class RamUsage(NamedTuple):
@@ -45,16 +45,17 @@ class RamTier:
 
     `_changed` guards the entries and the room, and is signalled when a slot may have become free. Nothing is
     read, written or copied under it, and no lock of another tier is taken. A leased entry's slot is never
-    reused or moved. `_fitting` is taken before it, and is held until retired segments have given their pages back.
+    reused or moved.
     """
 
     def __init__(self, budget_bytes: int, pinned: Pinned, changed_chains: ChangedChains, ghosts: Ghosts) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._fitting = threading.Lock()
         self._entries = Entries(changed_chains)
         self._allocator = SlotAllocator(self._entries, pinned, ghosts, budget_bytes)
-        self._on_retire: list[Callable[[int], None]] = []
-        self.staging = Staging(self._allocator.arena.new_segment, self._retire_segment)
+        self._compactor = Compactor(self._changed, self._entries, self._allocator)
+        self._superseded: set[bytes] = set()
+        self.queue = WriteQueue(self._changed, self._entries, self._allocator)
+        self.staging = Staging(self._allocator.arena.new_segment, self._compactor.retire)
         self.ssd_removals = 0
         """How often the SSD has reported removals. See `insert`."""
 
@@ -65,7 +66,7 @@ class RamTier:
 
     def on_retire(self, listener: Callable[[int], None]) -> None:
         """Adds a listener, which gets the number of each segment that clients must unmap."""
-        self._on_retire.append(listener)
+        self._compactor.on_retire.append(listener)
 
     # ---- Looking ----
 
@@ -252,14 +253,14 @@ class RamTier:
         with self._changed:
             for entry in self._resident(keys):
                 if entry.durability in (Durability.SPARE, Durability.DEFERRED):
-                    self._set_durability(entry, Durability.DEFERRED if is_needed else Durability.SPARE)
+                    self._allocator.set_durability(entry, Durability.DEFERRED if is_needed else Durability.SPARE)
 
     def write_back(self, keys: Iterable[bytes]) -> None:
         """Queues those that are in RAM alone. Unlike `requeue`, it brings back no rows that the SSD has evicted."""
         with self._changed:
             for entry in self._resident(keys):
                 if entry.durability in (Durability.DEFERRED, Durability.SPARE):
-                    self._set_durability(entry, Durability.QUEUED)
+                    self._allocator.set_durability(entry, Durability.QUEUED)
 
     def set_recent(self, keys: Iterable[bytes], is_recent: bool) -> None:
         """Sets whether records are a running conversation's state, which goes last while only RAM has it."""
@@ -269,6 +270,8 @@ class RamTier:
                     entry, is_recent and entry.durability in (Durability.SPARE, Durability.DEFERRED)
                 )
                 self._allocator.order.offer(entry)
+                if not is_recent and entry.is_superseded:
+                    self._superseded.add(entry.record.key)
 
     def set_stale(self, keys: Iterable[bytes]) -> None:
         """Gives records the lowest priority, so that they are evicted first."""
@@ -276,76 +279,34 @@ class RamTier:
             for entry in self._resident(keys):
                 self._entries.set_recent(entry, False)
                 self._allocator.order.set_priority(entry, Priority.STALE)
+                if entry.is_superseded:
+                    self._superseded.add(entry.record.key)
 
-    # ---- The queue for the SSD ----
+    def superseded(self, only_stale: bool) -> list[Record]:
+        """Returns the windows and state that their conversations have left behind."""
+        with self._changed:
+            entries = (entry for entry in self._resident(self._superseded) if entry.is_superseded)
+            records = [entry.record for entry in entries if entry.priority == Priority.STALE or not only_stale]
+            self._superseded = {record.key for record in records}
+            return records
+
+    def remove_superseded(self, keys: Iterable[bytes]) -> None:
+        """Removes those of the records that are still superseded. Nothing hangs from them."""
+        with self._changed:
+            for entry in self._resident(keys):
+                if entry.is_superseded:
+                    self._allocator.remove(entry)
+            self._changed.notify_all()
 
     def last_sequence(self) -> int:
         """Returns a sequence number that covers all that is pending now."""
-        return self._entries.last_number
-
-    def settled_sequence(self) -> int:
-        """Returns the latest sequence number up to which nothing is still queued."""
-        with self._changed:
-            return next(iter(self._entries.queued.values()), self._entries.last_number + 1) - 1
+        return self.queue.last_sequence()
 
     def has_queued(self, sequence: int) -> bool:
         """Returns True if a record that the sequence number covers is still queued."""
-        return self.settled_sequence() < sequence
+        return self.queue.has_queued(sequence)
 
-    def has_unwritten(self) -> bool:
-        """Returns True if anything is pending that no SSD ever had. The rest is on a drive that is away."""
-        with self._changed:
-            return not all(entry.was_written for entry in self._entries.pending)
-
-    def count_pending(self, sequence: int) -> int:
-        """Returns how many of the records that the sequence number covers are queued or refused."""
-        with self._changed:
-            pending = self._entries.pending.values()
-            return sum(number <= sequence for number in pending) if next(iter(pending), sequence + 1) <= sequence else 0
-
-    def lease_queued(self, max_bytes: int, max_records: int) -> list[Entry]:
-        """Leases the first entries in the queue, up to the limits; but at least one, if there is any."""
-        batch: list[Entry] = []
-        with self._changed:
-            for entry in self._entries.queued:
-                max_bytes -= entry.record.size + len(entry.record.tokens) + len(entry.record.info)
-                if batch and (max_bytes < 0 or len(batch) == max_records):
-                    break
-                batch.append(self._allocator.lease(entry))
-        return batch
-
-    def set_durability(self, entries: Iterable[Entry], durability: Durability) -> None:
-        """Changes the durability of entries, and wakes the requests that wait for room."""
-        with self._changed:
-            for entry in entries:
-                self._set_durability(entry, durability)
-            self._changed.notify_all()
-
-    def _set_durability(self, entry: Entry, durability: Durability) -> None:
-        self._entries.set_durability(entry, durability)
-        if entry.durability != Durability.REMOVED:
-            self._allocator.order.offer(entry)
-
-    def requeue(self, keys: Iterable[bytes] | None = None) -> None:
-        """Queues these records if the SSD lacks them; by default, all that it has refused. Parents go first."""
-        with self._changed:
-            by_key = self._entries.by_key
-            chosen = self._entries.pending if keys is None else (by_key[key] for key in keys if key in by_key)
-            lacking = [
-                entry
-                for entry in chosen
-                if entry.durability in (Durability.REFUSED, Durability.DEFERRED, Durability.SPARE)
-            ]
-            for entry in sorted(lacking, key=lambda entry: dependency_order(entry.record)):
-                entry.is_written_back &= keys is None
-                line = [entry]
-                while (parent := by_key.get(line[-1].record.parent)) and parent.durability in (
-                    Durability.REFUSED,
-                    Durability.SPARE,
-                ):
-                    line.append(parent)
-                for each in reversed(line):
-                    self._set_durability(each, Durability.QUEUED)
+    # ---- Removing ----
 
     def left_the_ssd(self, keys: Iterable[bytes], durability: Durability, may_return: bool = False) -> None:
         """Gives that durability to the copies here of records that the SSD no longer has.
@@ -360,10 +321,8 @@ class RamTier:
                     self._allocator.drop([key])
                 elif entry.durability == Durability.WRITTEN:
                     entry.was_written = may_return
-                    self._set_durability(entry, durability)
+                    self._allocator.set_durability(entry, durability)
             self._changed.notify_all()
-
-    # ---- Removing ----
 
     def drop(self, keys: Iterable[bytes]) -> list[Record]:
         """Removes records that no tier keeps, with all that hangs from them. Returns those that were here."""
@@ -397,51 +356,12 @@ class RamTier:
             self._allocator.pressure_cap_bytes = cap_bytes
 
     def fit(self, idle_seconds: float = _IDLE_SEGMENT_SECONDS) -> int:
-        """Shrinks towards the limit as far as leases and the writer allow, and returns the bytes still mapped."""
-        with self._fitting:
-            while self._evict_some():
-                pass
-            with self._changed:
-                is_draining = self._allocator.arena.drain_to(self._allocator.limit_bytes)
-            if is_draining:
-                to_move = [entry for entry in self.entries() if any(span.segment.draining for span in entry.slot)]
-                for entry in sorted(to_move, key=lambda entry: -entry.used_at):
-                    self._move(entry)
-                    self._retire_empty(idle_seconds)
-            self._retire_empty(idle_seconds)
-            return self.usage().mapped_bytes
+        """Shrinks towards the limit as far as leases and the writer allow, and returns the bytes still mapped.
 
-    def _evict_some(self) -> bool:
-        """Evicts a few entries towards the limit, and returns True if there may be more to do."""
-        with self._changed:
-            return self._allocator.evict_to_limit(_ENTRIES_PER_LOCK)
-
-    def _move(self, entry: Entry) -> None:
-        """Copies an entry out of a segment that is being given back."""
-        with self._changed:
-            target = self._allocator.lease_for_moving(entry)
-        if target is None:
-            return
-        for into, source in zip(chunks(target), chunks(entry.slot), strict=True):
-            into[:] = source
-        with self._changed:
-            if entry.leases == 1:  # Or else a reader has come, and the next tick tries again.
-                entry.slot, target = target, entry.slot
-            self._allocator.arena.free(target)
-        self.release([entry])
-
-    def _retire_empty(self, idle_seconds: float) -> None:
-        with self._changed:
-            retired = self._allocator.arena.retire_empty(idle_seconds)
-            if retired:
-                self._changed.notify_all()
-        for segment in retired:
-            self._retire_segment(segment)
-
-    def _retire_segment(self, segment: Segment) -> None:
-        memory.discard_pages(segment.mapping)
-        for listener in self._on_retire:
-            listener(segment.number)
+        Memory that has been unused for `idle_seconds` goes back to the system even within the limit.
+        """
+        self._compactor.run(idle_seconds)
+        return self.usage().mapped_bytes
 
     def audit(self) -> Sequence[str]:
         """Returns the inconsistencies in the tier's bookkeeping."""

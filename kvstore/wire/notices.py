@@ -1,4 +1,4 @@
-"""The messages that the daemon sends on the shared-memory socket."""
+"""The messages on the shared-memory socket."""
 
 import struct
 from enum import IntEnum
@@ -14,6 +14,7 @@ class Notice(IntEnum):
     UNMAP = 3  # A segment's number.
     FILE = 4  # A number for a file of the next FileLease; its descriptor is attached.
     TOUCH = 5  # A segment's number, and a range of its pages that will soon be lent: the first << 32 | their count.
+    RELEASE = 6  # The only one that a client sends: the `live_id` of a cache that it no longer holds.
 
 
 PAGE_BYTES = 4096

@@ -64,7 +64,7 @@ def test_leased_queued_and_pinned_entries_stay_until_that_ends(ram):
     ram.add(records[4])
     assert ram.holds(records[:5]) == [True, True, True, False, True]
     ram.release(entries[:1])
-    ram.set_durability(entries[1:2], Durability.WRITTEN)
+    ram.queue.set_durability(entries[1:2], Durability.WRITTEN)
     ram.pinned.release()
     for record in records[5:]:
         ram.add(record)
@@ -103,15 +103,15 @@ def test_requests_that_wait_are_served_in_order(ram):
 def test_a_flush_is_pending_until_its_records_are_written_however_often_they_are_retried(ram):
     early, late = singles(2)
     entry = ram.add(early, Durability.QUEUED)
-    sequence = ram.last_sequence()
+    sequence = ram.queue.last_sequence()
     ram.add(late, Durability.QUEUED)
     for _ in range(2):
-        ram.set_durability([entry], Durability.REFUSED)
-        assert ram.count_pending(sequence) == 1
-        ram.requeue()
-        assert ram.count_pending(sequence) == 1
-    ram.set_durability([entry], Durability.WRITTEN)
-    assert (ram.count_pending(sequence), ram.count_pending(ram.last_sequence())) == (0, 1)
+        ram.queue.set_durability([entry], Durability.REFUSED)
+        assert ram.queue.count_pending(sequence) == 1
+        ram.queue.requeue()
+        assert ram.queue.count_pending(sequence) == 1
+    ram.queue.set_durability([entry], Durability.WRITTEN)
+    assert (ram.queue.count_pending(sequence), ram.queue.count_pending(ram.queue.last_sequence())) == (0, 1)
 
 
 def test_usage_can_be_read_while_segments_come_and_go(ram):

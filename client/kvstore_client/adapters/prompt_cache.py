@@ -21,6 +21,7 @@ from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import leaves
 from kvstore_client.tensors.room import make_room
 from kvstore_client.tokens import Tokens, as_tokens, common_length
+from kvstore_client.transport.live_ids import LiveId
 
 _ROLES = {"assistant": pb.Checkpoint.REPLY, "user": pb.Checkpoint.USER, "system": pb.Checkpoint.BRANCH}
 _MAX_OPEN_FETCHES = 64
@@ -34,6 +35,8 @@ class _Fetch:
     salt: str
     key: Hashable
     ids: Tokens
+    live_id: LiveId | None = None
+    """Kept while the server has the cache, so that the daemon does not read its rows back meanwhile."""
 
 
 class StorePromptCache(LiveCaches):
@@ -63,8 +66,9 @@ class StorePromptCache(LiveCaches):
             log.info("nothing is reused: %s", doubt)
             return None, tokens
         run_blocking(await_earlier_saves(scope))
-        self._fetched.append(_Fetch(model, scope.model.salt, scope.key, ids))
+        self._fetched.append(fetch := _Fetch(model, scope.model.salt, scope.key, ids))
         conversation, reuse = run_blocking(Resumption(self, scope, ids, may_not_return=True).run(list, len(ids)))
+        fetch.live_id = conversation.scope.live_id
         make_room(conversation.cache, len(tokens))
         return conversation.cache or None, tokens[reuse.length :]
 
@@ -83,11 +87,12 @@ class StorePromptCache(LiveCaches):
         if store.doubt_about_steps(len(ids)):
             return
         try:
-            self._check_fetches(model, scope, ids, is_last=cache_type == "assistant")
+            live_id = self._check_fetches(model, scope, ids, is_last=cache_type == "assistant")
             _check_length(prompt_cache, len(ids))
         except InvalidInput as error:  # Raising would end the server's generation loop.
             log.warning("this cache is dropped: %s", error)
             return
+        scope = scope.for_live_cache(live_id or self.new_id())
         cache = copy.deepcopy(list(prompt_cache))  # It shares the buffers, and the caller's objects stay as they are.
         # The server may have quantized it sooner than the settings say.
         saves = SaveQueue(scope, quantizing=None if len(ids) >= scope.quantized_from else Quantizing(0))
@@ -101,8 +106,11 @@ class StorePromptCache(LiveCaches):
             # The server goes on with a copy of its own, so this one is needed only until the daemon has it.
             saving.add_done_callback(lambda _: self.forget(_is_saved_segment))
 
-    def _check_fetches(self, model: Any, scope: Scope, ids: Tokens, is_last: bool) -> None:
-        """The model may have changed since the prompt was fetched, and another fetch may have noticed that."""
+    def _check_fetches(self, model: Any, scope: Scope, ids: Tokens, is_last: bool) -> LiveId | None:
+        """Returns the id that the cache was fetched under, if it was.
+
+        The model may have changed since, and another fetch may have noticed that.
+        """
         its_own = [
             fetch
             for fetch in self._fetched
@@ -112,6 +120,7 @@ class StorePromptCache(LiveCaches):
             self._fetched = deque((fetch for fetch in self._fetched if fetch not in its_own), _MAX_OPEN_FETCHES)
         if any(fetch.salt == scope.model.salt and fetch.key != scope.key for fetch in its_own):
             raise InvalidInput("the model has changed since its prompt was fetched")
+        return next((fetch.live_id for fetch in its_own if fetch.key == scope.key), None)
 
 
 def _check_length(cache: list[Any], length: int) -> None:

@@ -166,7 +166,7 @@ class CacheLifecycle:
             self._add_checkpoint(len(ids), pb.Checkpoint.TURN)
             conversation.reusable_length, later = 0, []
         self._saving = conversation.saves.save_without_copy(ids, conversation.cache, self._check) or self._saving
-        conversation.saves = SaveQueue(self.scope, quantizing=Quantizing(usual, is_a_cold_runs=True))
+        conversation.saves = SaveQueue(conversation.scope, quantizing=Quantizing(usual, is_a_cold_runs=True))
         for checkpoint in later:
             conversation.saves.add(checkpoint)
         self._reply_checkpoints.clear()

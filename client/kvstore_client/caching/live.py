@@ -14,6 +14,7 @@ from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.scope import Scope
 from kvstore_client.tensors.layers import cuts_anywhere
 from kvstore_client.tokens import Tokens, common_length
+from kvstore_client.transport.live_ids import LiveId
 
 DEFAULT_SIZE = 4
 _PRESSURE_CHECK_SECONDS = 1.0
@@ -53,6 +54,10 @@ class LiveCaches:
 
     def __len__(self) -> int:
         return len(self._idle)
+
+    def new_id(self) -> LiveId | None:
+        """Returns an id for a cache that is to be kept here, or None if none is ever kept."""
+        return LiveId() if self.max_size and self.max_bytes != 0 else None
 
     def idle(self) -> list[Conversation]:
         """Returns the conversations, the latest first."""

@@ -65,7 +65,8 @@ class Resumption:
         self, live: LiveCaches, scope: Scope, prompt: Tokens, running: Running = tuple, may_not_return: bool = False
     ) -> None:
         """If the caller `may_not_return` the cache, one that the daemon lacks is only copied."""
-        self._live, self._scope, self._prompt, self._running = live, scope, prompt, running
+        self._live, self._prompt, self._running = live, prompt, running
+        self._scope = scope.for_live_cache(live.new_id())
         self._may_not_return = may_not_return
 
     def run(
@@ -172,7 +173,7 @@ class Resumption:
             for checkpoint in source.saves.unsent if shares_buffers else ():
                 if checkpoint.length <= min(length, common_length(source.ids, prompt)):
                     saves.add(checkpoint)
-            source.cache = []
+            source.cache, scope.live_id = [], source.scope.live_id
         else:
             if source and is_idle:
                 self._live.keep(source)

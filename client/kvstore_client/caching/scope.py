@@ -23,6 +23,7 @@ from kvstore_client.tensors.layers import evaluate, is_ring, leaves, rewound
 from kvstore_client.tensors.snapshot import Description, Snapshot
 from kvstore_client.tokens import Tokens
 from kvstore_client.transport.link import Link
+from kvstore_client.transport.live_ids import LiveId
 
 log = logging.getLogger("kvstore_client")
 
@@ -91,6 +92,8 @@ class Scope:
         """Hits end at multiples of this."""
         self.is_ahead = False
         """Nobody has asked for what goes through it, so that counts as no prompt, hit or use."""
+        self.live_id: LiveId | None = None
+        """Names the one cache that goes through it, if the worker is going to keep that."""
         self._keeps_to_cold_run = False
 
     @property
@@ -111,6 +114,12 @@ class Scope:
         """Returns the same scope, for work ahead."""
         scope = copy.copy(self)
         scope.is_ahead = True
+        return scope
+
+    def for_live_cache(self, live_id: LiveId | None) -> "Scope":
+        """Returns the same scope, for one cache. The daemon keeps no copy of its rows in RAM while the id lives."""
+        scope = copy.copy(self)
+        scope.live_id = live_id
         return scope
 
     # ---- Reading ----
@@ -160,7 +169,7 @@ class Scope:
         damage = None
         for _ in range(_RESTORE_ATTEMPTS):
             try:
-                plan, cache, tier = transfer.restore(self.link, query, room_after, like)
+                plan, cache, tier = transfer.restore(self.link, query, room_after, like, self.live_id)
             except Unavailable as error:
                 self.link.unreported_misses += not self.is_ahead
                 return Restored(Reason(str(error), "daemon_away"))
@@ -273,7 +282,7 @@ class Scope:
     def send(self, ids: Tokens, snapshot: Snapshot) -> Saved:
         """Puts a snapshot, on any thread. Raises RowsMissing if the daemon lacks rows that the snapshot left out."""
         try:
-            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot, self.is_ahead)
+            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot, self.is_ahead, self.live_id)
         except Unavailable as error:
             return Saved(0, 0, str(error))
         if result.problem:

@@ -16,6 +16,7 @@ from kvstore_client.tensors.from_files import may_read_files, read_files
 from kvstore_client.tensors.snapshot import Snapshot
 from kvstore_client.transport.connection import BidiStream, Response, this_worker
 from kvstore_client.transport.link import Link
+from kvstore_client.transport.live_ids import LiveId
 
 
 class Unusable(Damage):
@@ -58,7 +59,9 @@ def _stretch_of(piece: pb.Piece, parts: Sequence[pb.Part]) -> Stretch:
     return Stretch.of(parts[piece.part], piece.offset, data)
 
 
-def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like: Any) -> RestoreResult:
+def restore(
+    link: Link, query: pb.Query, room_after: Callable[[int], int], like: Any, live_id: LiveId | None
+) -> RestoreResult:
     """Runs a Get, and builds a cache from the bytes that the daemon delivers.
 
     `room_after` gives the spare rows for a hit of some length. Raises Unavailable or Unusable.
@@ -71,6 +74,7 @@ def restore(link: Link, query: pb.Query, room_after: Callable[[int], int], like:
             misses_while_away=missed,
             reads_files=may_read_files(),
             worker=this_worker(),
+            live_id=live_id.use_in(mappings) if live_id else 0,
         )
         exchange.send([pb.GetRequest(start=start)])
         response = _next_response(exchange, len(query.tokens))
@@ -112,7 +116,14 @@ def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
             yield serialize_piece(pb.PutRequest, index, offset, data.data)
 
 
-def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot, is_ahead: bool = False) -> pb.PutResult:
+def save(
+    link: Link,
+    model: pb.Model,
+    tokens: bytes,
+    snapshot: Snapshot,
+    is_ahead: bool = False,
+    live_id: LiveId | None = None,
+) -> pb.PutResult:
     """Runs a Put, sending the parts of the snapshot that the daemon asks for, and returns its result.
 
     Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses.
@@ -126,6 +137,7 @@ def save(link: Link, model: pb.Model, tokens: bytes, snapshot: Snapshot, is_ahea
             checkpoint=None if snapshot.rows_only else snapshot.checkpoint,
             session=mappings.id if mappings else b"",
             rows_only=snapshot.rows_only,
+            live_id=live_id.use_in(mappings) if live_id else 0,
             is_ahead=is_ahead,
         )
         exchange.send([pb.PutRequest(start=start)])

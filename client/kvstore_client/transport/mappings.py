@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvstore.wire.errors import Unavailable
-from kvstore.wire.notices import NOTICE, PAGE_BYTES, Notice
+from kvstore.wire.notices import NOTICE, PAGE_BYTES, Notice, pack_notice
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -125,6 +125,13 @@ class SharedMemorySession:
                 raise Unavailable("the shared-memory session has ended")
             return open(self._files.pop(number), "rb", buffering=0)
 
+    def release_live_cache(self, live_id: int) -> None:
+        """Tells the daemon that a live cache is gone. It never waits for the daemon, so a finalizer may call it."""
+        if self._ended:
+            return
+        with self._changed, suppress(OSError):
+            self._socket.send(pack_notice(Notice.RELEASE, live_id, 0), socket.MSG_DONTWAIT)
+
     def acquire(self) -> bool:
         """Counts one more user and returns True, or returns False if the session can no longer be used."""
         with self._changed:
@@ -152,5 +159,6 @@ class SharedMemorySession:
 
     def forget(self) -> None:
         """Drops the session in a forked child, whose copy of the socket would keep its parent's session alive."""
+        self._ended = True
         self._socket.close()
         self._let_go()
