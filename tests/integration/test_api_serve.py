@@ -141,6 +141,15 @@ def test_template_arguments_and_a_budget_reach_the_model(server):
     assert turn.reasoning.startswith("one") and "six" not in turn.reasoning
 
 
+def test_any_template_argument_reaches_the_template(server):
+    def length(**arguments):
+        talk = Chat(server, "S").say("One.").say("Done.", "assistant").say("Two.")
+        talk.history[1]["reasoning"] = "Some long thoughts."
+        return talk.reply(extra_body={"chat_template_kwargs": arguments}).prompt_tokens
+
+    assert length(preserve_thinking=False) < length(preserve_thinking=True)
+
+
 class Verdict(pydantic.BaseModel):
     is_ripe: bool
 
