@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import forking
 import seaweed
 from harness import EVERYTHING, Daemon, Home, InProcess
+from stock_answers import StockAnswers
 
 forking.is_on = sys.platform == "linux"
 pytest.register_assert_rewrite("mix", "servers")
@@ -19,6 +20,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record-stock-answers", action="store_true", help="replace tests/data/stock-answers.json.gz")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -154,12 +159,12 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stock_answers(tmp_path_factory):
-    """Gives a folder that lasts for this run, and that its xdist workers share."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stock-answers"
-    folder.mkdir(exist_ok=True)
-    return folder
+def stock_answers(request):
+    is_recording = request.config.getoption("--record-stock-answers")
+    answers = StockAnswers(is_recording)
+    yield answers
+    if is_recording:
+        answers.save()
 
 
 @pytest.fixture

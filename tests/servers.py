@@ -1,12 +1,8 @@
 """OpenAI-compatible servers, ours and the stock one, for tests and benchmarks."""
 
-import hashlib
-import itertools
 import json
-import pickle
 import socket
 import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import anthropic
@@ -15,6 +11,7 @@ import openai
 import pytest
 
 import forking
+import stock_answers
 from harness import BIN, free_port, until
 
 
@@ -61,30 +58,18 @@ def assert_same_answer(ours, cold, tolerance=1e-3):
     assert ours.logprobs == pytest.approx(cold.logprobs, abs=tolerance)
 
 
-def _digest_of_cold_server(model, flags):
-    """Returns a digest of all that decides a stock server's answers, or None if more than its model and flags do."""
-    flags = list(map(str, flags))
-    if ("--prompt-cache-size", "0") not in itertools.pairwise(flags):
-        return None
-    if not Path(model).is_dir() or any(Path(flag).is_absolute() for flag in flags):  # Such as an adapter's folder.
-        return None
-    files = [(path.name, path.read_bytes()) for path in sorted(Path(model).iterdir()) if path.is_file()]
-    return hashlib.sha256(pickle.dumps((flags, files))).hexdigest()
-
-
 class Server:
     """Runs our server, or with `stock` the engine's own.
 
-    A stock server whose prompt cache is off keeps its greedy answers in the folder `answers`, if that is given, and
-    `complete` and `answer` reuse those of any server with the same model and flags.
+    Given `answers`, a stock mlx-lm server's `complete` and `answer` return what is recorded there, if anything is.
     """
 
     OURS, STOCK = ("serve",), (BIN / "mlx_lm.server",)
     IMPORTS = forking.MLX_LM
 
     def __init__(self, model, *flags, address=None, env=None, stock=False, answers=None):
-        self._answers, self._is_stock = answers, stock
-        self._digest = _digest_of_cold_server(model, flags) if answers and stock and not env else None
+        self._model, self._flags, self._is_stock = model, flags, stock
+        self._answers = answers if stock and self.STOCK == Server.STOCK and not env else None
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), *self.OURS]
         command = [*(self.STOCK if stock else ours), "--model", model, "--port", self.port, *flags]
@@ -137,24 +122,13 @@ class Server:
 
     def _answer(self, endpoint, body):
         body = {"logprobs": True, "temperature": 0} | body
-        path = self._answer_file(endpoint, body)
-        if path and path.exists():
-            return Answer(*json.loads(path.read_text()))
-        self.await_listening()
-        answer = Answer.of(self.api.post(endpoint, cast_to=object, body=body))
-        if path:
-            draft = path.with_suffix(f".{self.port}")  # Another test process may be reading.
-            draft.write_text(json.dumps(answer))
-            draft.replace(path)
-        return answer
+        key = self._answers and stock_answers.key_of(self._model, self._flags, endpoint, body)
 
-    def _answer_file(self, endpoint, body):
-        """Returns where the answer to this request is kept, or None if it may differ from one time to the next."""
-        if not self._digest or body["temperature"] or body["model"] != "default_model":
-            return None
-        if body.keys() & {"adapters", "draft_model"}:
-            return None
-        return self._answers / hashlib.sha256(json.dumps([self._digest, endpoint, body]).encode()).hexdigest()
+        def ask():
+            self.await_listening()
+            return Answer.of(self.api.post(endpoint, cast_to=object, body=body))
+
+        return Answer(*self._answers.get(key, ask)) if key else ask()
 
     def stop(self):
         self.process.terminate()
