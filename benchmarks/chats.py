@@ -75,10 +75,10 @@ class Chat:
     def __init__(self, length=FIRST, opener=False):
         self.messages = [{"role": "user", "content": text_of(length, 0)}]
         self._options = {"chat_template_kwargs": {"opener": opener}, "max_tokens": REPLY}
-        self.num_tokens = 0
+        self.num_tokens = self.cached_tokens = 0
 
     def turn(self, server):
-        seconds, (text, length, _) = timed(lambda: server.chat(self.messages, **self._options))
+        seconds, (text, length, self.cached_tokens) = timed(lambda: server.chat(self.messages, **self._options))
         result = text_of(GROWTH, len(self.messages))
         self.messages += [{"role": "assistant", "content": text}, {"role": "tool", "content": result}]
         self.num_tokens = length + REPLY
@@ -112,9 +112,8 @@ def _served(folder, args, settings, opener):
                 times = chat.later_turns(server, daemon)
             results += [times, peak[0] / args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))]
         with Server(folder, *flags_of(settings), **where) as server, peak_growth(warmed(server).process.pid) as peak:
-            served = daemon.stats()["ram"]["tokens_served"]
             chat.turn(server)
-            assert daemon.stats()["ram"]["tokens_served"] > served + FIRST
+            assert chat.cached_tokens > FIRST
     return [*results, peak[0] / args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))]
 
 

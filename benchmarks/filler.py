@@ -5,6 +5,7 @@ mlx-lm loads this file as a `model_file`. By default every layer has 8 heads of 
 
 import json
 import shutil
+import time
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -32,6 +33,8 @@ class ModelArgs(BaseModelArgs):
     state_bytes: int = 2 << 20
     pool_bytes: int = 0
     """If given, the process that loads it keeps that much in MLX's pool. Only Metal does by default."""
+    tokens_per_second: int = 0
+    """If given, it sleeps so as to be no faster."""
 
     def kv_bytes(self, num_tokens, bits=None):
         """What a conversation's cache must hold."""
@@ -66,6 +69,8 @@ class Model(nn.Module):
 
     def __call__(self, inputs, cache):
         batch, length = inputs.shape
+        if self.args.tokens_per_second:
+            time.sleep(length / self.args.tokens_per_second)
         rows = mx.contiguous(
             self.embed_tokens(inputs).reshape(batch, length, -1, self.args.width).transpose(0, 2, 1, 3)
         )

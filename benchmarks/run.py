@@ -7,6 +7,7 @@ import sys
 import mlx.core as mx
 
 import chats
+import footprint
 import growth
 import idle
 import release
@@ -41,6 +42,8 @@ BENCHMARKS = {
     "prefill-wait": serving.beside_a_prefill,
     "restore-wait": release.pauses,
     "chat": release.long_chats,
+    "footprint": footprint.together,
+    "restart": footprint.restarts,
     "generate": chats.generate,
     "growth": growth.growth,
     "interruptions": idle.interruptions,

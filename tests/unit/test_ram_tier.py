@@ -10,6 +10,7 @@ from kvstore.format.priority import LastUse
 from kvstore.format.totals import ChangedChains
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.allocator import SlotRequest
+from kvstore.ram.arena import chunks
 from kvstore.ram.entries import Durability
 from kvstore.ram.tier import RamTier
 from records import ROOT, Pinned, blocks
@@ -129,3 +130,32 @@ def test_usage_can_be_read_while_segments_come_and_go(ram):
         assert usage.used_bytes <= usage.mapped_bytes
         seen.add(usage.mapped_bytes)
     assert seen == {0, 32 * MIB}
+
+
+def test_sparse_segments_are_emptied_and_retired_and_no_payload_changes(ram):
+    ram.set_budget(1024 * MIB, 0)
+    retired, records = [], [blocks(1, seed, 3 * MIB + 17)[0] for seed in range(60)]
+    ram.on_retire(retired.append)
+    for mark, record in enumerate(records):
+        for index, chunk in enumerate(chunks(ram.add(record).slot)):
+            chunk[:] = mark + index
+    kept = dict(list(enumerate(records))[::10])
+    ram.demote(record.key for record in records if record not in kept.values())
+    assert ram.fit(idle_seconds=60) > 180 * MIB and not retired  # The next put may want those pages.
+
+    held = ram.lease(records[0].key)
+    slot = held.slot
+    ram.fit(idle_seconds=0)
+    assert held.slot == slot and slot[0].segment.number not in retired
+    ram.release([held])
+    assert ram.fit(idle_seconds=0) <= 48 * MIB and slot[0].segment.number in retired
+    for mark, record in kept.items():
+        payload = list(chunks(ram.entry(record.key).slot))
+        assert [(len(chunk), chunk.min(), chunk.max()) for chunk in payload] == [
+            (size, mark + index, mark + index) for index, size in enumerate([MIB, MIB, MIB, 17])
+        ]
+    ram.fit(idle_seconds=0)
+    count = len(retired)
+    for _ in range(3):
+        ram.fit(idle_seconds=0)
+    assert len(retired) == count  # It comes to rest.

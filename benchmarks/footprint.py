@@ -1,0 +1,121 @@
+"""What a live chat costs the whole machine, and what the daemon's thrift costs a worker that restarts."""
+
+import itertools
+import json
+import threading
+import time
+from contextlib import ExitStack
+
+from chats import BUDGETS, FIRST, GROWTH, LAYOUTS, TURNS, Chat, flags_of, saved_model, warmed
+from common import interleave, table
+from harness import Daemon, private_bytes, python
+from release import release_env
+from servers import Server
+
+_REST_SECONDS = 4
+_TOKENS_PER_SECOND = 2000  # Without arithmetic, a prefill would outrun any SSD.
+
+
+class _Meter:
+    """Samples how much a server and its daemon have grown together. Shared segments count once, as the daemon's."""
+
+    def __init__(self, server, daemon):
+        self._now = lambda: private_bytes(server.process.pid) + daemon.memory_bytes()
+        self._before, self.peak, self._done = self._now(), 0, threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+
+    def growth(self):
+        return self._now() - self._before
+
+    def _sample(self):
+        while not self._done.wait(0.005):
+            self.peak = max(self.peak, self.growth())
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+
+
+def _footprint(env, folder, args, settings, opener):
+    """The peak over the whole chat, and what is held at rest after it; each over the chat's KV."""
+    chat = Chat(opener=opener)
+    with (
+        Daemon(*BUDGETS, env=env) as daemon,
+        Server(folder, *flags_of(settings), address=daemon.address, env=env) as server,
+        _Meter(warmed(server), daemon) as meter,
+    ):
+        for _ in range(1 + TURNS):
+            chat.turn(server)
+        time.sleep(_REST_SECONDS)
+        kv = args.kv_bytes(chat.num_tokens, settings.get("kv_bits"))
+        return meter.peak / kv, meter.growth() / kv
+
+
+def together():
+    rows = []
+    for (name, (shape, settings)), opener in itertools.product(LAYOUTS.items(), (False, True)):
+        with saved_model(**shape, tokens_per_second=_TOKENS_PER_SECOND) as (folder, args):
+            release, now = (_footprint(env, folder, args, settings, opener) for env in (release_env(), None))
+        case = f"{name}, reply {'dropped' if opener else 'kept'}"
+        rows.append([case, *(f"{each:.2f}" for each in (*release, *now))])
+    header = ["", "The release, peak", "At rest", "Now, peak", "At rest"]
+    table("Server and daemon together, over the KV of a 12,000-token chat", header, rows)
+
+
+WORKER = """
+import json, sys, time, mlx_lm, numpy as np
+from kvstore_client import Client
+folder, address, settings, length = map(json.loads, sys.argv[1:])
+model, tokenizer = mlx_lm.load(folder, trust_remote_code=True)
+client = Client(address)
+store, started = client.for_model(model, **settings), time.perf_counter()
+responses = store.stream_generate(tokenizer, np.random.default_rng(0).integers(3, 96, length), 1)
+cached = next(responses).cached_tokens
+seconds = time.perf_counter() - started
+list(responses)
+client.flush()
+print(json.dumps([seconds, cached]), flush=True)
+input()
+"""
+
+
+class _Workers:
+    """One chat, each turn of which is answered by a new process that asks as soon as it can."""
+
+    def __init__(self, env, folder, address, settings):
+        self._env, self._arguments = env or {}, [str(folder), address, settings]
+        self._lengths, self._worker = itertools.count(FIRST, GROWTH), None
+
+    def turn(self):
+        """Kills the last worker, and returns the next one's seconds to its first token."""
+        self.kill()
+        length = next(self._lengths)
+        self._worker = python(WORKER, *map(json.dumps, [*self._arguments, length]), env=self._env, fresh=True)
+        seconds, cached = json.loads(self._worker.stdout.readline())
+        assert length == FIRST or cached >= length - 2 * GROWTH
+        time.sleep(1)  # With the other contender's turn, long enough for the daemon to give its memory back.
+        return seconds
+
+    def kill(self):
+        if self._worker:
+            self._worker.kill()
+            self._worker.communicate()
+
+
+def restarts():
+    rows = []
+    for name, (shape, settings) in LAYOUTS.items():
+        with saved_model(**shape) as (folder, _), ExitStack() as stack:
+            contenders = {}
+            for env in (release_env(), None):
+                workers = _Workers(env, folder, stack.enter_context(Daemon(*BUDGETS, env=env)).address, settings)
+                stack.callback(workers.kill)
+                contenders[workers] = workers.turn
+            release, now = interleave(contenders, rounds=5, warmups=1).values()
+        rows.append([name, release, now, f"{now.median / release.median:.2f}"])
+    header = ["Layout", "The release", "Now", "Now over the release"]
+    table("The first token of a chat's next turn, in a worker that replaces a killed one, in ms", header, rows)
