@@ -48,6 +48,9 @@ def _private_settings(tmp_path_factory):
     empty = tmp_path_factory.mktemp("config") / "empty.toml"
     empty.touch()
     os.environ["KVSTORE_CONFIG"] = str(empty)
+    yield
+    can_still_fork = forking.can_fork(forking.MLX_LM, os.environ)
+    assert can_still_fork == forking.is_on, "a variable was left set, so every later process did its imports again"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,13 +42,14 @@ MLX_VLM = (*MLX_LM, "mlx_vlm.server", "cv2")
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "TMPDIR", "OPENBLAS_", "GRPC_")
 _READ_BY_MODEL_LIBRARIES = ("HOME", "XDG_", "HF_")
 _READ_ON_USE = ("AWS_", "MLX_HOSTFILE", "MLX_RANK")
+_SET_IN_PASSING = {"GRPC_VERBOSITY", "LD_LIBRARY_PATH"}  # By the command line, and by importing OpenCV.
 _FIRST_ENV = dict(os.environ)
 
 
 def can_fork(imports, env):
     """Returns whether a process with this whole environment can be a fork of one that has these imports."""
     prefixes = _READ_AT_START + (_READ_BY_MODEL_LIBRARIES if MLX_LM[0] in imports else ())
-    changed = {name for name, _ in env.items() ^ _FIRST_ENV.items()} - {"GRPC_VERBOSITY"}
+    changed = {name for name, _ in env.items() ^ _FIRST_ENV.items()} - _SET_IN_PASSING
     return is_on and not any(name.startswith(prefixes) for name in changed)
 
 
