@@ -215,8 +215,10 @@ class Evictor:
         self._pins.save()
         if is_whole:
             self._ssd_manager.forget_ghosts()
-        if gives_space_back and (ssd := self._tiers.ssd):
-            yield from ssd.give_back()  # There is any left to give only where the file system has no holes.
+        if ssd := self._tiers.ssd:
+            if gives_space_back:  # Where the file system has holes, the scrub has done most of that.
+                yield from ssd.give_back()
+            ssd.keep_reserve()  # Last, since on a full file system the notes above need its space.
 
     # ---- One prompt ----
 

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kvstore.format.clock import Clock
+from kvstore.format.evictions import EMPTY_LOG, MAX_LOGGED
 from kvstore.format.interfaces import Metadata
 from kvstore.v1 import kvstore_pb2 as pb
-
-_MAX_ENTRIES = 256
 
 
 @dataclass
@@ -33,11 +32,10 @@ class EvictionLog:
         self._lock, self._publishing = threading.Lock(), threading.RLock()
         self._entries: dict[int, _Entry] = {}
         self._metadata: Metadata | None = None
-        self.version = b"none"
-        """The same for every empty log, so that a restart alone makes no put stale."""
+        self.version = EMPTY_LOG
 
     def _changed(self) -> None:
-        while len(self._entries) > _MAX_ENTRIES:
+        while len(self._entries) > MAX_LOGGED:
             ended = [entry for entry in self._entries.values() if entry.ended_at is not None][:2]
             if len(ended) < 2:
                 break

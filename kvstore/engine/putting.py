@@ -1,5 +1,6 @@
 """Put."""
 
+import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
@@ -7,6 +8,7 @@ from kvstore.engine.active_requests import ActiveRequests
 from kvstore.engine.activity import Activity
 from kvstore.engine.deferred_state import DeferredState
 from kvstore.engine.disk_thread import DiskThread
+from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.model_registry import ModelRegistry
 from kvstore.engine.pruner import Pruner
 from kvstore.engine.receiver import Incomplete, RecordReceiver
@@ -28,6 +30,8 @@ from kvstore.wire.errors import InvalidInput
 
 PutStep = pb.Wanted | Transfer | Heartbeat | pb.PutResult
 
+_STALE = "an eviction came in between"
+
 
 def _used_bytes(use: Use) -> int:
     rows = use.record.end - use.record.start
@@ -44,6 +48,7 @@ class Putter:
         ghosts: Ghosts,
         recency: Recency,
         guards: PutGuards,
+        evictions: EvictionLog,
         role_changes: RoleChanges,
         deferred_state: DeferredState,
         pruner: Pruner,
@@ -58,6 +63,7 @@ class Putter:
         self._ghosts = ghosts
         self._recency = recency
         self._guards = guards
+        self._evictions = evictions
         self._role_changes = role_changes
         self._deferred_state = deferred_state
         self._pruner = pruner
@@ -78,6 +84,17 @@ class Putter:
             if not start.rows_only:
                 self._role_changes.end_put(guard, prompt.checkpoint_key(prompt.length), start.checkpoint.role)
                 on_error.pop_all()
+
+    @contextmanager
+    def _while_current(self, version: bytes) -> Iterator[None]:
+        """Raises Incomplete if there is an eviction that the put's worker has not heard of, and holds off the next."""
+        if not version:
+            yield
+            return
+        with self._evictions.steady() as current:
+            if version != current:
+                raise Incomplete(_STALE)
+            yield
 
     def _what_is_stored(self, prompt: Prompt, rows_only: bool) -> int:
         """Returns the length that is stored after a put that may have been cut short, and uploads that much."""
@@ -114,6 +131,9 @@ class Putter:
         length = check_tokens(start.tokens)
         if not length:
             raise InvalidInput("there are no tokens to put")
+        if start.evictions_version not in (b"", self._evictions.version):
+            yield pb.PutResult(problem=_STALE, is_stale=True)
+            return
         self._registry.note_model(start.model)
         chain, tiers, role = Chain.new(start.model, start.layout), self._tiers, start.checkpoint.role
         prompt = Prompt(tiers.tree(), chain, start.tokens)
@@ -145,7 +165,10 @@ class Putter:
             )
             if not leased:  # A stream may have waited long for its turn, and must not count as old.
                 last_uses = self._recency.touch(uses, priority)
-            receiver = RecordReceiver(tiers, self._disk_thread, self._ssd_writer, new, last_uses, defers_state)
+            publishing = functools.partial(self._while_current, start.evictions_version)
+            receiver = RecordReceiver(
+                tiers, self._disk_thread, self._ssd_writer, new, last_uses, defers_state, publishing
+            )
             try:
                 with closing(receiver.steps(one_by_one=not leased)) as steps:
                     yield from steps
@@ -167,4 +190,6 @@ class Putter:
             self._disk_thread.wake()
             if not defers_state:
                 self._upload(key)
-        yield pb.PutResult(length=length, sent_bytes=receiver.received_bytes, problem=problem)
+        yield pb.PutResult(
+            length=length, sent_bytes=receiver.received_bytes, problem=problem, is_stale=problem == _STALE
+        )

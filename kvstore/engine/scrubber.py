@@ -40,8 +40,6 @@ class Scrubber:
                 )
         self._log.note_scrubbed(evictions)
         self._log.save()
-        if ssd:
-            ssd.keep_reserve()
 
     def resume(self) -> None:
         """Starts the scrub that is still owed when a store has just been opened. It does not wait."""

@@ -166,6 +166,7 @@ class Store:
             ghosts=self.ghosts,
             recency=self.recency,
             guards=self.guards,
+            evictions=self.evictions,
             role_changes=self.role_changes,
             deferred_state=self.deferred_state,
             pruner=self.pruner,

@@ -1,10 +1,15 @@
 """How the daemon names an eviction to its workers, without a salt or a token in it."""
 
 import hashlib
+from collections.abc import Callable
 
 from kvstore.format.records import model_id, scope_key, tenant_digest, tenant_of
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
+
+MAX_LOGGED = 256
+EMPTY_LOG = b"empty"
+"""The version of every log without evictions, so that a restart alone makes no put stale."""
 
 
 def prefix_of(tokens: bytes) -> pb.Eviction.Prefix:
@@ -19,7 +24,7 @@ def exactly(tokens: bytes) -> pb.Eviction.Prefix:
     return prefix
 
 
-def covers(eviction: pb.Eviction, model: pb.Model, tokens: bytes) -> bool:
+def covers(eviction: pb.Eviction, model: pb.Model, get_tokens: Callable[[], bytes]) -> bool:
     """Returns True if an eviction names these tokens of this model and salt, whenever they were used."""
     if eviction.model_id and eviction.model_id != model_id(model):
         return False
@@ -27,6 +32,9 @@ def covers(eviction: pb.Eviction, model: pb.Model, tokens: bytes) -> bool:
         return False
     if eviction.tenant and eviction.tenant not in map(tenant_digest, (model.salt, tenant_of(model.salt))):
         return False
-    return not eviction.prefixes or any(
+    if not eviction.prefixes:
+        return True
+    tokens = memoryview(get_tokens())
+    return any(
         prefix.sha256 == hashlib.sha256(tokens[: prefix.length * TOKEN_BYTES]).digest() for prefix in eviction.prefixes
     )

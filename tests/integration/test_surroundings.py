@@ -14,6 +14,7 @@ from caches import assert_hit, heavy, noise, prompt, reach, to_ssd
 from harness import EVERYTHING, MIB, Daemon, until
 from kvstore.ssd.directory import Directory, DriveAbsent
 from kvstore.v1 import kvstore_pb2 as pb
+from remains import marked, remains
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -86,6 +87,20 @@ def test_space_comes_back_on_a_full_file_system(on_a_drive, way):
     assert daemon.check() == []
     daemon.kill()
     assert daemon.start().store("evicted").lookup(prompt(192, 0)).matched == 0
+
+
+def test_small_prompts_are_erased_on_a_full_file_system(on_a_drive):
+    daemon, drive = on_a_drive
+    store, start = daemon.start().store(), prompt(100)
+    secrets = [start + prompt(60, seed) for seed in range(1, 4)]
+    for tokens in (*secrets, start):
+        assert store.put(tokens, marked(tokens)) and store.pin(tokens)
+    to_ssd(daemon.client())
+    for tokens in secrets:
+        fill(drive)
+        assert store.evict(tokens).problem is None
+        assert remains(daemon.dir, tokens, len(start)) == set()
+    assert_hit(store, start, marked(start))
 
 
 def test_a_drive_that_goes_and_returns(on_a_drive):
