@@ -29,12 +29,12 @@ class Session:
     def say(self, messages, thread=None, mode="default"):
         """Sends messages one by one, in a new conversation unless `thread` names one. Returns all that Codex said."""
         opened = self._call("thread/resume", threadId=thread) if thread else self._call("thread/start")
+        thread, settings = opened["thread"]["id"], {"mode": mode, "settings": {"model": opened["model"]}}
         for message in messages:
-            self._call(
-                "turn/start",
-                threadId=opened["thread"]["id"],
-                input=[{"type": "text", "text": message}],
-                collaborationMode={"mode": mode, "settings": {"model": opened["model"]}},
-            )
+            if message == "/compact":
+                self._call("thread/compact/start", threadId=thread)
+            else:
+                text = [{"type": "text", "text": message}]
+                self._call("turn/start", threadId=thread, input=text, collaborationMode=settings)
             self._await(method="turn/completed")
         return self.output

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from agents import codex_session, script
@@ -10,6 +11,7 @@ from agents.contenders import Contender
 from agents.desk import WINDOW, Desk
 
 SMALL_CONTEXT = 36_000
+_SECONDS_AFTER_A_START = 3
 
 
 def _sentences(exchanges):
@@ -30,6 +32,7 @@ def _prepare(desk, step):
     if step.kind in ("restart", "next day"):
         desk.contender.stop()
         desk.contender.start()
+        time.sleep(_SECONDS_AFTER_A_START)
     if step.kind == "next day":
         desk.variables["TZ"] = "Etc/GMT-12"  # 24 hours ahead of the first zone.
     if step.kind == "folder":
@@ -70,35 +73,34 @@ def live(desk, steps, pause):
     figures = {}
     for step in filter(lambda step: _is_possible(step, desk.driver), steps):
         _prepare(desk, step)
-        if figures:
-            desk.pause(pause)
-            list(figures.values())[-1]["computed_so_far"] = desk.tokens_computed()
         try:
             exchanges = _take(desk, step)
         except AssertionError as error:
             return {"steps": figures, "failure": f"{step.name}: {error}"}
         tokens, seconds = desk.waits(exchanges)
-        figures[step.name] = {"tokens": tokens, "seconds": seconds, "requests": len(exchanges)}
-    desk.pause(None)
-    figures[step.name]["computed_so_far"] = desk.tokens_computed()
+        desk.pause(pause)
+        figures[step.name] = {"tokens": tokens, "seconds": seconds, "computed_so_far": desk.tokens_computed()}
     return {"steps": figures}
 
 
 def overflow(desk):
     """Returns what an agent does when the server's context, which it believes to be larger, runs out."""
-    task, follow_up = (step.message for step in script.OVERFLOW)
+    task, follow_up, last = (step.message for step in script.OVERFLOW)
     if desk.agent == "codex":
-        _, output, _ = _talk_to_codex(desk, [task, follow_up], through_launch=False)
+        _, output, _ = _talk_to_codex(desk, [task, follow_up, "/compact", last], through_launch=False)
+        if "contextWindowExceeded" not in output:
+            return {"failure": f"Codex did not recognize the error: {output[-2000:]}"}
     else:
-        desk.run(desk.driver.arguments(task, resumes=False), through_launch=False)
-        _, output, _ = desk.run(desk.driver.arguments(follow_up, resumes=True), through_launch=False)
+        for message in (task, follow_up, last):
+            _, output, _ = desk.run(desk.driver.arguments(message, resumes=message != task), through_launch=False)
     exchanges = desk.relay.exchanges
     if not any(each.has_overflowed for each in exchanges):
         return {"failure": f"the context did not overflow: {output[-2000:]}"}
-    if not (_has_summary(exchanges) and script.answer_to(follow_up) in output):
+    if not (_has_summary(exchanges) and script.answer_to(last) in output):
         return {"failure": f"the agent did not compact: {output[-2000:]}"}
     first = next(each for each in exchanges if _has_summary([each]))
-    return {"compacts": "with the next message" if follow_up.encode() in first.body else "at once, and goes on"}
+    moments = {last: "only when told to", follow_up: "with the next message", "": "at once, and goes on"}
+    return {"compacts": next(moment for message, moment in moments.items() if message.encode() in first.body)}
 
 
 def main(agent, server, kind, speed, pause, release_env, folder):

@@ -21,10 +21,9 @@ _spec.loader.exec_module(scripted)
 
 def asks_for_summary(text):
     """Returns whether this is an agent's request to compact: one without tools, or one whose last words say so."""
-    last_turns = text.rpartition("<|im_start|>assistant")[2]
-    last_words = last_turns.rpartition(scripted.RESULT)[2]
+    last_words = text.rpartition("<|im_start|>assistant")[2]
     is_ours = DAY["summary_mark"] in last_words or any(message in last_words for message in DAY["replies"])
-    return "<tools>" not in text or (not is_ours and "summary" in last_words)
+    return "<tools>" not in text or (not is_ours and last_words.count("summary") >= 3)
 
 
 def choose_step(text):

@@ -45,6 +45,7 @@ DAY = (FIRST_TASK, *BASIC_DAY, *FURTHER_STEPS)
 OVERFLOW = (
     Step("A task that outgrows the context", "Read every part of this project.", range(60), is_new=True),
     Step("The message after it", "What have you learned from all that?"),
+    Step("One after the user's /compact", "Is there room to go on now?"),
 )
 
 

@@ -90,7 +90,8 @@ def _codex(endpoint: Endpoint, arguments: Sequence[str], inherited: Environment)
         "model_provider": _PROVIDER,
         **{f"model_providers.{_PROVIDER}.{name}": value for name, value in provider.items()},
         "model_context_window": endpoint.context_length,
-        "model_auto_compact_token_limit": endpoint.context_length - endpoint.max_reply,
+        # Codex does not compact once a prompt has been refused, so this leaves room for a tool's result too.
+        "model_auto_compact_token_limit": endpoint.context_length - min(_LONGEST_REPLY, endpoint.context_length // 4),
         "web_search": "disabled",
     }
     ours = [word for name, value in settings.items() for word in ("-c", f"{name}={json.dumps(value)}")]
