@@ -66,9 +66,8 @@ def test_idle_caches_go_oldest_first_and_the_requests_own_stays(daemon, model, m
 def test_the_daemon_shrinks_for_a_prompt(in_process, model, machine):
     site = in_process(budget=512 * MIB, disk_budget=1024 * MIB)
     runtime = Runtime(site.client(), model)
-    runtime.store.prefill(prompt(4000, 1))
-    runtime.store.scope.link.flush()
-    runtime.store._live.trim_to(n_sequences=0)
+    site.client(live_bytes=0).for_model(model).prefill(prompt(4000, 1))  # So the daemon keeps it in RAM.
+    assert site.flush()
     machine(330 * MIB, lambda: site.core.ram.usage().used_bytes)
     assert site.core.ram.usage().used_bytes > 240 * MIB
     job = runtime.add(prompt(2000, 2), 2)
