@@ -178,7 +178,7 @@ def misses(rows: list[dict[str, Any]]) -> RenderableType:
         lines += [Text(title, "bold"), _grid(details), ""]
     if any(row["fork"] and not row["fork"]["is_text"] for row in rows):
         lines += [_NO_TOKENIZER, ""]
-    return Group(*lines[:-1]) if rows else "No misses since the daemon started."
+    return Group(*lines[:-1]) if rows else "No tokens were lost since the daemon started."
 
 
 def status(facts: dict[str, Any]) -> RenderableType:

@@ -112,7 +112,7 @@ export function misses(rows) {
       miss.fork && [side("Stored", miss.fork, miss.fork.stored, "del"), side("Asked", miss.fork, miss.fork.asked, "ins")],
       element("p", miss.advice),
     );
-  return rows.length ? rows.map(card) : [note("No misses since the daemon started.")];
+  return rows.length ? rows.map(card) : [note("No tokens were lost since the daemon started.")];
 }
 
 export function prompts(listed, model, actions) {
