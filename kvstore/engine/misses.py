@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from kvstore.matching.overlap import count_shared
+from kvstore.matching.overlap import count_repeated
 from kvstore.matching.planner import Plan
 from kvstore.matching.prompt import Prompt
 from kvstore.v1 import kvstore_pb2 as pb
@@ -14,7 +14,7 @@ _SAME_POINT_TOKENS = 16  # A clock parts at its hour, its minute or its second.
 _CONTEXT_BYTES = 4096 * TOKEN_BYTES  # Enough to see where a long tool's description began.
 _SHOWN_BYTES = 256 * TOKEN_BYTES
 _GROUPING_BYTES = 96 * TOKEN_BYTES
-_LEAST_SHARE = 0.1  # Unrelated code has a few lines in common too.
+_COMPARED_TOKENS = 8192
 _PROBE_BYTES = 24 * TOKEN_BYTES
 
 
@@ -30,11 +30,6 @@ def _recurs(tokens: bytes, other: bytes) -> bool:
     return len(tokens) >= _PROBE_BYTES and tokens[:_PROBE_BYTES] in other
 
 
-def _count_repeated(asked: bytes, stored: bytes) -> int:
-    shared = count_shared(asked, stored)
-    return shared if shared >= _LEAST_SHARE * min(len(asked), len(stored)) / TOKEN_BYTES else 0
-
-
 @dataclass(frozen=True)
 class Divergence:
     """Says where a prompt stops matching. It has tokens only if a stored prompt goes on otherwise."""
@@ -48,7 +43,7 @@ class Divergence:
     asked_recurs: bool = False
     stored_recurs: bool = False
     num_repeated: int = 0
-    """Of the tokens after `matched`, those that the stored prompt has further on."""
+    """Of the tokens after `matched`, those that stored prompts have further on."""
 
     @property
     def rejoins(self) -> bool:
@@ -65,8 +60,7 @@ class Divergence:
         at = matched * TOKEN_BYTES
         asked = prompt.tokens[at:]
         # What it reads is in proportion to what the worker is about to compute.
-        sequels = prompt.stored_sequels((4 * len(asked) + _SHOWN_BYTES) // TOKEN_BYTES)
-        stored = sequels[0] if sequels else b""
+        stored = prompt.stored_sequel(min((2 * len(asked) + _SHOWN_BYTES) // TOKEN_BYTES, _COMPARED_TOKENS))
         return cls(
             root,
             matched,
@@ -76,7 +70,7 @@ class Divergence:
             ending=asked[-_SHOWN_BYTES:],
             asked_recurs=_recurs(asked, stored),
             stored_recurs=_recurs(stored, asked),
-            num_repeated=max((_count_repeated(asked, each) for each in sequels), default=0),
+            num_repeated=count_repeated(prompt),
         )
 
 

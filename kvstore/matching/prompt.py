@@ -13,7 +13,7 @@ from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
-_SIBLINGS_TO_COMPARE = 16
+_SIBLINGS_TO_COMPARE = 8
 
 
 class Use(NamedTuple):
@@ -114,28 +114,27 @@ class Prompt:
             return False
         return block.end > matched if block else self.tree.has_children(self.anchor(len(self.blocks)))
 
-    def _latest_child(self, parent: bytes) -> Record | None:
+    def blocks_after(self, anchor: bytes) -> list[Record]:
+        """Returns some of the stored blocks that follow an anchor, with the latest full one last."""
         # A short block may be the end of an earlier turn, beside the full one that replaced it.
-        siblings = itertools.islice(self.tree.children(parent, Kind.BLOCK), _SIBLINGS_TO_COMPARE)
-        return max(siblings, key=lambda each: (each.is_anchor, each.created), default=None)
+        siblings = itertools.islice(self.tree.children(anchor, Kind.BLOCK), _SIBLINGS_TO_COMPARE)
+        return sorted(siblings, key=lambda each: (each.is_anchor, each.created))
 
-    def stored_sequels(self, num_tokens: int) -> list[bytes]:
-        """Returns up to that many tokens from `matched` on: of the nearest stored prompt, and of the latest nearby.
+    def blocks_at_fork(self) -> list[Record]:
+        """Returns the block that matches furthest in the cell of `matched`, and then the latest if that is another.
 
-        The latest may have parted earlier in the cell, as by another minute, and yet have more of a growing chat.
+        The latest may part earlier, as by another minute, and yet lead to more of a growing chat.
         """
-        nearest, matched = self._tip
-        firsts = {each.key: each for each in (nearest, self._latest_child(self.anchor(len(self.blocks)))) if each}
-        sequels = []
-        for first in firsts.values():
-            sequel, block = bytearray(first.tokens[matched % BLOCK_TOKENS * TOKEN_BYTES :]), first
-            while (
-                block.is_anchor and len(sequel) < num_tokens * TOKEN_BYTES and (child := self._latest_child(block.key))
-            ):
-                sequel += child.tokens
-                block = child
-            sequels.append(bytes(sequel[: num_tokens * TOKEN_BYTES]))
-        return sequels
+        blocks = [self._tip[0], *self.blocks_after(self.anchor(len(self.blocks)))[-1:]]
+        return list({block.key: block for block in blocks if block}.values())
+
+    def stored_sequel(self, num_tokens: int) -> bytes:
+        """Returns at most that many tokens with which some stored prompt goes on from `matched`."""
+        skipped, sequel, blocks = self.matched % BLOCK_TOKENS * TOKEN_BYTES, bytearray(), self.blocks_at_fork()[:1]
+        while blocks and len(sequel) < skipped + num_tokens * TOKEN_BYTES:
+            sequel += blocks[-1].tokens
+            blocks = self.blocks_after(blocks[-1].key) if blocks[-1].is_anchor else []
+        return bytes(sequel[skipped : skipped + num_tokens * TOKEN_BYTES])
 
     @functools.cached_property
     def _rows(self) -> tuple[list[Record], int]:

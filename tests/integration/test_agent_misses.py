@@ -63,6 +63,8 @@ CHANGES = [
     ("reordered_tools", chat(), chat(tools=(WRITE, LONG_TOOL))),
     ("compaction", chat(), chat(history=(SUMMARY, *HISTORY[3:]))),
     ("compaction", chat(), chat(history=(*HISTORY, user("Write a summary of this conversation.")), tools=())),
+    ("new_chat", *(chat(history=(user(text), user(prose("Note")))) for text in ("Why?", "How?"))),
+    ("result_changed", chat(), chat(history=(*HISTORY[:2], dataclasses.replace(HISTORY[2], content=()), *HISTORY[3:]))),
     ("edited", chat(), chat(history=(user("Do the other task."), *HISTORY[1:]))),
     ("edited", chat(history=(user("Why?"),)), chat(history=(user("How?"),), last="Stay cheerful.")),
 ]
@@ -82,6 +84,12 @@ def test_only_what_had_been_computed_is_lost(misses_of):
     (short,), computed = misses_of("qwen3.6", chat(), chat(history=(*HISTORY[:3], *loop("other"))), cache=hybrid)
     assert short["kind"] == "no_checkpoint"
     assert short["matched"] <= short["tokens_lost"] < computed - 200
+
+
+def test_a_chats_history_is_found_among_later_chats_with_the_same_start(misses_of):
+    others = [chat(history=(user(prose(name, 60)),)) for name in ("One", "Two")]
+    (row,), computed = misses_of("qwen3.6", chat(), *others, chat(tools=(WRITE,)))
+    assert row["tokens_lost"] > computed - 16
 
 
 def test_new_questions_and_other_agents_lose_nothing(misses_of):

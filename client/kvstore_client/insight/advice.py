@@ -13,7 +13,7 @@ FOR_CAUSE = {
     Cause.NONCE: f"An id or a random value changes here. Look for a hook or a plugin that adds it. {_MOVE_IT}",
     Cause.OTHER_FOLDER: "The prompt names another folder. Each costs this once, so start the agent in the same one.",
     Cause.TOOL_ADDED: f"A tool was added, and all that follows it was computed again. {_KEEP_TOOLS}",
-    Cause.TOOL_REMOVED: f"A tool was removed, and all that follows it was computed again. {_KEEP_TOOLS}",
+    Cause.TOOL_REMOVED: f"A tool is missing. That is expected once for each kind of sub-agent. {_KEEP_TOOLS}",
     Cause.TOOL_CHANGED: (
         "A tool's description or schema changed. That happens once after an update of the agent or an MCP server. "
         "If it recurs, turn that tool off."
@@ -38,6 +38,10 @@ FOR_CAUSE = {
     Cause.COMPACTION: (
         "The agent replaced its history with a summary. Declare the largest context window that fits, "
         "so that it compacts less often."
+    ),
+    Cause.NEW_CHAT: (
+        "A new chat or sub-agent began, and the agent puts its notes after the first message. "
+        "Each new chat costs this once; going on with an earlier one does not."
     ),
     Cause.EDITED: (
         "Something changed here, and the text after it did not. That is expected once after you edit a message, "

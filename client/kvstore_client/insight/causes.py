@@ -5,7 +5,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from kvstore_client.insight.places import Place, next_place, place_after
+from kvstore_client.insight.places import Place, has_reply, next_place, place_after
 
 
 class Cause(enum.StrEnum):
@@ -24,6 +24,7 @@ class Cause(enum.StrEnum):
     REPLY_REWRITTEN = enum.auto()
     RESULT_CHANGED = enum.auto()
     COMPACTION = enum.auto()
+    NEW_CHAT = enum.auto()
     EDITED = enum.auto()
     NEW_TEXT = enum.auto()
 
@@ -60,6 +61,7 @@ _REASONING_END = r"\s*(?:</(?:seed:)?think>|<channel\|>|\[/THINK\])"
 _SUMMARY = (
     r"(?is)\b(?:summar(?:y|i[sz]e)|compact(?:ion|ed))\b.{0,200}\b(?:conversation|session|context|so far)\b"
     r"|\b(?:conversation|session|context)\b.{0,200}\b(?:summary|compact(?:ion|ed))\b|What did we do so far"
+    r"|produced a summary"
 )
 
 
@@ -144,9 +146,13 @@ def cause_of(fork: Fork) -> Cause:
         if had_tools and re.search(_SUMMARY, fork.ending):  # Some agents ask for the summary without their tools.
             return Cause.COMPACTION
         return Cause.TOOL_ADDED if has_tools else Cause.TOOL_REMOVED
-    if fork.place != Place.SYSTEM and re.search(_SUMMARY, fork.asked) and not re.search(_SUMMARY, fork.stored):
+    is_first_message = fork.place == Place.USER and not has_reply(fork.before)
+    summary = fork.asked + fork.ending if is_first_message else fork.asked
+    if fork.place != Place.SYSTEM and re.search(_SUMMARY, summary) and not re.search(_SUMMARY, fork.stored):
         return Cause.COMPACTION
     if fork.asked_recurs and fork.stored_recurs:
         is_of_tools = re.search(_ABOUT_TOOLS, fork.nearby + fork.asked[:_NEARBY_CHARS])
         return Cause.REORDERED_TOOLS if is_of_tools else Cause.REORDERED
+    if is_first_message and fork.rejoins and next_place(fork.asked) in (Place.USER, Place.SYSTEM):
+        return Cause.NEW_CHAT
     return Cause.EDITED if fork.rejoins or fork.ends_system_prompt else Cause.NEW_TEXT

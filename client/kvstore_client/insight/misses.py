@@ -57,7 +57,9 @@ def _explain(group: pb.MissesResponse.Group, tokenizer: str | None) -> Row | Non
     if kind == "diverged" or (kind == "no_checkpoint" and cause != Cause.NEW_TEXT):
         row |= {"cause": cause.value, "advice": advice.FOR_CAUSE[cause]}
     is_small = lost_each < (_SHORT_REPLY_TOKENS if fork.place == Place.REPLY else _TEMPLATE_TOKENS)
-    return None if is_small and not fork.ends_system_prompt else row
+    # A change to the system prompt's last words costs little at first, and later the whole history.
+    is_a_warning = cause in (Cause.CLOCK, Cause.EDITED) and fork.ends_system_prompt
+    return None if is_small and not is_a_warning else row
 
 
 def _merged(rows: list[Row]) -> list[Row]:

@@ -41,6 +41,11 @@ def place_after(text: str) -> Place:
     return place
 
 
+def has_reply(text: str) -> bool:
+    """Returns True if a reply begins in this text."""
+    return bool(re.search(_MARKS[Place.REPLY], text))
+
+
 def next_place(text: str) -> Place:
     """Returns the part of a chat that the first mark in this text opens."""
     mark = _ANY_MARK.search(text)
