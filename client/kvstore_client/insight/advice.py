@@ -15,8 +15,8 @@ FOR_CAUSE = {
     Cause.TOOL_ADDED: f"A tool was added, and all that follows it was computed again. {_KEEP_TOOLS}",
     Cause.TOOL_REMOVED: f"A tool is missing. That is expected once for each kind of sub-agent. {_KEEP_TOOLS}",
     Cause.TOOL_CHANGED: (
-        "A tool's description or schema changed. That happens once after an update of the agent or an MCP server. "
-        "If it recurs, turn that tool off."
+        "A tool's description or schema changed. That is expected once in another mode, such as plan mode, "
+        "and after an update of the agent or an MCP server. If it recurs, turn that tool off."
     ),
     Cause.REORDERED_TOOLS: (
         "The tools come in another order. If it recurs, turn off the MCP server that shuffles them. "
