@@ -1,7 +1,7 @@
 """Replays traces of coding agents through stream_generate, and counts the tokens computed and the bytes written.
 
-It takes a folder of JSON files, each with `requests`. A request has `t`, in seconds, and `hash_ids`, one for each
-64 tokens. docs/benchmarks.md has the method, and says where to get such files.
+It takes a folder of JSON files, each with `tool_tokens`, `system_tokens` and `requests`. A request has `t`, in seconds,
+and `hash_ids`, one for each 64 tokens. docs/benchmarks.md has the method, and says where to get such files.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import mlx.nn as nn
 import numpy as np
 import psutil
 from mlx_lm.models import cache as lm
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 import tiny
 from common import MIB, OUTPUT, table
@@ -23,6 +24,13 @@ from harness import Daemon
 
 HASH_TOKENS, SECONDS_BETWEEN_FILES, REPLY_TOKENS = 64, 600, 4
 OPENER, LETTER = [1, 2, 3, 4], 65
+# The traces have no text. This template's marks are put where they say that their tools and system prompt end.
+END_OF_TOOLS, END_OF_SYSTEM = 5, 6
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}\5{% endfor %}"
+    "{% for m in messages %}{% if m.role == 'user' %}\6{{ m.content }}\1\2\3\4{% else %}{{ m.content }}{% endif %}"
+    "{% endfor %}"
+)
 RAM_BYTES, DISK_BYTES = 64 * MIB, 400 * MIB
 # Bytes of plain rows a token, the window, bytes of window rows a token, bytes of state: each model's, over 256.
 LAYOUTS = {
@@ -66,16 +74,21 @@ class Traces:
     """The requests of a folder in order of time, each as the numbers of its blocks."""
 
     def __init__(self, folder):
-        numbers, timed = {}, []
+        numbers, timed, marks = {}, [], {}
         for index, path in enumerate(sorted(Path(folder).glob("*.json"))):
-            for request in json.loads(path.read_text())["requests"]:
+            trace = json.loads(path.read_text())
+            tools, system = trace.get("tool_tokens", 0), trace.get("system_tokens", 0)
+            ends = {tools // HASH_TOKENS: END_OF_TOOLS, (tools + system) // HASH_TOKENS: END_OF_SYSTEM}
+            for request in trace["requests"]:
                 if request.get("hash_ids"):
                     blocks = [numbers.setdefault((index, each), len(numbers)) for each in request["hash_ids"]]
                     timed.append((index * SECONDS_BETWEEN_FILES + request["t"], blocks))
+                    marks |= {blocks[count - 1]: mark for count, mark in ends.items() if 0 < count <= len(blocks)}
         if not timed:
             sys.exit(f"{folder} has no traces")
         self.requests = [blocks for _, blocks in sorted(timed, key=lambda each: each[0])]
         self._tokens = np.random.default_rng(0).integers(200, 150_000, (len(numbers), HASH_TOKENS))
+        self._tokens[list(marks), -1] = list(marks.values())
         self.fewest = self._fewest()
 
     def _fewest(self):
@@ -95,7 +108,9 @@ class Traces:
 
 
 def replay(daemon, traces, model, salt=None):
-    totals = Counter()
+    totals, characters = Counter(), tiny.characters()
+    characters.chat_template = TEMPLATE
+    tokenizer = TokenizerWrapper(characters)
 
     def count_writes(sign):
         totals["written"] += sign * daemon.stats()["bytes_written"]
@@ -112,7 +127,7 @@ def replay(daemon, traces, model, salt=None):
                 count_writes(+1)
                 client.close()  # The worker restarts too.
                 daemon.restart()
-            first, *_ = store.stream_generate(tiny.tokenizer(), prompt, REPLY_TOKENS)
+            first, *_ = store.stream_generate(tokenizer, prompt, REPLY_TOKENS)
             totals["computed"] += len(prompt) - first.cached_tokens
         assert client.flush()
     count_writes(+1)
