@@ -2,13 +2,14 @@
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from kvstore.engine.deferred_state import DeferredState
 from kvstore.engine.recency import Recency
 from kvstore.engine.tiers import LocalTiers
+from kvstore.format.priority import LastUse, Priority
 from kvstore.format.records import Chain, Kind, Record
 from kvstore.matching.prompt import prompt_of
 from kvstore.matching.tree import MemoizedTier, Tree
@@ -72,8 +73,9 @@ class Pruner:
             deferred_state,
             recency,
         )
-        self._new_checkpoints: deque[tuple[bytes, int]] = deque()
-        self._ready: dict[bytes, None] = {}
+        self._new_checkpoints: deque[tuple[bytes, int, int]] = deque()
+        self._ready: dict[bytes, int] = {}
+        """For each checkpoint, the stamp at which it was put; or 0, if it has only been written."""
 
     def _remove(self, records: Sequence[Record], puts: Sequence[PutGuard]) -> None:
         with self._guards.removing([record for record in records if record.key not in self._pins], puts) as unguarded:
@@ -89,11 +91,12 @@ class Pruner:
                 with self._guards.watching() as puts:
                     self._remove(_superseded(self._tiers, record), puts)
             elif record.kind == Kind.CHECKPOINT and rules.is_automatic(record.checkpoint().role):
-                self.note_checkpoint(record.key)  # A crash would no longer fall back on the one before it.
+                # A crash would no longer fall back on the one before it.
+                self.note_checkpoint(record.key, was_put=False)
 
-    def note_checkpoint(self, key: bytes) -> None:
+    def note_checkpoint(self, key: bytes, was_put: bool = True) -> None:
         """Has a checkpoint's conversation pruned, once all that is queued now has been written."""
-        self._new_checkpoints.append((key, self._tiers.ram.last_sequence()))
+        self._new_checkpoints.append((key, self._tiers.ram.last_sequence(), self._recency.now() if was_put else 0))
 
     @property
     def backlog(self) -> int:
@@ -104,26 +107,41 @@ class Pruner:
         """Prunes one conversation whose new rows have been written, and returns False if there was none."""
         new, ram = self._new_checkpoints, self._tiers.ram
         while new and not ram.has_queued(new[0][1]):
-            self._ready[new.popleft()[0]] = None
+            key, _, put_at = new.popleft()
+            self._ready[key] = max(put_at, self._ready.get(key, 0))
         if not self._ready:
             return False
         with self._guards.watching() as puts:
             tree = Tree(*map(MemoizedTier, self._tiers.tree().tiers))
             # The newest first, since it stands for the earlier ones on its line.
-            if line := self._line_to(tree, self._ready.popitem()[0]):
-                self._prune(line, puts)
+            key, put_at = self._ready.popitem()
+            if line := self._line_to(tree, key):
+                self._prune(line, max([put_at, *(self._ready.pop(each, 0) for each in line.records)]), puts)
         return True
 
-    def _prune(self, line: Line, puts: Sequence[PutGuard]) -> None:
-        for key in line.records:
-            self._ready.pop(key, None)
-        if rules.has_taken_another_turn(line.points, line.branches):
+    def _prune(self, line: Line, put_at: int, puts: Sequence[PutGuard]) -> None:
+        if has_gone_on := rules.has_taken_another_turn(line.points, line.branches):
             self._recency.note_reuse(line.prompt.uses(line.prompt.length)[0], line.state_keys(rules.tips(line.points)))
         if line.prompt.chain.geometry.has_state:
-            self._supersede(line)
-            self._note_stale(line)
+            self._prune_state(line, has_gone_on, put_at)
         if line.points[0].role == pb.Checkpoint.REPLY:
             self._remove(line.outgrown_records(), puts)
+
+    def _prune_state(self, line: Line, has_gone_on: bool, put_at: int) -> None:
+        ram, ssd, geometry = self._tiers.ram, self._tiers.ssd, line.prompt.chain.geometry
+        row_bytes, tip = max(geometry.token_bytes[0], 1), line.records[line.points[0].key]
+        state_tokens = (tip.size + geometry.window_bytes) / row_bytes
+        tier_tokens = (ssd.budget_bytes if ssd else ram.usage().limit_bytes) / row_bytes
+        line.points = rules.with_waypoints(line.points, state_tokens, tier_tokens, needs_durable=ssd is not None)
+        self._supersede(line, None if has_gone_on else rules.before_the_question(line.points, state_tokens))
+        self._note_stale(line)
+        if put_at:
+            entry = ram.entry(tip.key)
+            is_reused = has_gone_on or (entry is not None and entry.priority == Priority.REUSED)
+            waypoints = [point for point in line.points if point.is_waypoint]
+            self._keep_in_step(line, waypoints, LastUse(put_at, Priority.REUSED if is_reused else Priority.ONCE))
+            # These are on probation, so they are kept only while the conversation runs.
+            self._keep_in_step(line, rules.restarts(line.points, state_tokens), LastUse(put_at, Priority.ONCE))
 
     def _is_durable(self, key: bytes) -> bool:
         entry = self._tiers.ram.entry(key)
@@ -135,7 +153,7 @@ class Pruner:
         line = Line(prompt, self._is_durable, self._recency.is_stale) if prompt else None
         return line if line and key in line.records else None
 
-    def _supersede(self, line: Line) -> None:
+    def _supersede(self, line: Line, before_the_question: rules.Point | None) -> None:
         deferred_state, points = self._deferred_state, line.points
         for reply in rules.recently_dropped(points, line.branches):
             if reply.key in deferred_state:
@@ -152,7 +170,7 @@ class Pruner:
             point = points[index]
             if point.is_durable:
                 deferred_state.release(point.key)
-            elif point in rules.last_user_turn(points) or (
+            elif point in (before_the_question, *rules.last_user_turn(points)) or (
                 not point.is_stale and rules.is_shared(points, index, line.branches)
             ):
                 # The last user turn is kept anew, so that it falls idle only with its conversation.
@@ -164,6 +182,11 @@ class Pruner:
                 deferred_state.release(point.key)
         if self._tiers.ssd and (due := rules.due(points)):
             deferred_state.write(line.prompt.state_keys(line.records[due.key]))
+
+    def _keep_in_step(self, line: Line, points: Iterable[rules.Point], use: LastUse) -> None:
+        for point in points:
+            if block := line.prompt.block_at(point.length - 1):
+                self._recency.keep_in_step(block.key, line.state_keys([point]), use)
 
     def _note_stale(self, line: Line) -> None:
         stale = rules.stale(line.points, line.branches)

@@ -56,6 +56,21 @@ class Recency:
         last_block = [each.record.key for each in uses if each.record.kind == Kind.BLOCK][-1:]
         self._note([*last_block, *state_keys], use)
 
+    def now(self) -> int:
+        """Returns a stamp that is no earlier than any use so far."""
+        return self._clock.now()
+
+    def keep_in_step(self, block: bytes, state_keys: Collection[bytes], use: LastUse) -> None:
+        """Has a checkpoint evicted when its conversation has lost the rows after it, and no sooner.
+
+        The SSD takes what was used together from its far end, so there the checkpoint gets the conversation's last
+        use. In RAM each block has a stamp of its own, and the checkpoint gets that of the block beside it.
+        """
+        if self._tiers.ssd:
+            self._note([block, *state_keys], use)
+        elif entry := self._tiers.ram.entry(block):
+            self._tiers.ram.touch(dict.fromkeys(state_keys, use._replace(stamp=entry.used_at)))
+
     def note_needed(self, keys: Collection[bytes]) -> None:
         """Takes back `note_stale`, and leaves the stamps as they are."""
         use = LastUse(0, Priority.ONCE)

@@ -123,6 +123,11 @@ class Geometry:
         """Returns True if a hit needs more than the rows of track 0: windows, or recurrent state."""
         return bool(self.stateful or self.windows)
 
+    @property
+    def window_bytes(self) -> int:
+        """Returns the size of one full window of every track."""
+        return sum(size * self.token_bytes[track] for track, (size, _) in self.windows.items())
+
     def window_rows(self, track: int, length: int, checkpoint: pb.Checkpoint | None) -> list[tuple[int, int]]:
         """Returns the ranges of rows that a cache of `length` tokens holds on a window's track."""
         size, keep = self.windows[track]

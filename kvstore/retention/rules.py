@@ -5,6 +5,7 @@ tokens at one position, its *fork*: a reply that the next turn dropped, or anoth
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ RECENT_CHECKPOINTS = 4  # One turn's: at its last message, near its end, at its 
 _REWRITTEN_TOKENS = 512  # How much of a prompt's end an agent may rewrite.
 _LONG_TOKENS = 8192  # Before this, a short branch is more likely a new chat on the same system prompt.
 _MOST_REPLACED_TURNS = 2
+_CLOSEST_WAYPOINTS_TOKENS = 4096
+_SHORTEST_DOCUMENT_TOKENS, _LONG_DOCUMENT_TOKENS = 256, 2048
 _REPLY_SPREAD_TOKENS = 256  # A reply that was cancelled has a few checkpoints near its end.
 
 
@@ -31,6 +34,8 @@ class Point(NamedTuple):
     is_stale: bool = False
     is_regenerated: bool = False
     """It was saved when the line had already gone past it, or past its fork. So the line cannot have superseded it."""
+    is_waypoint: bool = False
+    """It stays for as long as the rows before it, so that a conversation that loses its tail goes on from there."""
 
 
 class Branch(NamedTuple):
@@ -175,6 +180,44 @@ def recent(line: Sequence[Point]) -> list[Point]:
     return [*line[:RECENT_CHECKPOINTS], *last_user_turn(line)]
 
 
+def before_the_question(line: Sequence[Point], state_tokens: float) -> Point | None:
+    """Returns the checkpoint from which another question on a first, long message would start, if it pays to write.
+
+    `state_tokens` is a checkpoint's size, in the tokens whose rows take as many bytes.
+    """
+    distances = ((tips(line)[-1].length - point.length, point) for point in line)
+    near = [point for distance, point in distances if _REWRITTEN_TOKENS // 2 <= distance <= _REWRITTEN_TOKENS]
+    if not near:
+        return None
+    durable = next((point.length for point in line if point.is_durable and point.length <= near[0].length), 0)
+    worth_it = min(max(state_tokens, _SHORTEST_DOCUMENT_TOKENS), _LONG_DOCUMENT_TOKENS)
+    return near[0] if near[0].length - durable >= worth_it else None
+
+
+def with_waypoints(line: Sequence[Point], state_tokens: float, tier_tokens: float, needs_durable: bool) -> list[Point]:
+    """Returns the line with its waypoints marked, for a tier that holds the rows of `tier_tokens`.
+
+    Without them a conversation's rows are worth nothing once its latest state has been evicted. They take room from
+    all conversations, and spare the one that is being evicted half their spacing on average. This spacing makes the sum
+    of the two losses least. Where chats part, a checkpoint has more uses, and need only spare twice its own size.
+    """
+    spacing, marked, last = max(math.sqrt(2 * state_tokens * tier_tokens), _CLOSEST_WAYPOINTS_TOKENS), [], 0
+    for point in reversed(line):
+        is_there = not point.is_stale and (point.is_durable or not needs_durable)
+        least_tokens = 2 * state_tokens if point.role == pb.Checkpoint.BRANCH else spacing
+        if is_waypoint := is_there and point.length - last >= least_tokens:
+            last = point.length
+        marked.append(point._replace(is_waypoint=is_waypoint))
+    return marked[::-1]
+
+
+def restarts(line: Sequence[Point], state_tokens: float) -> list[Point]:
+    """Returns where a running conversation will start again once it is compacted, if they spare half their size."""
+    points = [point for point in reversed(line) if point.role == pb.Checkpoint.BRANCH]
+    lengths = itertools.pairwise([0, *(point.length for point in points)])
+    return [point for point, (last, end) in zip(points, lengths, strict=True) if end - last >= state_tokens / 2]
+
+
 def _fallbacks(line: Sequence[Point]) -> Sequence[Point]:
     """Returns where the conversation would go on after a crash."""
     return tips([point for point in line if point.is_durable])
@@ -194,7 +237,13 @@ def stale(line: Sequence[Point], branches: Branches) -> list[Point]:
     near = [
         point for point in recent(line) if not point.is_durable or line[0].length - point.length < 2 * _REWRITTEN_TOKENS
     ]
-    kept = {*near, *tips(line), *last_user_turn(line), *_fallbacks(line)}
+    kept = {
+        *near,
+        *tips(line),
+        *last_user_turn(line),
+        *_fallbacks(line),
+        *(point for point in line if point.is_waypoint),
+    }
     return [
         point
         for index, point in enumerate(line)
@@ -225,11 +274,11 @@ def has_taken_another_turn(line: Sequence[Point], branches: Branches) -> bool:
 def outgrown(line: Sequence[Point], branches: Branches) -> list[Point]:
     """Returns what the first of the line makes dispensable. The spacing of the rest grows with the distance from it.
 
-    A checkpoint stays if it is recent, was asked for, or is where another conversation starts from. One that is
-    durable gives way only to others that are.
+    A checkpoint stays if it is recent or a waypoint, was asked for, or is where another conversation starts from. One
+    that is durable gives way only to others that are.
     """
     thinned: list[Point] = []
-    kept = {*recent(line), *_fallbacks(line)}
+    kept = {*recent(line), *_fallbacks(line), *(point for point in line if point.is_waypoint)}
     kept.update(line[index] for index in range(1, len(line)) if _ends_regenerated_turn(line, index))
     for index in range(RECENT_CHECKPOINTS, len(line)):
         later, point = line[index - 1 : index + 1]

@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from caches import prompt
-from harness import EVERYTHING
+from harness import EVERYTHING, MIB, until
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.api import chat_completions
 from kvstore_client.api.bodies import validate
@@ -161,3 +161,32 @@ def test_an_agent_that_keeps_three_screenshots_computes_only_from_the_one_that_i
             computed = len(tokens) - runtime.finish(runtime.add(tokens, 2)).reused
             if step > 3:
                 assert computed < 1.05 * (len(tokens) - common_length(*map(np.array, (tokens, history(step - 1)))))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_another_question_on_a_long_message_hits_after_a_restart(site, layout):
+    model, document = Filler(LAYOUTS[layout]), prompt(6000)
+    generate(site, model, [*document, 10, *prompt(40, 1), *OPENER])
+    forget_all_but_the_ssd(site)
+    assert generate(site, model, [*document, 11, *prompt(40, 2), *OPENER]) >= 6000 - 512
+
+
+@pytest.mark.parametrize(
+    ("layout", "budgets"),
+    [
+        ((256, 0, 0, 1 << 18), {"budget": 6 * MIB, "disk_budget": 32 * MIB}),
+        ((256, 512, 512, 0), {"budget": 6 * MIB, "disk_budget": 32 * MIB}),
+        ((256, 0, 0, 1 << 18), {"budget": 24 * MIB, "disk_budget": 0}),
+    ],
+)
+def test_a_full_tier_takes_a_conversations_tail_and_not_all_its_state(in_process, layout, budgets):
+    site, paused = in_process(**budgets), prompt(54_000, 1)
+    store = site.client(live_bytes=0).for_model(Filler(layout))
+    for history in (paused, prompt(54_000, 2)):
+        for end in range(9000, len(history) + 1, 9000):
+            list(store.stream_generate(tiny.tokenizer(), [*history[:end], *OPENER], 2))
+            until(lambda: not (site.core.ram.usage().queued_records or site.core.pruner.backlog))
+        site.flush()
+    match = store.lookup(paused)
+    assert 18_000 < match.matched < 50_000
+    assert match.longest > match.matched - 18_000

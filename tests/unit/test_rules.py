@@ -6,14 +6,17 @@ from hypothesis import strategies as st
 from kvstore.retention.rules import (
     Branch,
     Point,
+    before_the_question,
     due,
     has_taken_another_turn,
     is_shared,
     outgrown,
     owned,
     replaced_turns,
+    restarts,
     role_after_put,
     stale,
+    with_waypoints,
 )
 from kvstore.v1.kvstore_pb2 import Checkpoint
 
@@ -110,3 +113,24 @@ def test_only_the_first_to_go_on_from_a_prompt_is_its_next_turn():
 def test_a_checkpoint_that_another_prompt_put_behind_this_one_is_shared_before_that_prompt_arrives():
     assert not is_shared([*turns(3000), Point(2000, TURN, 2000)], 1, among())
     assert is_shared([*turns(3000), Point(2000, TURN, 3001)], 1, among())
+
+
+def test_waypoints_are_further_apart_for_a_larger_state_or_tier_and_are_neither_thinned_nor_stale():
+    line = [*turns(*range(16_000, 200_001, 16_000)), *turns(10_000, 11_000, role=BRANCH)]
+
+    def waypoints(state_tokens, tier_tokens):
+        marked = with_waypoints(line, state_tokens, tier_tokens, needs_durable=True)
+        assert not any(point.is_waypoint for point in (*outgrown(marked, among()), *stale(marked, among())))
+        return sorted(point.length // 1000 for point in marked if point.is_waypoint)
+
+    assert waypoints(2000, 200_000) == [10, 48, 80, 112, 144, 176]
+    assert waypoints(2000, 2_000_000) == [10, 112]
+    assert waypoints(10_000, 200_000) == [64, 128, 192]
+    assert [point.length for point in restarts(line, 10_000)] == [10_000]
+
+
+def test_the_end_of_a_first_message_is_written_only_if_it_is_far_from_what_is():
+    line = [*in_ram(turns(5632, 6000))]
+    assert before_the_question([*line, *turns(100, role=BRANCH)], 2400).length == 5632
+    assert before_the_question([*line, *turns(5000, role=BRANCH)], 2400) is None
+    assert before_the_question([*line, *turns(5000, role=BRANCH)], 128).length == 5632
