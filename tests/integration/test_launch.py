@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -119,6 +120,13 @@ def test_agents_share_one_server_which_stops_with_the_last(home, tmp_path):
         provider = settings["model_providers"][settings["model_provider"]]
         assert (settings["model_context_window"], codex["arguments"][-1]) == (65536, "exec")
         assert ask(provider["base_url"], codex["environment"][provider["env_key"]], settings["model"]) == "Hi."
+
+        hang_up = "os.kill(os.getppid(), signal.SIGHUP); print(signal.getsignal(signal.SIGHUP).name)"
+        command = [shutil.which("nohup"), BIN / "kvstore-cli", "launch", "codex", "--port", str(port)]
+        done = subprocess.run(
+            command, input=hang_up, env=home.env | {"KVSTORE_API_KEY": KEY}, capture_output=True, text=True
+        )
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "SIG_IGN")
 
         arguments = ["--port", port, "--max-context", 40000, "--temp", 1]
         third = stack.enter_context(launched(home, "opencode", *arguments, KVSTORE_API_KEY=KEY))

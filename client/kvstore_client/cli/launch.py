@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -128,8 +127,7 @@ def launch(
         context.exit(_NOT_FOUND)
     client, for_daemon = new_client(), serve.given_daemon_flags(daemon_flags)
     server, probe = SharedServer(flags.port), Probe(flags.host, flags.port, flags.api_key)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    context.with_resource(foreground.handling_signals(lambda number, _: sys.exit(128 + number)))
 
     def start_if_needed() -> bool:
         must_start = not (server.is_running or probe.is_listening())

@@ -3,13 +3,12 @@
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
 
 
 def _has_the_keyboard() -> bool:
@@ -18,6 +17,16 @@ def _has_the_keyboard() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Handles the signals that end a program, but for those that are ignored, as under `nohup`."""
+    with ExitStack() as stack:
+        for number in (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def _wait(pid: int) -> int:
@@ -40,8 +49,6 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
             with suppress(ProcessLookupError):
                 os.kill(child.pid, number)
 
-    with ExitStack() as stack:
-        for number in _PASSED_ON:
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+    with handling_signals(pass_on):
         child.returncode = code = _wait(child.pid)
     return code if code >= 0 else 128 - code
