@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import anthropic
 import httpx2
@@ -12,6 +13,8 @@ import pytest
 import scripted
 import tiny_vlm
 from api_clients import APIS, MODEL, Chat, Messages, Responses
+from harness import EVERYTHING, until
+from kvstore.v1 import kvstore_pb2 as pb
 from scripted import say
 from servers import Server, VlmServer, anthropic_api, user
 
@@ -19,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("api-serve")
 
 CONTEXT = 20_000
 SECRET = "periwinkle"
+SALTED = {"cache_salt": "chat"}
 OVERFLOW = rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum"
 TOO_LONG = "word " * (CONTEXT + 1)
 
@@ -48,6 +52,74 @@ def test_tenants_share_nothing_and_one_salt_has_many_spellings(server):
     assert hits(Responses, {"X-APC-Tenant": "a"}, cache_salt="b")
     with pytest.raises(openai.BadRequestError, match="cache_salt"):
         hits(Chat, cache_salt="a\nb")
+
+
+def test_an_evicted_tenant_is_not_served_or_stored_again(server, common_daemon):
+    def ask(tenant):
+        talk = Responses(server, f"The {SECRET} of evictions.").say("Hello.")
+        cached = talk.reply(store=True, extra_headers={"X-Tenant-Id": tenant}, extra_body=SALTED).cached_tokens
+        return cached, talk.response
+
+    def retrieve(tenant):
+        return server.api.responses.retrieve(
+            stored[tenant].id, extra_headers={"X-Tenant-Id": tenant}, extra_query=SALTED
+        )
+
+    stored = {tenant: ask(tenant)[1] for tenant in ("alice", "bob")}
+    common_daemon.evict(pb.EvictRequest(tenant={"salt": "alice"}))
+    with pytest.raises(openai.NotFoundError):
+        retrieve("alice")
+    assert retrieve("bob") and ask("bob")[0] > 0
+    assert [ask("alice")[0] > 0 for _ in range(2)] == [False, True]
+    common_daemon.evict(EVERYTHING)
+    assert ask("bob")[0] == 0
+    with pytest.raises(openai.NotFoundError):
+        retrieve("bob")
+
+
+def test_an_evicted_chat_takes_its_stored_responses_and_no_others(server, common_daemon):
+    def ask(text, previous=openai.omit):
+        talk = Responses(server, "One prompt is evicted.").say(text)
+        talk.reply(store=True, previous_response_id=previous, extra_body={"cache_salt": "one prompt"})
+        return talk.response.id
+
+    def is_stored(response_id):
+        url = f"http://127.0.0.1:{server.port}/v1/responses/{response_id}"
+        return httpx2.get(url, params={"cache_salt": "one prompt"}, trust_env=False).is_success
+
+    common_daemon.evict(EVERYTHING)
+    kept, first = ask("Stay."), ask(f"The {SECRET} is here.")
+    second = ask("And a longer message follows it.", first)
+    with common_daemon.client() as client:
+        (model,) = until(lambda: client.stats()["models"])
+
+        def longest():
+            return max(client.link.list(model["id"]).prompts, key=lambda each: each.tokens)
+
+        ask("Stay.")  # It waits for the saves before it.
+        common_daemon.evict(pb.EvictRequest(target={"name": model["id"], "prompt": longest().id}))
+    assert [is_stored(each) for each in (kept, first, second)] == [True, False, False]
+
+
+def test_no_work_ahead_or_save_follows_an_eviction_or_a_request_without_cache_write(server, common_daemon):
+    def begin(api):
+        return api(server, "Nothing is written. " * 9).say(say("Yes.", "Some thought.")), {"cache_write": False}
+
+    Chat(server, "Evicted before the server is idle. " * 9).say(say("Yes.", "Some thought.")).reply()
+    common_daemon.evict(EVERYTHING)
+    for api in (*APIS, Chat):
+        talk, private = begin(api)
+        options = {"store": openai.omit} if api is Responses else {}
+        assert talk.reply(extra_body=private, **options).cached_tokens == 0
+        if api is Responses:
+            with pytest.raises(openai.NotFoundError):
+                server.api.responses.retrieve(talk.response.id)
+    assert [server.complete("Once. " * 9, cache_write=False).cached_tokens for _ in range(2)] == [0, 0]
+    logged = len(server.log)
+    time.sleep(0.6)  # Longer than a server waits before it works ahead.
+    assert common_daemon.stats()["models"] == [] and "ahead" not in server.log[logged:]
+    begin(Chat)[0].reply()
+    assert all(begin(api)[0].reply(extra_body=private).cached_tokens for api in APIS)
 
 
 def test_three_ways_to_go_on_from_a_response_give_one_prompt(server):

@@ -1,6 +1,7 @@
 """A worker holds one copy of a conversation, by MLX's own count, and sends the daemon only what is new."""
 
 import gc
+import shutil
 import signal
 import threading
 
@@ -12,7 +13,7 @@ from mlx_lm.sample_utils import make_sampler
 import filler
 import tiny
 from caches import assert_same, feed, hybrid, plain, prompt
-from harness import EVERYTHING, MIB, until
+from harness import MIB, until
 from kvstore.ram import memory
 from kvstore_client import StorePromptCache
 from kvstore_client.tensors import transfer
@@ -115,7 +116,9 @@ def test_rows_that_the_daemon_lost_are_sent_again(daemon):
     model, tokens = tiny.model("qwen3_next"), prompt(700)
     store = daemon.client().for_model(model)
     reply, _ = answer(store, tokens)
-    daemon.evict(EVERYTHING)
+    daemon.stop()
+    shutil.rmtree(daemon.dir)
+    daemon.start()
     longer = [*tokens, *reply, *prompt(50)]
     responses = store.stream_generate(tiny.tokenizer(), longer, -1)
     assert next(responses).cached_tokens == 704

@@ -9,12 +9,15 @@ import wave
 import openai
 import pytest
 from mlx_vlm import load
+from mlx_vlm.vision_cache import VisionFeatureCache
 
 import tiny_vlm
 from kvstore.wire.errors import InvalidInput
 from kvstore_client.models.mlx_vlm import files
 from kvstore_client.models.mlx_vlm.chat import VlmChatModel
+from kvstore_client.models.mlx_vlm.model import VlmModel
 from kvstore_client.models.options import Media
+from kvstore_client.tokenizing import Owner
 from servers import VlmServer, user
 
 pytestmark = pytest.mark.xdist_group("vlm-media")
@@ -56,6 +59,22 @@ def silence(seconds, rate, channels=1):
         sound.setparams((channels, 2, rate, 0, "NONE", ""))
         sound.writeframes(bytes(2 * channels * rate * seconds))
     return Media("audio", file.getvalue())
+
+
+def test_an_images_features_are_kept_only_with_cache_write_and_until_an_eviction(tmp_path):
+    folder = tiny_vlm.save("qwen3_5", tmp_path / "model")
+    module, processor = load(str(folder))
+    chat, model = VlmChatModel(module, processor, folder, False), VlmModel(module, VisionFeatureCache())
+    text = chat.apply_template([user([{"type": "image"}])], add_generation_prompt=True)
+
+    def num_kept(may_write):
+        image = Media("image", base64.b64decode(tiny_vlm.png(0)))
+        model.feed(*chat.encode(text, [image], {}, True, Owner(None, may_write)))
+        return len(model._vision_cache)
+
+    assert (num_kept(False), num_kept(True)) == (0, 1)
+    model.forget_features()
+    assert num_kept(False) == 0
 
 
 def test_small_audio_cannot_be_decoded_without_limit(tmp_path, monkeypatch):

@@ -58,17 +58,18 @@ _hashed: OrderedDict[int, tuple[str, int]] = OrderedDict()
 class StoreAPCManager(apc.APCManager):  # type: ignore[misc]
     """Pass it as `apc_manager=` to mlx-vlm's `generate`, `stream_generate` or `batch_generate`.
 
-    `store` is that of `Client.for_model`, with the cache settings that the calls will use.
+    `store` is that of `Client.for_model`, with the cache settings that the calls will use. Without
+    `cache_write` they may hit, and store nothing.
     """
 
-    def __init__(self, store: ModelStore) -> None:
+    def __init__(self, store: ModelStore, *, cache_write: bool = True) -> None:
         model = store.identity.model
         if engine_of(model) != MLX_VLM or not hasattr(model, "language_model"):
             raise InvalidInput("StoreAPCManager takes the store that for_model gives for a model from mlx_vlm.load")
         if unknown := unknown_classes(model):
             raise InvalidInput(f"this model's {unknown[0]} cannot be stored")
         super().__init__(num_blocks=0)
-        self.store = store
+        self.store, self.cache_write = store, cache_write
         # mlx-vlm makes these objects itself, and asks the manager for none of them.
         apc.APCCoordinator, apc.tenant_scoped_hash, ar.BatchGenerator = _coordinator, _noting_hash, _AnyGenerator
         apc.video_timing_key = _noting_options
@@ -122,7 +123,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
     def __init__(self, manager: StoreAPCManager, model: Any) -> None:
         manager.check_model(model)
         super().__init__(manager, model)
-        self._store = manager.store
+        self._store, self._cache_write = manager.store, manager.cache_write
         self._scope: Scope | None = None
         """None if the prompt is not to be stored."""
         self._ids = as_tokens([])
@@ -180,7 +181,8 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         if tenant:
             self._store = store = store.with_salt(joined_salt(store.salt, tenant))
         self._ids = as_one_piece(ids, spans[-1][1], digest_of_call(media, self._options)) if media else ids
-        scope = self._scope = store.current_scope()
+        scope = store.current_scope()
+        scope = self._scope = scope.for_request(scope.begun_at, self._cache_write)
         found = run_blocking(scope.restore_prompt(self._ids, lambda length: capacity_for(len(ids)) - length))
         where = found.tier.upper() if found.tier else None
         scope.report(len(ids), found.length, where, time.perf_counter() - started, found.reason, logging.DEBUG)
@@ -198,7 +200,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
 
     def checkpoint_lengths(self, token_ids: Sequence[int], *_: Any, **__: Any) -> list[int]:
         self._planned = {}
-        if self._scope:
+        if self._scope and self._cache_write:
             prompt = Prompt(self._ids, self._ids, opener_start(None, token_ids))
             steps = ColdRun(DEFAULT_STEP_SIZE, len(self._ids) - 1)
             cuts = cuts_anywhere(new_cache(self._store.identity.model, self._store.settings.max_kv_size))
@@ -209,7 +211,7 @@ class _Coordinator(APCCoordinator):  # type: ignore[misc]
         """It waits, since the next step would copy every buffer that a save still reads."""
         # Store only a cache that holds exactly these tokens. A draft's last round can leave more in it.
         is_whole = all(getattr(layer, "offset", 0) in (0, len(ids)) for layer in leaves(cache))
-        if self._scope and is_whole and not self._store.doubt_about_steps(len(ids)):
+        if self._scope and self._cache_write and is_whole and not self._store.doubt_about_steps(len(ids)):
             saves = SaveQueue(self._scope)
             saves.add(Checkpoint(len(ids), role, state_of(cache)))
             saves.save_without_copy(ids, cache, functools.partial(self._store.check, self._scope))
@@ -240,7 +242,7 @@ class _AnyGenerator(StoredBatchGenerator):
             apc_manager.store.current_scope()
             self._usual_batch_size = self.prefill_batch_size
             store = apc_manager.store.with_salt(joined_salt(apc_manager.store.salt, tenant))
-            self.attach(StoredModel(store, LiveCaches(max_size=0)))
+            self.attach(StoredModel(store, LiveCaches(max_size=0), apc_manager.cache_write))
 
     def insert(self, *arguments: Any, **options: Any) -> Any:
         """It is not told which tokens stand for images, so each position goes by its embedding."""

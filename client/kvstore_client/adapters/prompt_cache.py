@@ -21,7 +21,6 @@ from kvstore_client.store import ModelStore
 from kvstore_client.tensors.layers import leaves
 from kvstore_client.tensors.room import make_room
 from kvstore_client.tokens import Tokens, as_tokens, common_length
-from kvstore_client.transport.live_ids import LiveId
 
 _ROLES = {"assistant": pb.Checkpoint.REPLY, "user": pb.Checkpoint.USER, "system": pb.Checkpoint.BRANCH}
 _MAX_OPEN_FETCHES = 64
@@ -35,8 +34,8 @@ class _Fetch:
     salt: str
     key: Hashable
     ids: Tokens
-    live_id: LiveId | None = None
-    """Kept while the server has the cache, so that the daemon does not read its rows back meanwhile."""
+    scope: Scope
+    """Says when it began. Its live id is kept while the server has the cache, so that the daemon reads no rows back."""
 
 
 class StorePromptCache(LiveCaches):
@@ -66,9 +65,9 @@ class StorePromptCache(LiveCaches):
             log.info("nothing is reused: %s", doubt)
             return None, tokens
         run_blocking(await_earlier_saves(scope))
-        self._fetched.append(fetch := _Fetch(model, scope.model.salt, scope.key, ids))
+        self._fetched.append(fetch := _Fetch(model, scope.model.salt, scope.key, ids, scope))
         conversation, reuse = run_blocking(Resumption(self, scope, ids, may_not_return=True).run(list, len(ids)))
-        fetch.live_id = conversation.scope.live_id
+        fetch.scope = conversation.scope
         make_room(conversation.cache, len(tokens))
         return conversation.cache or None, tokens[reuse.length :]
 
@@ -87,12 +86,12 @@ class StorePromptCache(LiveCaches):
         if store.doubt_about_steps(len(ids)):
             return
         try:
-            live_id = self._check_fetches(model, scope, ids, is_last=cache_type == "assistant")
+            fetched = self._check_fetches(model, scope, ids, is_last=cache_type == "assistant")
             _check_length(prompt_cache, len(ids))
         except InvalidInput as error:  # Raising would end the server's generation loop.
             log.warning("this cache is dropped: %s", error)
             return
-        scope = scope.for_live_cache(live_id or self.new_id())
+        scope = scope.for_request(fetched.begun_at).for_live_cache(fetched.live_id or self.new_id())
         cache = copy.deepcopy(list(prompt_cache))  # It shares the buffers, and the caller's objects stay as they are.
         # The server may have quantized it sooner than the settings say.
         saves = SaveQueue(scope, quantizing=None if len(ids) >= scope.quantized_from else Quantizing(0))
@@ -106,8 +105,8 @@ class StorePromptCache(LiveCaches):
             # The server goes on with a copy of its own, so this one is needed only until the daemon has it.
             saving.add_done_callback(lambda _: self.forget(_is_saved_segment))
 
-    def _check_fetches(self, model: Any, scope: Scope, ids: Tokens, is_last: bool) -> LiveId | None:
-        """Returns the id that the cache was fetched under, if it was.
+    def _check_fetches(self, model: Any, scope: Scope, ids: Tokens, is_last: bool) -> Scope:
+        """Returns the scope that the cache was fetched under, or the given one if it was not.
 
         The model may have changed since, and another fetch may have noticed that.
         """
@@ -120,7 +119,9 @@ class StorePromptCache(LiveCaches):
             self._fetched = deque((fetch for fetch in self._fetched if fetch not in its_own), _MAX_OPEN_FETCHES)
         if any(fetch.salt == scope.model.salt and fetch.key != scope.key for fetch in its_own):
             raise InvalidInput("the model has changed since its prompt was fetched")
-        return next((fetch.live_id for fetch in its_own if fetch.key == scope.key), None)
+        latest_first = (fetch for fetch in reversed(its_own) if fetch.key == scope.key)
+        nearest = max(latest_first, key=lambda fetch: common_length(fetch.ids, ids), default=None)
+        return nearest.scope if nearest else scope
 
 
 def _check_length(cache: list[Any], length: int) -> None:

@@ -34,6 +34,7 @@ from kvstore_client.tensors import device
 from kvstore_client.tensors.layers import Cache
 from kvstore_client.tensors.room import room_for
 from kvstore_client.tokens import common_length
+from kvstore_client.transport.evictions import now
 
 log = logging.getLogger("kvstore_client")
 
@@ -44,6 +45,7 @@ class StoredModel:
 
     store: ModelStore
     live: LiveCaches
+    cache_write: bool = True
     running: list[Conversation] = field(default_factory=list)
 
 
@@ -53,6 +55,7 @@ class StoredPrompt:
 
     prompt: Prompt
     salt: str | None
+    begun_at: int = field(default_factory=now)
 
 
 @dataclass
@@ -108,7 +111,9 @@ class StoredBatchGenerator(ar.BatchGenerator):  # type: ignore[misc]
         prompt, empty = dataclasses.replace(queued.prompt, ids=found[0]), single_cache(model, batch.prompt_cache)
         described = copy.copy(usual.model)
         described.settings = settings_text(empty)
-        scope = Scope(usual.link, described, usual.ranks, quantized_from=0)
+        scope = Scope(usual.link, described, usual.ranks, quantized_from=0).for_request(
+            queued.begun_at, stored.cache_write
+        )
         spec = CacheSpec(scope, Settings(), store.step_rule, lambda: copy.deepcopy(empty))
         step_size = self.prefill_step_size or DEFAULT_STEP_SIZE
         cold = ColdRun.of(spec.rule, spec.settings, empty, step_size, len(prompt.ids), has_reply=True)

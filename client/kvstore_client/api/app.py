@@ -25,6 +25,7 @@ from kvstore_client.api.salts import tenant_of
 from kvstore_client.api.sending import ReplyResponse
 from kvstore_client.api.service import ModelInfo, Service
 from kvstore_client.chat.events import ErrorKind, RequestError
+from kvstore_client.transport.evictions import Evictions
 
 _ONLY_ON_MLX_VLM = (
     *("/audio", "/realtime", "/embeddings", "/rerank", "/decisions", "/images", "/meshes", "/responses/compact"),
@@ -62,9 +63,10 @@ def _message_reply(raw: bytearray, tenant: str | None, media: MediaLoader) -> Re
 
 
 class _Endpoints:
-    def __init__(self, service: Service, options: ApiOptions) -> None:
+    def __init__(self, service: Service, options: ApiOptions, evictions: Evictions | None) -> None:
         self._service, self._options, self._started_at = service, options, int(time.time())
-        self.stored = StoredResponses(ResponseStore(options.max_stored_responses), options.default_tenant)
+        responses = ResponseStore(options.max_stored_responses, evictions=evictions)
+        self.stored = StoredResponses(responses, options.default_tenant)
 
     async def _translate(
         self, http: Request, translate: Callable[[bytearray, str | None, MediaLoader], Reply]
@@ -142,9 +144,9 @@ async def _unknown_endpoint(http: Request) -> Response:
     raise RequestError(ErrorKind.NOT_FOUND, f"there is no endpoint {http.method} {path}")
 
 
-def create_app(service: Service, options: ApiOptions) -> ASGIApp:
+def create_app(service: Service, options: ApiOptions, evictions: Evictions | None = None) -> ASGIApp:
     """Returns the app that serves every API from one service."""
-    endpoints = _Endpoints(service, options)
+    endpoints = _Endpoints(service, options, evictions)
     table: list[tuple[str, str, Callable[[Request], object]]] = [
         ("POST", "/chat/completions", endpoints.chat_completion),
         ("POST", "/completions", endpoints.completion),

@@ -118,6 +118,7 @@ class CommonFields(_Sampling, _Diffusion, _MediaOptions):
     draft_model: _Name | None = None
     num_draft_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
     cache_salt: str | None = None
+    cache_write: bool = True
     stream: bool = False
     n: int = 1
     max_tokens: _Positive | None = None
@@ -201,6 +202,7 @@ def common_request(body: CommonFields, tenant: str | None) -> ChatRequest:
         adapter=body.adapters or body.adapter_path or None,
         draft_model=body.draft_model,
         salt=request_salt(tenant, body.cache_salt),
+        cache_write=body.cache_write,
         continues_last_message=body.continue_final_message,
         template_arguments=body.chat_template_kwargs,
         role_mapping=body.role_mapping,

@@ -11,6 +11,7 @@ from typing import Any
 import pydantic_core
 
 from kvstore_client.api.aliases import DEFAULT_MODEL
+from kvstore_client.caching.held import HeldTokens
 from kvstore_client.chat import events
 from kvstore_client.chat.request import ChatRequest
 
@@ -87,6 +88,7 @@ class Reply(abc.ABC):
         self.open_block: Block | None = None
         self.logprobs: list[events.Logprob] = []
         self.prompt_tokens = self.cached_tokens = 0
+        self.tokens: HeldTokens | None = None
         self.has_started = False
         self.finished: events.Finished | None = None
         self._has_begun = False
@@ -111,6 +113,7 @@ class Reply(abc.ABC):
                 case events.CallStarted():
                     self._open(BlockKind.CALL, event.name)
                 case events.Accepted():
+                    self.tokens = event.tokens
                     self.prompt_tokens, self._accepted_at = event.prompt_tokens, time.monotonic()
                 case events.Progress() if self.request.is_streamed:
                     self.on_progress(event)

@@ -29,11 +29,16 @@ class Conversation:
     """A prompt that shares this many tokens is the conversation's next turn. Default: all of them."""
     kind: str = "assistant"
     """As mlx-lm's server counts caches."""
+    idle_since: int = 0
 
     @property
     def nbytes(self) -> int:
         earlier = [checkpoint for checkpoint in self.saves.unsent if checkpoint.length < len(self.ids)]
         return size_of(self.cache) + sum(each.nbytes for each in earlier)
+
+    def is_evicted(self, idle_since: int | None = None) -> bool:
+        """Returns True if the worker has heard of an eviction that covers it."""
+        return self.scope.is_evicted(lambda: self.ids, idle_since)
 
     def save_without_copy(self, check: CacheCheck) -> Future[Saved] | None:
         """Sends what the daemon lacks from the cache's own buffers."""

@@ -1,5 +1,6 @@
 """One request's cache, from its claim to its last save."""
 
+import dataclasses
 import logging
 import time
 from collections import deque
@@ -49,6 +50,10 @@ class CacheSpec:
     rule: StepRule
     new_cache: Callable[[], Cache]
     check: CacheCheck = lambda cache, length: None
+
+    def for_request(self, begun_at: int, may_write: bool = True) -> "CacheSpec":
+        """Returns the same, for a request that began at a stamp."""
+        return dataclasses.replace(self, scope=self.scope.for_request(begun_at, may_write))
 
 
 class CacheLifecycle:
@@ -101,7 +106,8 @@ class CacheLifecycle:
             if asks_daemon:
                 takes_over = any(each.is_continued_by(prompt.ids) for each in self._live.idle() if each.scope.is_ahead)
                 yield from await_earlier_saves(scope, of_work_ahead_too=takes_over)
-            if asks_daemon and not scope.is_ahead:  # Its short steps must hold up no other worker.
+            # No other worker must wait for the short steps of work ahead, or for what will not be stored.
+            if asks_daemon and scope.may_write and not scope.is_ahead:
                 held = self._live.shared_with(scope, prompt.ids, running())
                 claimed = prompt.ids[: min(prefill_end, cold.reusable_length)]
                 yield from self._claim.acquire(claimed, held, on_progress, measure_speed)
@@ -112,11 +118,12 @@ class CacheLifecycle:
             self.conversation, reuse = yield from resumption.run(
                 self._spec.new_cache, len(prompt.ids), asks_daemon, log_level
             )
-        self.conversation.reusable_length = cold.reusable_length
+        self.conversation.reusable_length = cold.reusable_length if scope.may_write else 0
         self.is_float = scope.ranks.any(self._spec.settings.will_quantize(self.conversation.cache))
         self.prefill = PrefillCheckpoints(self.conversation, prompt, cold, self._claim, self._check)
         self.is_open, self._device_failures = True, device.failure_count()
-        yield from self.prefill.plan(reuse.matched if prefill_end < len(prompt.ids) else 0, self._wanted_by_others)
+        if scope.may_write:
+            yield from self.prefill.plan(reuse.matched if prefill_end < len(prompt.ids) else 0, self._wanted_by_others)
         if scope.is_ahead:  # It ends in a checkpoint. The others that guard a prompt's end are the real request's.
             planned = self.prefill.planned.items()
             self.prefill.planned = {

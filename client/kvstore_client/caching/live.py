@@ -14,6 +14,7 @@ from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.scope import Scope
 from kvstore_client.tensors.layers import cuts_anywhere
 from kvstore_client.tokens import Tokens, common_length
+from kvstore_client.transport.evictions import now
 from kvstore_client.transport.live_ids import LiveId
 
 DEFAULT_SIZE = 4
@@ -73,8 +74,9 @@ class LiveCaches:
         self, scope: Scope, prompt: Tokens, running: Iterable[Conversation] = ()
     ) -> Iterator[Conversation | None]:
         """Yields the best source for a prompt, which no other thread can take meanwhile."""
+        usable = [each for each in running if each.scope.may_write and not each.is_evicted()]
         with self._lock:
-            yield _best_source([*self.idle(), *running], scope, prompt)
+            yield _best_source([*self.idle(), *usable], scope, prompt)
 
     def shared_with(self, scope: Scope, prompt: Tokens, running: Iterable[Conversation] = ()) -> int:
         """Returns how many of a prompt's leading tokens the best source has."""
@@ -102,7 +104,11 @@ class LiveCaches:
             can_be_had = cuts_anywhere(conversation.cache) or not older.saves.has_failed
             return can_be_had or len(older.ids) == len(conversation.ids)
 
+        conversation.scope.link.evictions.listen(self._forget_evicted)
         with self._lock:
+            if conversation.is_evicted():
+                return
+            conversation.idle_since = now()
             self.forget(is_superseded)
             self._idle.append(conversation)
             max_bytes = max(self._usual_bytes, conversation.nbytes) if self.max_bytes is None else self.max_bytes
@@ -130,6 +136,9 @@ class LiveCaches:
         """Lets the conversations go that meet the condition."""
         with self._lock:
             self._idle = [conversation for conversation in self._idle if not condition(conversation)]
+
+    def _forget_evicted(self) -> None:
+        self.forget(lambda each: each.is_evicted(each.idle_since))
 
     def save_again(self) -> None:
         """Offers the daemon the conversations that it missed while it was away or behind."""

@@ -66,7 +66,7 @@ class Resumption:
     ) -> None:
         """If the caller `may_not_return` the cache, one that the daemon lacks is only copied."""
         self._live, self._prompt, self._running = live, prompt, running
-        self._scope = scope.for_live_cache(live.new_id())
+        self._scope = scope.for_live_cache(live.new_id() if scope.may_write else None)
         self._may_not_return = may_not_return
 
     def run(
@@ -74,6 +74,7 @@ class Resumption:
     ) -> Parkable[tuple[Conversation, Reuse]]:
         """Resumes the prompt, and counts it in the figures as one of `num_asked` tokens."""
         scope, started = self._scope, time.perf_counter()
+        yield from scope.hear_of_evictions()
         offer = self._offer()
         if asks_daemon:
             restored = yield from self._fetch(offer)
@@ -159,6 +160,8 @@ class Resumption:
 
         length, matched = max(reach, restored.length), max(restored.matched, shared)
         is_from_worker, shares_buffers = reach > restored.length, reach > restored.length or restored.first_row > 0
+        if source and shares_buffers:  # The source may have been evicted since the daemon was last heard.
+            scope.begun_at = min(scope.begun_at, max(source.scope.begun_at, scope.link.evictions.checked_at))
         saves, cache = SaveQueue(scope, length, restored.quantizing), restored.cache
         if source and state and is_from_worker:
             saves = SaveQueue(scope, min(source.saves.sender.stored_rows, length), source.saves.quantizing)
@@ -191,4 +194,6 @@ class Resumption:
         return bool(source and held and restored.first_row <= held[-1] and fits(source.cache, restored.cache))
 
     def _is_handed_over(self, source: Conversation) -> bool:
+        if not self._scope.may_write:  # It would not give the cache back.
+            return False
         return source.is_continued_by(self._prompt) and not (self._may_not_return and source.saves.has_failed)

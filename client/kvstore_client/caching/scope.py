@@ -22,6 +22,7 @@ from kvstore_client.tensors.from_files import Stalled
 from kvstore_client.tensors.layers import evaluate, is_ring, leaves, rewound
 from kvstore_client.tensors.snapshot import Description, Snapshot
 from kvstore_client.tokens import Tokens
+from kvstore_client.transport.evictions import now
 from kvstore_client.transport.link import Link
 from kvstore_client.transport.live_ids import LiveId
 
@@ -31,6 +32,7 @@ TOKENS_TO_MEASURE = 64
 _TOKENS_TO_REPORT = 16  # A shorter step is mostly overhead, and would make the model seem slow.
 _START_OF_A_PROMPT = 4096
 _RESTORE_ATTEMPTS = 3
+_SEND_ATTEMPTS = 8
 _REWINDABLE_KINDS = ("KVCache", "QuantizedKVCache", "RotatingKVCache", "CacheList")
 _QUANTIZED_KIND = "QuantizedKVCache"
 _COLD_RUN_MARK = "of_a_cold_run"
@@ -94,6 +96,10 @@ class Scope:
         """Nobody has asked for what goes through it, so that counts as no prompt, hit or use."""
         self.live_id: LiveId | None = None
         """Names the one cache that goes through it, if the worker is going to keep that."""
+        self.begun_at = now()
+        """What goes through it is from this stamp on, so a later eviction may cover that."""
+        self.may_write = True
+        """If not, its request leaves nothing in the worker or in the daemon."""
         self._keeps_to_cold_run = False
 
     @property
@@ -122,11 +128,30 @@ class Scope:
         scope.live_id = live_id
         return scope
 
+    def for_request(self, begun_at: int, may_write: bool = True) -> "Scope":
+        """Returns the same scope, for a request that began at a stamp."""
+        scope = copy.copy(self)
+        scope.begun_at, scope.may_write = min(begun_at, now()), may_write  # Another rank's clock may be ahead.
+        return scope
+
+    # ---- Evictions ----
+
+    def hear_of_evictions(self) -> Parkable[None]:
+        """Parks until the worker knows of every eviction from before the request, if the daemon is there to say."""
+        evictions = self.link.evictions
+        if self.ranks.any(evictions.checked_at < self.begun_at):
+            yield from off_thread(WaitingFor.RESTORE, evictions.refresh)
+
+    def is_evicted(self, ids: Callable[[], Tokens], idle_since: int | None = None) -> bool:
+        """Returns True if the worker has heard of an eviction of these tokens, since the request began."""
+        return self.link.evictions.cover(self.model, lambda: ids().tobytes(), self.begun_at, idle_since or now())
+
     # ---- Reading ----
 
     def query(self, ids: Tokens, max_length: int, like: Any = None) -> pb.Query:
         """Returns a query for up to `max_length` of these tokens, in the classes that this process can build."""
         query = pb.Query(model=self.model, tokens=ids.tobytes(), max_length=max(max_length, 0), is_ahead=self.is_ahead)
+        query.leaves_no_excerpt = not self.may_write or self.is_evicted(lambda: ids)
         if like is None:
             load_engine_codecs()
             query.kinds.extend(list(BY_KIND))
@@ -281,10 +306,29 @@ class Scope:
 
     def send(self, ids: Tokens, snapshot: Snapshot) -> Saved:
         """Puts a snapshot, on any thread. Raises RowsMissing if the daemon lacks rows that the snapshot left out."""
+        return self._put(ids, snapshot, evictions_version=b"")[0]
+
+    def send_unless_evicted(self, ids: Tokens, snapshot: Snapshot) -> Saved:
+        """Puts a snapshot that nobody asked to store, unless it has been evicted since its request began."""
+        evictions = self.link.evictions
+        for _ in range(_SEND_ATTEMPTS):
+            version = evictions.version  # Read first: the daemon takes the put only while there is no later one.
+            if self.is_evicted(lambda: ids):
+                return Saved(0, 0, "it was evicted while it was being computed")
+            saved, is_stale = self._put(ids, snapshot, version)
+            if not is_stale:
+                break
+            evictions.refresh()
+        return saved
+
+    def _put(self, ids: Tokens, snapshot: Snapshot, evictions_version: bytes) -> tuple[Saved, bool]:
+        """Returns the outcome, and whether the daemon has an eviction that this version lacks."""
         try:
-            result = transfer.save(self.link, self.model, ids.tobytes(), snapshot, self.is_ahead, self.live_id)
+            result = transfer.save(
+                self.link, self.model, ids.tobytes(), snapshot, self.is_ahead, self.live_id, evictions_version
+            )
         except Unavailable as error:
-            return Saved(0, 0, str(error))
-        if result.problem:
+            return Saved(0, 0, str(error)), False
+        if result.problem and not result.is_stale:
             log.info("stored %d of %d tokens: %s", result.length, len(ids), result.problem)
-        return Saved(result.length, result.sent_bytes, result.problem or None)
+        return Saved(result.length, result.sent_bytes, result.problem or None), result.is_stale

@@ -52,7 +52,7 @@ class Sender:
             if checkpoint and checkpoint.state is None:
                 continue  # An earlier save, which was under way when this one was made, has sent it.
             try:
-                saved = self._scope.send(ids, snapshot)
+                saved = self._scope.send_unless_evicted(ids, snapshot)
             except RowsMissing as missing:
                 # The daemon has restarted or evicted. Go back once: it may have no room to keep what it is sent.
                 self.stored_rows, self.has_failed, self._went_back = missing.length, self._went_back, True

@@ -8,12 +8,14 @@ import enum
 from typing import NamedTuple
 
 from kvstore.wire.errors import KVStoreError
+from kvstore_client.caching.held import HeldTokens
 
 
 class Accepted(NamedTuple):
     """Says that the model is loaded and the prompt is valid."""
 
     prompt_tokens: int
+    tokens: HeldTokens | None = None
 
 
 class Progress(NamedTuple):

@@ -136,7 +136,7 @@ def _check_messages(request: ChatRequest, takes_media: frozenset[str]) -> None:
 
 def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int = MAX_TOKENS) -> Prompt:
     """Renders and tokenizes a request, on any thread. It raises InvalidInput for the caller's mistakes."""
-    owner = Owner(request.salt)
+    owner = Owner(request.salt, request.cache_write)
     if request.prompt is not None:
         return _prompt(_completion(request.prompt, model, context_length, owner), model)
     has_template = model.chat_template(bool(request.tools)) is not None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from kvstore_client.models.options import Media, SamplingOptions
+from kvstore_client.transport.evictions import now
 
 
 class ToolReference(NamedTuple):
@@ -91,6 +92,10 @@ class ChatRequest:
     draft_model: str | None = None
     """An empty name asks for none."""
     salt: str | None = None
+    cache_write: bool = True
+    """If not, it may hit, and leaves nothing in any cache."""
+    begun_at: int = field(default_factory=now, compare=False)
+    """An eviction after this stamp keeps the request from being stored."""
     user_agent: str = ""
 
     messages: tuple[Message, ...] = ()

@@ -86,6 +86,9 @@ class LoadedModel(ChatModel, Protocol):
     def expand(self, media: Media) -> list[Media]:
         """Returns media in a kind that the model takes, such as a video's frames."""
 
+    def forget_media(self) -> None:
+        """Drops what it remembers of earlier requests' media, on any thread."""
+
     def sampling(self, options: SamplingOptions) -> Sampling:
         """Makes a request's sampler and logits processors, on the model's thread."""
 

@@ -70,6 +70,9 @@ class LoadedMlxLm(MlxLmChatModel):
     def expand(self, media: Media) -> list[Media]:
         return [media]
 
+    def forget_media(self) -> None:
+        """Does nothing, since it remembers none."""
+
     def sampling(self, options: SamplingOptions) -> Sampling:
         processors = make_logits_processors(**penalties(options))
         if not options.temperature:

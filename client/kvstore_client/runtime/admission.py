@@ -99,7 +99,8 @@ class Admission:
         """Returns the idle conversation that the sequence will take over, unless another already counts on that."""
         ids, taken = self._seq.prompt.ids, [each.counts_on() for each in self._others() if each.counts_on]
         with self._live.looking_at_best(self._scope, ids) as source:
-            return source if source and source not in taken and source.is_continued_by(ids) else None
+            is_own = source and source not in taken and self._scope.may_write and source.is_continued_by(ids)
+            return source if is_own else None
 
     def _own_bytes(self) -> int:
         own = self._own_cache()

@@ -18,6 +18,7 @@ from mlx_lm.generate import GenerationResponse, wired_limit
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from kvstore.wire.errors import InvalidInput
+from kvstore_client import tokenizing
 from kvstore_client.caching.lifecycle import CacheSpec
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import POLL_SECONDS
@@ -160,6 +161,8 @@ def stream_generate(
         tokenizer = TokenizerWrapper(tokenizer)
     prompt, detokenizer = read_prompt(tokenizer, given, options, spec.scope.model.salt), tokenizer.detokenizer
     decoding = DecodeOptions(Sampler(options.sampler, options.logits_processors), max_tokens, options.num_draft_tokens)
+    spec.scope.link.evictions.listen(tokenizing.forget)
+    spec = spec.for_request(spec.scope.begun_at, options.cache_write)
     generation = _Generation(module, spec, live, prompt, options, decoding, tokenizer.eos_token_ids)
     count, finish_reason = 0, None
     try:

@@ -19,6 +19,8 @@ def _computed_for_both(seq: Sequence, other: Sequence) -> int:
     """Returns how many leading tokens `other` is going to compute for both, or 0 if those are too few to wait for."""
     if other.ahead or other.stage not in _BEFORE_DECODING or other.life.scope.key != seq.life.scope.key:
         return 0
+    if not other.life.scope.may_write:
+        return 0
     mine, theirs = seq.prompt.ids, other.prompt.ids
     shared = min(common_length(mine, theirs), len(mine) - 1, len(theirs) - 1)
     shared = other.cold.last_boundary(theirs, seq.cold.last_boundary(mine, shared))

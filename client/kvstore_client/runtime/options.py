@@ -32,7 +32,7 @@ _MAX_CHECKPOINTS = 256
 
 @dataclass(frozen=True)
 class Options:
-    """Holds the options of mlx-lm's `stream_generate` that are not cache settings, and our own last two."""
+    """Holds the options of mlx-lm's `stream_generate` that are not cache settings, and our own last three."""
 
     sampler: Sample | None = None
     logits_processors: Sequence[Processor] | None = None
@@ -44,6 +44,7 @@ class Options:
     stream: Any = generation_stream
     images: Sequence[Image] | None = None
     checkpoints: Iterable[int] | None = None
+    cache_write: bool = True
 
     def __post_init__(self) -> None:
         if self.prefill_step_size < 1 or not 0 <= self.num_draft_tokens <= MAX_DRAFT_TOKENS:
@@ -93,7 +94,7 @@ def _named_checkpoints(given: Iterable[int] | None, ids: Tokens) -> list[int]:
 
 def read_prompt(tokenizer: Any, given: Any, options: Options, salt: str) -> Prompt:
     """Returns the prompt for some text or tokens, with the images and checkpoints of the options."""
-    tokens, embeddings = encode(tokenizer, given, Owner(salt)), options.input_embeddings
+    tokens, embeddings = encode(tokenizer, given, Owner(salt, options.cache_write)), options.input_embeddings
     if embeddings is not None and not len(tokens):
         tokens = np.zeros(len(embeddings), tokens.dtype)
     if not len(tokens):
@@ -103,6 +104,8 @@ def read_prompt(tokenizer: Any, given: Any, options: Options, salt: str) -> Prom
     embed_from = None if embeddings is None else lambda start: embeddings[start:]
     ids = _store_ids(tokens, options)
     named = _named_checkpoints(options.checkpoints, ids)
+    if named and not options.cache_write:
+        raise InvalidInput("checkpoints are stored, which cache_write=False forbids")
     opener, tokens = opener_start(tokenizer, tokens), np.maximum(tokens, 0)
     in_preamble = functools.partial(preamble_checkpoints, tokenizer, tokens)
     return Prompt(tokens, ids, opener, media=embed_from, named_checkpoints=named, message_checkpoints=in_preamble)

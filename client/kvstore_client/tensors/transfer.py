@@ -123,6 +123,7 @@ def save(
     snapshot: Snapshot,
     is_ahead: bool = False,
     live_id: LiveId | None = None,
+    evictions_version: bytes = b"",
 ) -> pb.PutResult:
     """Runs a Put, sending the parts of the snapshot that the daemon asks for, and returns its result.
 
@@ -139,9 +140,13 @@ def save(
             rows_only=snapshot.rows_only,
             live_id=live_id.use_in(mappings) if live_id else 0,
             is_ahead=is_ahead,
+            evictions_version=evictions_version,
         )
         exchange.send([pb.PutRequest(start=start)])
-        wanted = _next_response(exchange, len(tokens)).wanted
+        response = _next_response(exchange, len(tokens))
+        if response.HasField("result"):
+            return response.result
+        wanted = response.wanted
         parts = list(wanted.parts)
         for part in parts:
             if part.track == 0 and not part.state and part.start < snapshot.first_row:

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import BidiStream, Connection
+from kvstore_client.transport.evictions import Evictions
 from kvstore_client.transport.reporter import Reporter
 from kvstore_client.transport.saver import Saver
 
@@ -26,6 +27,7 @@ class Link:
         self.connection = connection
         self.shared_memory = shared_memory
         self.saver, self.reporter = Saver(), Reporter(connection)
+        self.evictions = Evictions(connection)
         self._opened_at: dict[tuple[str, ...], float] = {}
         self.misses: Counter[str] = Counter()
         self.unreported_misses = 0

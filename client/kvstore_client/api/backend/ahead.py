@@ -9,9 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from kvstore.wire.errors import KVStoreError
+from kvstore_client import tokenizing
 from kvstore_client.api.backend.clients import Clients, Habits, gist
 from kvstore_client.api.backend.jobs import Job, Restore, Turn
 from kvstore_client.caching.conversation import Conversation
+from kvstore_client.caching.held import HeldTokens
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.planning import TOKENS_WORTH_A_BRANCH, Prompt
 from kvstore_client.caching.scope import Scope
@@ -21,6 +23,7 @@ from kvstore_client.chat.request import ChatRequest, Message
 from kvstore_client.runtime.ahead import Preparation
 from kvstore_client.runtime.sequence import Ahead, Sequence
 from kvstore_client.tokens import Tokens, common_length
+from kvstore_client.transport.evictions import now
 
 _MOST_TURNS = 8
 _MOST_SALTS = 256
@@ -49,11 +52,29 @@ class WorkAhead:
         self._model, self._live, self._clients = model, live, Clients()
         self._turns: deque[Turn] = deque(maxlen=_MOST_TURNS)
         self._restores: dict[str | None, Job] = {default_salt: Restore(default_salt)}
+        self._evictions = model.scope(default_salt).link.evictions
+        self._has_news_of_evictions = False
+        self._evictions.listen(self._note_eviction)
+
+    # ---- Evictions ----
+
+    def _note_eviction(self) -> None:
+        self._has_news_of_evictions = True  # Any thread may call this.
+
+    def _drop_evicted_turns(self) -> None:
+        if self._has_news_of_evictions:
+            self._has_news_of_evictions = False
+            for turn in [each for each in self._turns if each.is_evicted]:
+                self._turns.remove(turn)
+                tokenizing.forget()  # Its prediction may have been tokenized since the eviction.
 
     # ---- Requests ----
 
-    def note_request(self, request: ChatRequest, ids: Tokens, reused: int, heard: list[events.Event]) -> None:
+    def note_request(
+        self, request: ChatRequest, ids: Tokens, reused: int, heard: list[events.Event], held: HeldTokens
+    ) -> None:
         """Settles the turns that a request follows, and notes its own. `heard` is to get its reply's events."""
+        self._drop_evicted_turns()
         for turn in [each for each in self._turns if each.salt == request.salt]:
             came_true, is_followed = self._count_use(turn, ids, reused), turn.is_followed_by(request)
             if is_followed:
@@ -61,7 +82,8 @@ class WorkAhead:
             if came_true or is_followed:
                 self._turns.remove(turn)
         if any(not each.is_transient for each in request.messages) and not request.continues_last_message:
-            self._turns.append(Turn(request, ids, heard))
+            self._turns.append(Turn(request, ids, heard, held))
+            self._has_news_of_evictions |= self._evictions.any_since(request.begun_at)
         # Salts are stored only as digests, so a tenant's latest conversation waits for a request that brings its salt.
         if request.salt not in self._restores and len(self._restores) < _MOST_SALTS:
             self._restores[request.salt] = Restore(request.salt)
@@ -91,6 +113,7 @@ class WorkAhead:
 
     def next_job(self) -> Preparation | None:
         """Returns the preparation of the job that is likeliest to be needed next."""
+        self._drop_evicted_turns()
         for turn in reversed(self._turns):
             # A prompt that was given up before its reply began is not wanted.
             if turn.request and turn.has_begun_reply:
@@ -107,6 +130,9 @@ class WorkAhead:
     def _prepare_prediction(
         self, turn: Turn, request: ChatRequest, reply: Message | None
     ) -> Callable[[], Sequence | None]:
+        self._evictions.refresh()
+        if turn.is_evicted:
+            return functools.partial(turn.on_end, None)
         try:
             prediction = turn.prediction or self._model.predict(request, reply)
         except Exception as error:  # Templates and image decoders raise what they like.
@@ -132,7 +158,8 @@ class WorkAhead:
         return self._model.sequence_ahead(prompt, Ahead(length), turn)
 
     def _prepare_restore(self, job: Job) -> Callable[[], Sequence | None]:
-        scope, ids = self._model.scope(job.salt), np.empty(0, np.int64)
+        scope, ids, job.begun_at = self._model.scope(job.salt), np.empty(0, np.int64), now()
+        self._evictions.refresh()  # Or the first news of old evictions would undo the rehearsal.
         with suppress(KVStoreError):
             ids = np.frombuffer(scope.link.latest(scope.model).tokens, np.int64)
         with suppress(Exception):  # A request would meet the same error, and be told of it.

@@ -6,6 +6,7 @@ import gc
 import importlib
 import json
 import logging
+import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +16,13 @@ from huggingface_hub import hf_hub_download
 
 from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore.wire.limits import MAX_TOKENS
+from kvstore_client import tokenizing
 from kvstore_client.api.backend.ahead import WorkAhead
 from kvstore_client.api.backend.defaults import with_defaults
 from kvstore_client.api.backend.flags import MLX_LM
 from kvstore_client.api.backend.served import Served
 from kvstore_client.api.errors import as_request_error, warn_ignored
+from kvstore_client.caching.held import HeldTokens
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.resuming import Reuse
 from kvstore_client.chat import events
@@ -65,18 +68,24 @@ def _as_request_error(error: Exception, is_the_callers: bool) -> RequestError:
 
 
 class _Listener:
-    def __init__(self, request: Request, reply: Reply, num_tokens: int, note_start: Callable[[int], None]) -> None:
-        self._request, self._reply, self._num_tokens, self._note_start = request, reply, num_tokens, note_start
+    def __init__(self, request: Request, reply: Reply, held: HeldTokens, note_start: Callable[[int], None]) -> None:
+        self._request, self._reply, self._held, self._note_start = request, reply, held, note_start
+        self._num_tokens = len(held.prompt)
+        self.seq: Callable[[], Sequence | None] = lambda: None
+        """A weak reference, since the sequence has this listener."""
 
     def on_progress(self, done: int) -> None:
         log.info("Prompt processing progress: %d/%d", done, self._num_tokens)
         self._request.send(events.Progress(min(done, self._num_tokens), self._num_tokens))
 
     def on_start(self, reuse: Reuse) -> None:
+        if seq := self.seq():  # Only its model knows under which ids a prompt with media is stored.
+            self._held.prompt = seq.prompt.ids
         self._request.send(events.Started(reuse.length))
         self._note_start(reuse.length)
 
     def on_token(self, token: Token) -> bool:
+        self._held.reply.append(token.id)
         return self._reply.on_token(token)
 
     def on_end(self, error: Exception | None) -> None:
@@ -100,6 +109,13 @@ class ChatEngine:
         self.context_length: int | None = None
         self._served: Served | None = None
         self._work_ahead: WorkAhead | None = None
+        client.link.evictions.listen(self._forget_inputs)
+
+    def _forget_inputs(self) -> None:
+        """Drops all the text and media that are remembered only to spare some work, whichever prompt was evicted."""
+        tokenizing.forget()
+        if served := self._served:
+            served.loaded.forget_media()
 
     def check_files(self, paths: ModelPaths) -> None:
         """Raises RequestError unless a model's files are there, so that a wrong name costs no swap."""
@@ -163,10 +179,15 @@ class ChatEngine:
         assert served
         loaded, context = served.loaded, served.context_length
         chat = _with_media_expanded(with_defaults(request.body.chat, self._flags), loaded)
+        evictions = self._client.link.evictions
+        if evictions.checked_at < chat.begun_at:  # Here, the model's thread does not wait for it.
+            evictions.refresh()
+        # Its text may be what was evicted while it waited.
+        to_tokenize = dataclasses.replace(chat, cache_write=False) if evictions.any_since(chat.begun_at) else chat
         if request.body.only_counts:
-            request.send(_count_tokens(chat, loaded, context))
+            request.send(_count_tokens(to_tokenize, loaded, context))
             return lambda: request.send(None)
-        prompt = prepare_prompt(chat, loaded, context)
+        prompt = prepare_prompt(to_tokenize, loaded, context)
         num_tokens = len(prompt.ids)
         room = context - num_tokens
         if room < 1:
@@ -178,6 +199,7 @@ class ChatEngine:
         assert chat.max_tokens is not None
         is_bound = not 0 <= chat.max_tokens <= room
         max_tokens = room if is_bound else chat.max_tokens
+        held = HeldTokens(served.scope(chat.salt).for_request(chat.begun_at), prompt.ids)
         heard: list[events.Event] = []
 
         def send(event: events.Event) -> None:
@@ -185,10 +207,10 @@ class ChatEngine:
             request.send(event)
 
         def note_start(reused: int) -> None:
-            if work_ahead:
-                work_ahead.note_request(chat, prompt.ids, reused, heard)
+            if work_ahead and chat.cache_write:
+                work_ahead.note_request(chat, prompt.ids, reused, heard, held)
 
-        listener = _Listener(request, Reply(chat, loaded, prompt, send, max_tokens, is_bound), num_tokens, note_start)
+        listener = _Listener(request, Reply(chat, loaded, prompt, send, max_tokens, is_bound), held, note_start)
         constraints = make_processors(chat, loaded, prompt)
 
         def sequence() -> Sequence:
@@ -199,11 +221,13 @@ class ChatEngine:
             needs_logits = bool(sampler.processors) or chat.top_logprobs is not None
             media = loaded.media_for(prompt.media, chat.sampling, sampling, max_tokens, needs_logits)
             options = DecodeOptions(sampler, max_tokens, chat.num_draft_tokens or 0, chat.is_streamed)
-            spec = served.cache_spec(chat.salt, num_tokens)
-            request.send(events.Accepted(num_tokens))
-            return Sequence(
+            spec = served.cache_spec(chat.salt, num_tokens).for_request(chat.begun_at, chat.cache_write)
+            request.send(events.Accepted(num_tokens, held))
+            seq = Sequence(
                 loaded.model, spec, dataclasses.replace(prompt, media=media), options, listener, loaded.draft
             )
+            listener.seq = weakref.ref(seq)
+            return seq
 
         return sequence
 

@@ -3,12 +3,14 @@
 import logging
 
 from kvstore_client.api.backend.clients import client_of, gist
+from kvstore_client.caching.held import HeldTokens
 from kvstore_client.caching.resuming import Reuse
 from kvstore_client.chat import events
 from kvstore_client.chat.predicting import Prediction, reply_message
 from kvstore_client.chat.request import ChatRequest, Message
 from kvstore_client.runtime.sampling import Token
 from kvstore_client.tokens import Tokens
+from kvstore_client.transport.evictions import now
 
 log = logging.getLogger("kvstore_client")
 
@@ -17,7 +19,7 @@ class Job:
     """Hears what becomes of a job's sequences. One that a request cuts short is followed by another."""
 
     def __init__(self, salt: str | None) -> None:
-        self.salt, self.is_pending = salt, True
+        self.salt, self.is_pending, self.begun_at = salt, True, now()
         self.computed: list[range] = []
         """The positions that it has computed, and no request has used."""
 
@@ -55,10 +57,11 @@ class Restore(Job):
 class Turn(Job):
     """Holds a request and its reply until their conversation goes on."""
 
-    def __init__(self, request: ChatRequest, ids: Tokens, heard: list[events.Event]) -> None:
+    def __init__(self, request: ChatRequest, ids: Tokens, heard: list[events.Event], held: HeldTokens) -> None:
         """`heard` is to get the reply's events."""
         super().__init__(request.salt)
         self.ids, self.client, self._heard = ids, client_of(request), heard
+        self._held, self.begun_at = held, request.begun_at
         history = [message for message in request.messages if not message.is_transient]
         self._last_two = slice(max(len(history) - 2, 0), len(history))
         self._gists = list(map(gist, history[self._last_two]))
@@ -66,6 +69,10 @@ class Turn(Job):
         self.request: ChatRequest | None = request
         self.prediction: Prediction | None = None
         self.predicted_ids: Tokens | None = None
+
+    @property
+    def is_evicted(self) -> bool:
+        return self._held.scope.is_evicted(self._held.ids, self.begun_at)
 
     @property
     def has_begun_reply(self) -> bool:

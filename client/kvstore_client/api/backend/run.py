@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 import mlx.core as mx
 import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
+from starlette.types import ASGIApp
 
 from kvstore.wire.errors import InvalidInput, KVStoreError
 from kvstore_client.api.access import AllowedOrigins, is_loopback
@@ -68,11 +69,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _serving_http(flags: argparse.Namespace, service: LocalService, options: ApiOptions) -> Iterator[None]:
+def _serving_http(flags: argparse.Namespace, app: ASGIApp) -> Iterator[None]:
     """Listens at once, so that a request which comes while the model loads waits for it."""
     listener = _listen(flags.host, flags.port)
     config = uvicorn.Config(
-        create_app(service, options),
+        app,
         log_config=None,
         log_level="error",  # Its warnings quote what a client has sent.
         access_log=False,
@@ -109,7 +110,7 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
     try:
         with ExitStack() as stack:
             if ranks.rank == 0:
-                stack.enter_context(_serving_http(flags, service, options))
+                stack.enter_context(_serving_http(flags, create_app(service, options, client.link.evictions)))
             stack.callback(loop.refuse_all)
             if flags.model:
                 loop.load(ModelPaths(flags.model, flags.adapter_path, flags.draft_model))

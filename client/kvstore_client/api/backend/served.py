@@ -59,6 +59,6 @@ class Served:
             self.loaded.encode(self.loaded.tokenizer.decode(ids.tolist()), (), {}, True, Owner(salt))
 
     def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
-        spec = self.cache_spec(job.salt, len(prompt.ids))
+        spec = self.cache_spec(job.salt, len(prompt.ids)).for_request(job.begun_at)
         spec = dataclasses.replace(spec, scope=spec.scope.for_work_ahead())
         return Sequence(self.loaded.model, spec, prompt, None, job, self.loaded.draft, ahead=ahead)

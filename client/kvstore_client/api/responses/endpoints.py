@@ -1,5 +1,6 @@
 """Joins the Responses API to its store: a request that goes on from a stored response, and the routes that read one."""
 
+import dataclasses
 import json
 from typing import Annotated, Literal
 
@@ -14,8 +15,10 @@ from kvstore_client.api.reply import Json, new_id, to_json
 from kvstore_client.api.responses.items import Transcript, read_items
 from kvstore_client.api.responses.reply import ResponsesReply
 from kvstore_client.api.responses.request import ResponsesBody, translate
-from kvstore_client.api.responses.store import ResponseStore, StoredResponse
+from kvstore_client.api.responses.store import Origin, ResponseStore, StoredResponse
 from kvstore_client.api.salts import tenant_of
+from kvstore_client.caching.held import HeldTokens
+from kvstore_client.transport.evictions import now
 
 
 class _Page(Fields):
@@ -42,24 +45,31 @@ class StoredResponses:
 
     def begin(self, body: ResponsesBody, tenant: str | None, media: MediaLoader) -> ResponsesReply:
         """Returns the reply to a request, which stores itself when it is finished unless the request forbids that."""
-        owner = tenant, body.cache_salt
+        owner, begun_at = (tenant, body.cache_salt), now()
+        # Without cache_write, a response is stored only if the request says so.
+        is_stored = body.store and (body.cache_write or "store" in body.model_fields_set)
+        self._store.hear_of_evictions()
         previous = self._store.get(body.previous_response_id, owner) if body.previous_response_id else None
-        body = body.model_copy(update={"input": self._store.resolve(body.input, owner)})
+        body = body.model_copy(update={"input": self._store.resolve(body.input, owner), "store": is_stored})
         translation = translate(body, tenant, media, previous.chain() if previous else ())
-        if not body.store:
+        # It has the text of stored responses, which an eviction since their reading would cover.
+        translation = translation._replace(request=dataclasses.replace(translation.request, begun_at=begun_at))
+        if not is_stored:
             return ResponsesReply(body, translation, keep=None)
         asked, input_items = translation.added, to_json([_listed(item) for item in body.input]).encode()
 
-        def keep(response: Json) -> None:
+        def keep(response: Json, tokens: HeldTokens | None) -> None:
             # The output is read as if the client had sent it back, so both ways of going on give one prompt.
             added = Transcript(asked.messages + read_items(response["output"], media).messages, asked.tools)
             stored = StoredResponse(response["id"], owner, previous, added, to_json(response).encode(), input_items)
+            stored.origin = Origin.of(tokens, previous) if tokens else None
             self._store.add(stored)
 
         return ResponsesReply(body, translation, keep)
 
     def _find(self, http: Request) -> StoredResponse:
         owner = tenant_of(http.headers, self._default_tenant), http.query_params.get("cache_salt")
+        self._store.hear_of_evictions()
         return self._store.get(http.path_params["id"], owner)
 
     def get(self, http: Request) -> Response:

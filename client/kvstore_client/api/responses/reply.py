@@ -8,6 +8,7 @@ from kvstore_client.api.reply import Block, BlockKind, Json, Reply, logprob_json
 from kvstore_client.api.responses.request import ResponsesBody, Translation
 from kvstore_client.api.responses.store import item_id
 from kvstore_client.api.responses.tools import call_fields
+from kvstore_client.caching.held import HeldTokens
 from kvstore_client.chat.events import ErrorKind, Finished, FinishReason, Logprob, RequestError
 
 _CUT_SHORT = (FinishReason.LENGTH, FinishReason.CONTEXT)
@@ -49,7 +50,9 @@ class ResponsesReply(Reply):
     Reasoning goes out whole as its item's summary, which is the form that Codex shows and sends back.
     """
 
-    def __init__(self, body: ResponsesBody, translation: Translation, keep: Callable[[Json], None] | None) -> None:
+    def __init__(
+        self, body: ResponsesBody, translation: Translation, keep: Callable[[Json, HeldTokens | None], None] | None
+    ) -> None:
         """`keep` is given the finished response before the client is."""
         super().__init__(translation.request)
         self._id, self._tools, self._keep, self._echo = new_id("resp_"), translation.tools, keep, _echo(body)
@@ -98,7 +101,7 @@ class ResponsesReply(Reply):
             "timings": self.timings(finished),
         }
         if self._keep:
-            self._keep(response)
+            self._keep(response, self.tokens)
         return response
 
     def streams_error(self, error: RequestError) -> bool:

@@ -3,14 +3,21 @@
 import json
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from kvstore.wire.limits import MIB
+import numpy as np
+
+from kvstore.wire.limits import MAX_TOKENS, MIB
 from kvstore_client.api.errors import invalid
 from kvstore_client.api.reply import Json
 from kvstore_client.api.responses.items import Transcript
+from kvstore_client.caching.held import HeldTokens
+from kvstore_client.caching.scope import Scope
 from kvstore_client.chat.events import ErrorKind, RequestError
 from kvstore_client.models.options import Media
+from kvstore_client.tokens import Tokens, common_length
+from kvstore_client.transport.evictions import Evictions, now
 
 MAX_STORED_BYTES = 256 * MIB
 _BYTES_PER_OBJECT = 256
@@ -24,6 +31,20 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 
+class Origin(NamedTuple):
+    """Gives a response's tokens, by which an eviction names it, as a change to those of the previous response."""
+
+    scope: Scope
+    num_shared: int
+    added: Tokens
+
+    @classmethod
+    def of(cls, tokens: HeldTokens, previous: "StoredResponse | None") -> "Origin":
+        ids = tokens.ids()
+        num_shared = common_length(ids, previous.ids()) if previous else 0
+        return cls(tokens.scope, num_shared, ids[num_shared:].copy())
+
+
 @dataclass(eq=False)
 class StoredResponse:
     """Holds one link of a chain: only what its request and its reply added, so a chain's size is linear."""
@@ -34,6 +55,8 @@ class StoredResponse:
     added: Transcript
     body: bytes
     input_items: bytes
+    origin: Origin | None = None
+    used_at: int = field(default_factory=now)
     size: int = 0
     chain_size: int = 0
     holders: int = 0
@@ -48,14 +71,28 @@ class StoredResponse:
             link = link.previous
         return transcripts[::-1]
 
+    def ids(self) -> Tokens:
+        """Returns the tokens of its prompt and its reply."""
+        pieces, end = [np.empty(0, np.int64)], MAX_TOKENS
+        link: StoredResponse | None = self
+        while link and link.origin and end:
+            pieces.append(link.origin.added[: max(end - link.origin.num_shared, 0)])
+            end, link = min(end, link.origin.num_shared), link.previous
+        return np.concatenate(pieces[::-1])
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.origin is not None and self.origin.scope.is_evicted(self.ids, self.used_at)
+
 
 def _estimate_size(response: StoredResponse) -> int:
     messages = response.added.messages
     parts = [part for message in messages for part in message.content]
     objects = len(messages) + len(parts) + len(response.added.tools) + sum(len(each.tool_calls) for each in messages)
     media = sum(len(part.data) for part in parts if isinstance(part, Media))
+    tokens = response.origin.added.nbytes if response.origin else 0
     # Text is held twice, as JSON and in messages.
-    return 2 * (len(response.body) + len(response.input_items)) + media + objects * _BYTES_PER_OBJECT
+    return 2 * (len(response.body) + len(response.input_items)) + media + tokens + objects * _BYTES_PER_OBJECT
 
 
 class ResponseStore:
@@ -64,11 +101,27 @@ class ResponseStore:
     A response that was evicted or deleted counts against the bytes for as long as a later one goes on from it.
     """
 
-    def __init__(self, max_responses: int, max_bytes: int = MAX_STORED_BYTES) -> None:
+    def __init__(
+        self, max_responses: int, max_bytes: int = MAX_STORED_BYTES, evictions: Evictions | None = None
+    ) -> None:
+        """A response goes when `evictions` cover its prompt."""
         self._max_responses, self._max_bytes = max_responses, max_bytes
         self._by_id: OrderedDict[str, StoredResponse] = OrderedDict()
         self._lock = threading.RLock()
         self.held_bytes = 0
+        self._evictions = evictions
+        if evictions:
+            evictions.listen(self._forget_evicted)
+
+    def _forget_evicted(self) -> None:
+        with self._lock:
+            for response in [each for each in self._by_id.values() if each.is_evicted]:
+                self._release(self._by_id.pop(response.id))
+
+    def hear_of_evictions(self) -> None:
+        """Asks the daemon what it has evicted, and forgets that. Call it before a request reads the store."""
+        if self._evictions:
+            self._evictions.refresh()
 
     def add(self, response: StoredResponse) -> None:
         """Keeps a response, and evicts others to make room. One whose chain could never fit is not kept."""
@@ -77,6 +130,8 @@ class ResponseStore:
         if response.chain_size > self._max_bytes:
             return
         with self._lock:
+            if response.is_evicted:
+                return
             self._by_id[response.id] = response
             self._hold(response)
             while len(self._by_id) > self._max_responses or self.held_bytes > self._max_bytes:
@@ -89,6 +144,7 @@ class ResponseStore:
             if response is None or response.owner != owner:
                 raise RequestError(ErrorKind.NOT_FOUND, f"there is no stored response {response_id}")
             self._by_id.move_to_end(response_id)
+            response.used_at = now()
             return response
 
     def delete(self, response_id: str, owner: Owner) -> None:

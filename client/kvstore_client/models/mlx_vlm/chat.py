@@ -165,4 +165,5 @@ class VlmChatModel:
         tokens = as_tokens(made["input_ids"])
         ids = ids_of_request(self._config, made, len(images), bool(audio or videos))
         arrays = {name: value for name, value in made.items() if name != "input_ids"}
-        return Encoded(tokens, tokens if ids is None else ids, Inputs(arrays, has_ids=ids is not None))
+        inputs = Inputs(arrays, has_ids=ids is not None, may_be_remembered=owner is None or owner.may_write)
+        return Encoded(tokens, tokens if ids is None else ids, inputs)

@@ -39,6 +39,8 @@ class Inputs:
     arrays: dict[str, Any] = field(default_factory=dict)
     has_ids: bool = True
     """Whether the prompt's ids stand for all of it."""
+    may_be_remembered: bool = True
+    """Whether the features of its images may stay in the vision cache."""
     drafting: Drafting | None = None
     diffusion: Callable[[Tokens], Iterator[list[int]]] | None = None
 

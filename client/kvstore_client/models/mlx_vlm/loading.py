@@ -90,7 +90,8 @@ class LoadedMlxVlm(VlmChatModel):
         self._drafter: Any
         self._drafter, self._draft_kind = self._load_drafter(module, paths.draft) if paths.draft else (None, "")
         vision_cache = VisionFeatureCache(max_size=flags.vision_cache_size) if flags.vision_cache_size else None
-        self.model: Model = VlmModel(module, vision_cache, self._drafter is not None, self._is_diffusion)
+        self._vlm = VlmModel(module, vision_cache, self._drafter is not None, self._is_diffusion)
+        self.model: Model = self._vlm
         self.draft: Model | None = None
         self.context_length = context_length(utils.load_config(folder))
         self.store_options: dict[str, Any] = {}
@@ -113,6 +114,9 @@ class LoadedMlxVlm(VlmChatModel):
             return self.model.new_cache(), ""
         cache = single_cache(self.model.module, self._batch_cache(num_tokens))
         return cache, settings_text(cache)
+
+    def forget_media(self) -> None:
+        self._vlm.forget_features()
 
     def sampling(self, options: SamplingOptions) -> Sampling:
         processors = sample_utils.make_logits_processors(**penalties(options))

@@ -34,7 +34,12 @@ class VlmModel:
         # Only a trace comes without inputs, and it takes no steps on a feed without ids.
         if self._is_diffusion or (media is None and needs_an_image(self.module)):
             return SteplessFeed(tokens, inputs)
-        return VlmFeed(self.module, tokens, ids, inputs, self._vision_cache)
+        return VlmFeed(self.module, tokens, ids, inputs, self._vision_cache if inputs.may_be_remembered else None)
+
+    def forget_features(self) -> None:
+        """Starts an empty vision cache. A prompt that is running keeps the old one, so any thread may call this."""
+        if self._vision_cache is not None:
+            self._vision_cache = type(self._vision_cache)(max_size=self._vision_cache.max_size)
 
     def can_merge(self, cache: Cache) -> bool:
         is_quantized = any(hasattr(layer, "bits") for layer in leaves(cache))

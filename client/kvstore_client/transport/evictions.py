@@ -1,0 +1,121 @@
+"""What the daemon has evicted on request, which this worker must neither serve nor store again."""
+
+import inspect
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from kvstore.format import evictions
+from kvstore.format.clock import Clock
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import Unavailable
+from kvstore_client.transport.connection import Connection
+
+_clock = Clock()
+_all: "weakref.WeakSet[Evictions]" = weakref.WeakSet()
+
+
+def now() -> int:
+    """Returns a stamp, by which a request is known to have begun before or after an eviction."""
+    return _clock.now()
+
+
+class _Known(NamedTuple):
+    eviction: pb.Eviction
+    ended_at: float
+    """Infinite while it is seen to be running."""
+    is_final: bool
+
+    def applies_to(self, begun_at: int, used_at: int) -> bool:
+        if self.eviction.idle_seconds:
+            return used_at <= min(self.ended_at, now()) - self.eviction.idle_seconds * 10**9
+        return begun_at <= self.ended_at
+
+
+class Evictions:
+    """Keeps a copy of the daemon's log of evictions.
+
+    What holds prompts calls `refresh` before it uses them, so a worker that was stopped or cut off needs no telling.
+    `_lock` orders the updates, and is held while the
+    listeners run. Readers take no lock.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._known: dict[int, _Known] = {}
+        self._listeners: list[Callable[[], Callable[[], None] | None]] = []
+        self.version = evictions.EMPTY_LOG
+        self.checked_at = 0
+        """Every eviction from before this stamp is known."""
+        self._reset()
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self._lock, self._starting = threading.RLock(), threading.Lock()
+
+    # ---- Asking ----
+
+    def any_since(self, stamp: float) -> bool:
+        """Returns True if any eviction is known to have ended after a stamp."""
+        return any(known.ended_at >= stamp for known in self._known.values())
+
+    def cover(self, model: pb.Model, tokens: Callable[[], bytes], begun_at: int, used_at: int) -> bool:
+        """Returns True if a prompt has been evicted since its request began, or since it fell idle."""
+        return any(
+            known.applies_to(begun_at, used_at) and evictions.covers(known.eviction, model, tokens)
+            for known in self._known.values()
+        )
+
+    # ---- Hearing ----
+
+    def refresh(self) -> None:
+        """Asks the daemon for news, and returns once the listeners have had them. Without a daemon there are none."""
+        asked_at, version = now(), self.version
+        response = None
+        with suppress(Unavailable):
+            response = self._connection.call(lambda stub: stub.Evictions, pb.EvictionsRequest(version=version))
+        with self._lock:
+            if response is None:  # An eviction whose daemon has gone removes no more.
+                if self.any_since(math.inf):
+                    self._known, self.version = self._ended_by(asked_at), b"unknown"
+                return
+            if response.version not in (version, self.version):
+                self._take(response, asked_at)
+            self.checked_at = max(self.checked_at, asked_at)
+
+    def _ended_by(self, stamp: int) -> dict[int, _Known]:
+        return {key: each._replace(ended_at=min(each.ended_at, stamp)) for key, each in self._known.items()}
+
+    def _take(self, response: pb.EvictionsResponse, asked_at: int) -> None:
+        # One that the daemon no longer lists has ended. It stays for the requests that are still running.
+        known, has_news = self._ended_by(asked_at), False
+        for eviction in response.evictions:
+            if eviction.id in self._known and self._known[eviction.id].is_final:
+                continue
+            is_final, has_news = eviction.HasField("seconds_since_end"), True
+            # It had not ended at the last check, however long this answer took.
+            ended_at = max(asked_at - int(eviction.seconds_since_end * 1e9), self.checked_at)
+            known[eviction.id] = _Known(eviction, ended_at if is_final else math.inf, is_final)
+        self._known = dict([*known.items()][-2 * evictions.MAX_LOGGED :])
+        self.version = response.version
+        for reference in self._listeners if has_news else ():
+            if listener := reference():
+                listener()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Has a function called after each eviction, on any thread. A method does not keep its object alive."""
+        reference = weakref.WeakMethod(listener) if inspect.ismethod(listener) else weakref.ref(listener)
+        with self._starting:
+            self._listeners = [*(each for each in self._listeners if each() not in (None, listener)), reference]
+
+
+def _after_fork() -> None:
+    for log in _all:
+        log._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)
