@@ -1,6 +1,6 @@
 """Random histories of a real store agree with a simple model of it."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -9,9 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from caches import assert_same, hybrid, plain, prompt, windowed, with_state
 from harness import MIB, Daemon
 from kvstore_client import StorePromptCache
+from remains import marked, remains
 
 MAKERS = {
     "plain": plain,
+    "marked": lambda tokens: marked(tokens, window=4096),  # Its rows can be searched for.
     "hybrid": hybrid,
     "windowed": lambda tokens: windowed(tokens, size=4096),
     "large": lambda tokens: with_state(tokens, 3 * MIB // 2),  # Its checkpoints pass the smallest RAM budget by.
@@ -43,6 +45,7 @@ class Histories(RuleBasedStateMachine):
     """What is `sure` to be stored must hit; nothing may hit beyond what is `possible`.
 
     A kill leaves sure only what is `flushed`. On a small disk anything may be evicted but the latest put.
+    No file ever again holds what was `erased`.
     """
 
     def __init__(self):
@@ -50,6 +53,7 @@ class Histories(RuleBasedStateMachine):
         self.daemon, self.budget, self.disk_budget = Daemon(), AMPLE, AMPLE
         self.clients = {way: self.daemon.client(shared_memory=way) for way in (True, False)}
         self.sure, self.possible, self.flushed = no_prompts(), no_prompts(), no_prompts()
+        self.erased = []
 
     @initialize(budget=BUDGETS, disk_budget=DISK_BUDGETS)
     def start(self, budget, disk_budget):
@@ -129,10 +133,40 @@ class Histories(RuleBasedStateMachine):
         assert self.store(kind).evict(tokens).records
         self.sure[kind].remove(tokens)
         self.flushed[kind].discard(tokens)
-        # Of plain rows, a block that a shorter prompt needs stays whole.
-        if kind in STATEFUL or self.possible[kind] == {tokens}:
-            self.possible[kind].remove(tokens)
+        self.possible[kind].remove(tokens)
         self.reach(kind, tokens)
+
+    @rule(
+        kind=st.sampled_from(["marked", "marked", "hybrid"]),
+        start=prompts(),
+        other=prompts(),
+        is_flushed=st.booleans(),
+        seconds_to_kill=st.sampled_from([None, 0.005, 0.02, 0.05, 60]),
+    )
+    def erase_beside_a_put(self, kind, start, other, is_flushed, seconds_to_kill):
+        """The secret follows a start that other prompts may share. The kill comes during the evict, or after it."""
+        store, secret = self.store(kind), (*start, 1000, *prompt(300, 1000 + len(self.erased)))
+        assert store.put(secret, MAKERS[kind](secret)) or self.disk_budget < AMPLE
+        if is_flushed:
+            self.flushes()
+        self.possible[kind].add(other)
+        with ThreadPoolExecutor(2) as pool:
+            putting = pool.submit(lambda: store.put(other, MAKERS[kind](other)))
+            evicting = pool.submit(store.evict, secret)
+            if seconds_to_kill:
+                wait([evicting], seconds_to_kill)
+                self.daemon.kill()
+        if evicting.result().problem is None:
+            assert remains(self.daemon.dir, secret, len(start)) == set()
+        if seconds_to_kill:
+            self.kill()
+        else:
+            assert evicting.result().problem is None and (putting.result() or self.disk_budget < AMPLE)
+        if evicting.result().problem:
+            assert store.evict(secret).problem is None
+        self.erased.append((secret, len(start)))
+        assert store.lookup(secret).matched <= len(start)
+        self.reach(kind, start)
 
     @precondition(lambda self: self.disk_budget)
     @rule(kind=KINDS)
@@ -172,6 +206,8 @@ class Histories(RuleBasedStateMachine):
             if self.daemon.process:
                 assert self.daemon.check() == []
                 assert "Traceback" not in self.daemon.log
+                for secret, start in self.erased:
+                    assert remains(self.daemon.dir, secret, start) == set()
         finally:
             self.daemon.remove()
 
