@@ -7,6 +7,7 @@ import sys
 import mlx.core as mx
 
 import chats
+import erasure
 import footprint
 import growth
 import idle
@@ -34,6 +35,8 @@ BENCHMARKS = {
     "streaming": scale.streaming,
     "lookup": scale.lookup,
     "verbs": verbs.verbs,
+    "evict-prompt": erasure.small_prompt,
+    "evict-model": erasure.salted_model,
     "contention": scale.contention,
     "start": scale.start,
     "serve": release.short_chats,

@@ -16,6 +16,8 @@ from kvstore.ssd.rebuild import batches
 from kvstore.v1 import kvstore_pb2 as pb
 
 _RECORDS_PER_SLICE = 250
+_MOST_RECORDS_PER_SLICE = 10_000  # A flush may wait for one slice.
+_SLICES_OF_A_WHOLE_STORE = 6
 
 
 def count(records: Iterable[Record], response: pb.EvictResponse) -> None:
@@ -79,7 +81,11 @@ class Remover:
 
     def remove_chains(self, roots: Iterable[bytes], response: pb.EvictResponse) -> Job[None]:
         """Removes whole chains."""
-        yield from self._account_for(self._removing(batches(self.below(roots), _RECORDS_PER_SLICE)), (), response)
+        # Keys are hashes, so each slice rewrites pages all over the index. Slices of a fixed size would rewrite a
+        # large one many times over.
+        num_stored = self._tiers.ssd.usage().records if self._tiers.ssd else 0
+        size = min(max(num_stored // _SLICES_OF_A_WHOLE_STORE, _RECORDS_PER_SLICE), _MOST_RECORDS_PER_SLICE)
+        yield from self._account_for(self._removing(batches(self.below(roots), size)), (), response)
 
     def remove_idle(self, roots: Collection[bytes], before: int, response: pb.EvictResponse) -> Job[None]:
         """Removes the records of those chains that are not pinned, and have not been used since a stamp."""
