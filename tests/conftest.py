@@ -9,7 +9,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import forking
-import seaweed
 from harness import EVERYTHING, Daemon, Home, InProcess
 from stock_answers import StockAnswers
 
@@ -51,26 +50,6 @@ def _private_settings(tmp_path_factory):
     yield
     can_still_fork = forking.can_fork(forking.MLX_LM, os.environ)
     assert can_still_fork == forking.is_on, "a variable was left set, so every later process did its imports again"
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _starting_seaweed(request, _private_settings):
-    """SeaweedFS takes no puts in its first 15 seconds, so those pass while other tests run."""
-    if not (seaweed.AVAILABLE and any("weed" in item.fixturenames for item in request.session.items)):
-        yield None
-        return
-    server = seaweed.Seaweed()
-    server.start_storage()
-    yield server
-    server.remove()
-
-
-@pytest.fixture(scope="session")
-def weed(_starting_seaweed):
-    if _starting_seaweed is None:
-        pytest.skip("it needs SeaweedFS (`weed`) on the PATH")
-    _starting_seaweed.start_gateway()
-    return _starting_seaweed
 
 
 def _finish(site):

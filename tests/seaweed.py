@@ -41,8 +41,7 @@ class Seaweed:
         with open(self.folder / "log", "a") as log:
             return subprocess.Popen(["weed", command, *arguments], stdout=log, stderr=log, cwd=self.folder, env=env)
 
-    def start_storage(self):
-        """Starts all but the gateway, and returns at once."""
+    def _start_storage(self):
         flags = {name: port for name, port in self._ports.items() if not name.startswith("s3")} | {
             "dir": self.folder,
             "ip": "127.0.0.1",
@@ -54,12 +53,12 @@ class Seaweed:
             "filer.localSocket": self.folder / "filer.sock",
         }
         self._storage = self._run("server", flags)
-
-    def start_gateway(self):
-        """Returns once puts work."""
         # The first request makes the volume. Only the second shows that the master's 15 seconds are over.
         for _ in range(2):
             until(self._master_gives_room, 120)
+
+    def start_gateway(self):
+        """Returns once puts work."""
         flags = {
             "filer": f"127.0.0.1:{self._ports['filer.port']}.{self._ports['filer.port.grpc']}",
             "port": self._ports["s3.port"],
@@ -121,7 +120,7 @@ class Seaweed:
 
     def __enter__(self):
         try:
-            self.start_storage()
+            self._start_storage()
             self.start_gateway()
         except BaseException:
             self.remove()

@@ -98,6 +98,22 @@ class Reader:
         self.bytes_read += filled
         return target
 
+    def view(self, scratch: Bytes) -> Bytes:
+        """Returns as many bytes as `scratch` has, valid until the next read.
+
+        They are copied there only if they span fragments.
+        """
+        if len(self._rest) < len(scratch):
+            return self.read_into(scratch)
+        view, self._rest = self._rest[: len(scratch)], self._rest[len(scratch) :]
+        self.bytes_read += len(view)
+        return view
+
+    def skip_rest(self) -> None:
+        """Reads to the end, and discards what it reads."""
+        for _ in self._fragments:
+            pass
+
     def read(self, size: int) -> bytes:
         """Returns exactly that many bytes. Raises Damage if there are too few."""
         return self.read_into(np.empty(size, np.uint8)).tobytes()
@@ -126,8 +142,9 @@ def _join(packed: Bytes, low: Bytes, chunk: Bytes) -> None:
         high = np.frombuffer(_tools.decompressor.decompress(packed.data), np.uint8)
     except zstandard.ZstdError as error:
         raise Damage(f"a frame does not decompress: {error}") from error
+    chunk[0], chunk[-1] = 0, high[-1]
+    np.copyto(chunk[1:-1].view("<u2"), high[:-1])  # Widened one byte further on, each lands in its value's high half.
     values = chunk.view("<u2")
-    np.multiply(high, np.uint16(256), out=values)
     np.bitwise_or(values, low, out=values)
 
 

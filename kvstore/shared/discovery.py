@@ -21,7 +21,7 @@ from kvstore.shared.names import ObjectName
 from kvstore.shared.objects import HEADER_PIECE_BYTES, PAYLOAD_PIECE_BYTES
 from kvstore.shared.tombstones import Tombstones
 from kvstore.wire.errors import Damage, Unavailable
-from kvstore.wire.limits import BLOCK_TOKENS
+from kvstore.wire.limits import BLOCK_TOKENS, CHUNK_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ class Discovery:
                         payload.decode(record.key, stored.frames, chunks, frames)
                         self._connection.bytes_downloaded += sum(map(len, chunks))
                         frames += len(chunks)
+                        if frames * CHUNK_BYTES >= record.size:
+                            stored.frames.skip_rest()  # The padding. Left unread, it would cost the connection.
                         chunks = yield True
             except Damage as error:
                 self._discard(name, error)

@@ -116,7 +116,7 @@ class Encryption:
             size = min(size, object_size - source.bytes_read - _TAG_BYTES)
             if size <= 0:
                 return
-            segment = source.read_into(encrypted[: size + _TAG_BYTES])
+            segment = source.view(encrypted[: size + _TAG_BYTES])
             try:
                 cipher.decrypt_into(nonce, segment.data, None, decrypted[:size].data)
             except InvalidTag:

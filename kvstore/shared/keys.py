@@ -15,7 +15,7 @@ _MAX_FILE_BYTES = 4096
 
 
 class KeyFile:
-    """Reads and makes the key of one prefix, and remembers that one was used. Its methods raise OSError.
+    """Reads and makes the key of one prefix, and remembers that it is encrypted. Its methods raise OSError.
 
     A new key waits in a draft until the bucket has accepted it. So a daemon that loses the race to be first is left
     with no key, and one that is killed while it wins finds its key again.
@@ -25,17 +25,17 @@ class KeyFile:
         stem = f"shared-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
         self.path = named or config_folder / f"{stem}.key"
         self._is_named = named is not None
-        self._use_note = config_folder / f"{stem}.encrypted"
+        self._note = config_folder / f"{stem}.encrypted"
 
     def expects_encryption(self) -> bool:
-        """Returns True if this machine has been given a key to the prefix, or has ever used one there."""
-        return self._is_named or os.path.lexists(self.path) or self._use_note.exists()
+        """Returns True if this machine has been given a key to the prefix, or has ever found it encrypted."""
+        return self._is_named or os.path.lexists(self.path) or self._note.exists()
 
-    def note_use(self) -> None:
+    def note_encryption(self) -> None:
         """Remembers that the prefix is encrypted, for a later start that lacks the key or its option."""
-        if not self._use_note.exists():
-            self._use_note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._use_note.touch(0o600)
+        if not self._note.exists():
+            self._note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._note.touch(0o600)
 
     def read(self) -> bytes | None:
         """Returns the key, or None if there is no file. Raises InvalidInput, which never quotes the file."""

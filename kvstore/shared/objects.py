@@ -121,15 +121,21 @@ class Objects:
         """Returns the short ids of all the models in the prefix."""
         top = self._stored(names.TOP)
         folders = [folder for folder in self._bucket.folders(top) if names.MODEL_ID.fullmatch(folder)]
-        return [self._model_in(f"{top}/{folder}") or folder for folder in folders] if self._encryption else folders
+        if not self._encryption:
+            return folders
+        return list(filter(None, (self._model_in(f"{top}/{folder}") for folder in folders)))
 
     def _model_in(self, stored_folder: str) -> str | None:
-        """Returns the short id that a root below a model's keyed folder has, or None if none can be read."""
+        """Returns the short id that a root below a model's keyed folder has, or None if the folder is empty.
+
+        If no root can be read, it returns the folder's own name: what is there must not pass unreported.
+        """
         for scope in self._bucket.folders(stored_folder):
             for item in self._bucket.listing(f"{stored_folder}/{scope}/{scope}"):  # A scope is its roots' parent.
                 with suppress(FileNotFoundError, Damage), self.open(item.name, HEADER_PIECE_BYTES) as root:
                     return ModelName.of(root.record).id
-        return None
+        is_empty = next(self._bucket.listing(stored_folder), None) is None  # Some stores go on listing such a folder.
+        return None if is_empty else stored_folder.rpartition("/")[2]
 
     # ---- Writing ----
 

@@ -103,6 +103,10 @@ class Prefix:
                 key_file.write_draft(self._new_key, key_id)
                 self._propose(key_id)
             self._keep_new_key_if_accepted(key_file)
+        try:
+            key_file.note_encryption()
+        except OSError as error:  # A config folder may be read-only, with the key put there by its owner.
+            log.debug("cannot note that the prefix is encrypted: %s", error)
         key = key_file.read()
         if key is None:
             raise InvalidInput(
@@ -111,10 +115,6 @@ class Prefix:
             )
         encryption = Encryption(key)
         self._check_key(key_file, encryption.key_id)
-        try:
-            key_file.note_use()
-        except OSError as error:  # A config folder may be read-only, with the key put there by its owner.
-            log.warning("cannot note that the prefix is encrypted (%s); always start with its key", error)
         return encryption
 
     def _keep_new_key_if_accepted(self, key_file: KeyFile) -> None:

@@ -1,8 +1,18 @@
-"""Fixtures that need MLX."""
+"""The shared tier's fixtures."""
 
 import pytest
 
+import seaweed
 from team import Team
+
+
+@pytest.fixture(scope="session")
+def weed():
+    """It takes 15 seconds to start, so its tests are marked `ONE_SEAWEED`."""
+    if not seaweed.AVAILABLE:
+        pytest.skip("it needs SeaweedFS (`weed`) on the PATH")
+    with seaweed.Seaweed() as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,13 +1,16 @@
 """An encrypted prefix: what its readers and writers can do, and how daemons come by its key."""
 
+import hmac
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import zstandard
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from caches import assert_hit, assert_same, heavy, hybrid, noise, plain, prompt, reach
 from harness import until
@@ -62,6 +65,45 @@ def test_a_reader_learns_no_token_row_model_or_key(team):
         *(record.key[:8] for record in stored_records(site) if record.is_anchor),
     ]
     assert [secret in seen for secret in secrets] == [not team.is_encrypted] * 14
+
+
+def test_the_format_is_the_one_that_is_documented(team):
+    """It follows docs/format.md and uses none of the product's code, so a change to what buckets hold fails here."""
+    with_a_put(team.join_in_process(replace(team.config, key="none")), hybrid(TOKENS))
+    plain_objects = {path: team.read(path) for path in team.paths()}
+    team.raw.delete(team.paths())
+    with_a_put(team.join_in_process(), hybrid(TOKENS))
+    secret = bytes.fromhex(key_file(team, team.config.config_folder).read_text())
+
+    def derive(key, purpose, salt=bytes(32)):
+        return hmac.digest(hmac.digest(salt, key, "sha256"), f"kvstore {purpose}\1".encode(), "sha256")
+
+    def mac(text):
+        return hmac.digest(derive(secret, "names"), text.encode(), "sha256").hex()
+
+    def decrypt(path):
+        data = team.read(path)
+        cipher = AESGCM(derive(derive(secret, "contents"), f"object {path}", data[:32]))
+        starts = [32, *range(32 + 4096 + 16, len(data), 256 * 1024 + 16), len(data)]
+        return b"".join(cipher.decrypt(n.to_bytes(12), data[a:b], None) for n, (a, b) in enumerate(pairwise(starts)))
+
+    assert team.read("kvstore-key-id") == derive(secret, "key id").hex().encode()
+    assert len(plain_objects) == len(team.objects()) == 6
+    for plain_path, plain_object in plain_objects.items():
+        _, *folders, leaf = plain_path.split("/")
+        numbers, hint, key = leaf.rsplit("-", 2)
+        ends = range(2, len(hint) + 1, 2) if plain_object else ()
+        hint = "".join(mac(f"hint {folders[-1]} {hint[:end]}")[:2] for end in ends)
+        folders = [name if name == "marks" else mac(f"key {name}")[: len(name)] for name in folders]
+        path = "/".join(["e1", *folders, f"{numbers}-{hint}-{mac(f'key {key[:32]}')[:32]}"])
+        if not plain_object:
+            assert team.read(path) == b""
+            continue
+        content = decrypt(path)
+        header_size = 4 + int.from_bytes(plain_object[:4], "little")  # The header has a stamp, which differs.
+        frames = plain_object[header_size:]
+        assert content[:32].hex() == key and content[40:44] == plain_object[:4]
+        assert content[40 + header_size :] == frames.ljust(len(content) - 40 - header_size, b"\0")
 
 
 def test_two_keys_share_no_name_and_two_uploads_no_bytes(team, tmp_path):
@@ -157,7 +199,7 @@ def test_the_first_daemon_makes_the_key_and_one_without_it_works_locally(team, t
     first = team.upload(TOKENS)
     made = key_file(team, team.config.config_folder)
     assert made.stat().st_mode & 0o777 == 0o600
-    assert f"copy {made} to" in first.log
+    assert f"copy {made} to" in first.log and str(made) in status_of(first).replace(" ", "")
     assert "an encrypted shared tier" in own_daemon(first.client())
     secret = made.read_text().strip()
     assert secret not in first.log + str(first.stats()) + str([team.read(path) for path in team.paths()])
@@ -170,13 +212,26 @@ def test_the_first_daemon_makes_the_key_and_one_without_it_works_locally(team, t
     assert second.store().put(own, plain(own)) and not second.flush()
     assert_hit(second.store(), own, plain(own), "ram")
     assert "lacks the key" in second.cli("evict", "--all", "--shared", "--yes").stderr
-    assert (team.paths(), list(tmp_path.glob("shared-*"))) == (before, [])
+    assert (team.paths(), list(tmp_path.glob("shared-*.key*"))) == (before, [])
 
     shutil.copy(made, wanted)
     until(lambda: not second.stats()["shared"]["problem"])
     assert_hit(second.store(), TOKENS, plain(TOKENS), "shared")
     assert second.flush()
     assert_hit(team.join_in_process().store(), own, plain(own), "shared")
+
+
+def test_start_says_where_the_key_is_or_that_it_is_missing(team, home, weed):
+    def start():
+        done = home.cli("start", "--budget", "64M", "--shared", team.url, KVSTORE_CONFIG="", **weed.env)
+        home.cli("stop")
+        return done.stdout
+
+    said = start()
+    (made,) = home.folder.rglob("*.key")
+    assert f"{made}; each other machine needs a private copy" in said
+    made.unlink()
+    assert "lacks the key" in start()
 
 
 def refusal(config):
@@ -193,7 +248,7 @@ def test_of_two_first_daemons_one_wins(team, tmp_path, monkeypatch, is_one_user)
         attempts = [pool.submit(Prefix(replace(team.config, config_folder=folder)).open) for folder in folders]
     problems = [str(attempt.exception()) for attempt in attempts if attempt.exception()]
     assert len(problems) == (not is_one_user) and all("lacks the key" in problem for problem in problems)
-    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".encrypted", ".key"]
+    assert [path.suffix for path in tmp_path.glob("*/*.key*")] == [".key"]
 
 
 def test_a_first_daemon_that_dies_as_it_wins_finds_its_key_again(team, tmp_path, monkeypatch):
@@ -234,10 +289,12 @@ def test_nothing_in_the_bucket_makes_a_daemon_that_had_a_key_go_plain(team, tmp_
     default = replace(team.config, config_folder=tmp_path)
     config = replace(default, key=tmp_path / "team.key") if is_named else default
     running, own = team.join_in_process(config), prompt(300, 1)
+    keyless = replace(team.config, config_folder=tmp_path / "keyless")
+    assert "lacks the key" in refusal(keyless)
     team.raw.delete(team.paths())
     with_a_put(team.join_in_process(replace(team.config, key="none")), plain(TOKENS))
     planted = team.paths()
-    assert "holds plain objects" in refusal(config)
+    assert all("holds plain objects" in refusal(each) for each in (config, keyless))
     key = (config.key or key_file(team, tmp_path)).rename(tmp_path / "elsewhere")
     forgetful = team.join_in_process(default)  # With neither the key nor its option.
     assert "holds plain objects" in forgetful.stats()["shared"]["problem"]
@@ -255,5 +312,5 @@ def test_a_plain_prefix_stays_plain_and_status_says_how_to_move(team, tmp_path):
     assert_hit(site.store(), TOKENS, plain(TOKENS), "shared")
     assert site.store().put(own, plain(own)) and site.flush()
     assert all(path.startswith("v1/") for path in team.paths()) and list(tmp_path.iterdir()) == []
-    assert "Problems none" in status_of(site)
+    assert "give every daemon a new prefix" in status_of(site) and "Problems none" in status_of(site)
     assert "a shared tier that is not encrypted" in own_daemon(site.client())

@@ -7,6 +7,7 @@ import pytest
 import released
 from caches import assert_hit
 from harness import TESTS, Daemon
+from team import ONE_SEAWEED
 
 
 @pytest.fixture
@@ -39,6 +40,7 @@ def test_a_store_of_format_1(unpacked, has_index):
         unpacked.stop()
 
 
+@ONE_SEAWEED
 @pytest.mark.parametrize("archive", ["format-1.tar.gz", "bucket-b0e0f55.tar.gz"])
 def test_a_bucket_of_format_1(weed, start_daemon, archive):
     url = weed.new_url()

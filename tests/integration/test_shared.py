@@ -277,7 +277,8 @@ def test_a_tenant_leaves_the_bucket_or_the_models_that_it_may_still_have_there_a
     assert "cannot be told apart" in team.join().cli("evict", "--salt", "a", "--shared").stderr
     first.cli("evict", "--salt", "a")
     assert team.objects()
-    assert (first.cli("evict", "--salt", "a", "--shared").returncode, team.objects()) == (0, [])
+    done = first.cli("evict", "--salt", "a", "--shared")
+    assert (done.returncode, team.objects()) == (0, []), done.stderr
 
 
 @ENCRYPTED_AND_PLAIN

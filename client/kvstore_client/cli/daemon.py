@@ -72,7 +72,8 @@ def start(as_json: bool, **flags: Any) -> None:
 
     Without flags, it starts the service if that is installed.
     """
-    from kvstore_client.client import Client
+    from kvstore_client.client import Client, as_dict
+    from kvstore_client.insight.status import about_shared_key
     from kvstore_client.launch import daemons
 
     context = click.get_current_context()
@@ -96,6 +97,10 @@ def start(as_json: bool, **flags: Any) -> None:
     about = f"(pid {pid}), with {format_size(stats.ram.budget_bytes)} of RAM"
     about += f" and {format_size(stats.ssd.budget_bytes)} of SSD"
     sentence = f"kvstored is running already {about}." if was_running else f"Started kvstored {about}."
+    if stats.shared.problem:
+        sentence += f" Shared tier: {stats.shared.problem}."
+    elif key := about_shared_key(as_dict(stats.shared)):
+        sentence += f" Shared key: {key}."
     report(as_json, {"pid": pid, "started": not was_running}, sentence)
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from kvstore.wire.errors import Unavailable
 from kvstore.wire.text import format_size, printable
 from kvstore_client.client import Client
-from kvstore_client.insight.status import problems_in
+from kvstore_client.insight.status import about_shared_key, problems_in
 
 _GAUGE_CELLS = 16
 _NO_TOKENIZER = "These are token ids. For the text, give --tokenizer with the model's folder or name."
@@ -190,6 +190,8 @@ def status(facts: dict[str, Any]) -> RenderableType:
         ("Log", printable(facts["log_file"]) or "its standard error; see `kvstore-cli logs`"),
         *_tiers(facts),
     ]
+    if key := about_shared_key(facts["shared"]):
+        rows.append(("Shared key", printable(key)))
     if reason := facts["ssd"]["budget_reason"]:
         rows.append(("Disk budget", f"{format_size(facts['ssd']['budget_bytes'])}, {printable(reason)}"))
     for each in facts["workers"]:

@@ -15,6 +15,18 @@ def problems_in(stats: dict[str, Any]) -> list[str]:
     return problems
 
 
+def about_shared_key(shared: dict[str, Any] | None) -> str | None:
+    """Returns where the shared tier's key is, or how to get one. None if there is no such tier, or it is not open."""
+    if shared is None or shared["encrypted"] is None:
+        return None
+    if shared["encrypted"]:
+        return f"{shared['key_file']}; each other machine needs a private copy"
+    return (
+        "none, so whoever can read the bucket can read your prompts. To encrypt, give every daemon a new prefix, "
+        "without `--shared-key none`; then empty this one with `kvstore-cli trim`"
+    )
+
+
 def daemon_status(client: Client) -> dict[str, Any]:
     """Returns the daemon's process, workers, tiers and problems, as plain values."""
     facts, stats = as_dict(client.link.status()), client.stats()
