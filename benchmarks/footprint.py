@@ -40,9 +40,9 @@ class _Meter:
         self._thread.join()
 
 
-def _footprint(env, folder, args, settings, opener):
+def _footprint(env, folder, args, settings):
     """The peak over the whole chat, and what is held at rest after it; each over the chat's KV."""
-    chat = Chat(opener=opener)
+    chat = Chat(opener=True)  # It leaves more behind than one whose replies are kept.
     with (
         Daemon(*BUDGETS, env=env) as daemon,
         Server(folder, *flags_of(settings), address=daemon.address, env=env) as server,
@@ -57,12 +57,11 @@ def _footprint(env, folder, args, settings, opener):
 
 def together():
     rows = []
-    for (name, (shape, settings)), opener in itertools.product(LAYOUTS.items(), (False, True)):
+    for name, (shape, settings) in LAYOUTS.items():
         with saved_model(**shape, tokens_per_second=_TOKENS_PER_SECOND) as (folder, args):
-            release, now = (_footprint(env, folder, args, settings, opener) for env in (release_env(), None))
-        case = f"{name}, reply {'dropped' if opener else 'kept'}"
-        rows.append([case, *(f"{each:.2f}" for each in (*release, *now))])
-    header = ["", "The release, peak", "At rest", "Now, peak", "At rest"]
+            release, now = (_footprint(env, folder, args, settings) for env in (release_env(), None))
+        rows.append([name, *(f"{each:.2f}" for each in (*release, *now))])
+    header = ["Layout", "The release, peak", "At rest", "Now, peak", "At rest"]
     table("Server and daemon together, over the KV of a 12,000-token chat", header, rows)
 
 

@@ -96,7 +96,7 @@ class Pruner:
 
     def note_checkpoint(self, key: bytes, was_put: bool = True) -> None:
         """Has a checkpoint's conversation pruned, once all that is queued now has been written."""
-        self._new_checkpoints.append((key, self._tiers.ram.last_sequence(), self._recency.now() if was_put else 0))
+        self._new_checkpoints.append((key, self._tiers.ram.queue.last_sequence(), self._recency.now() if was_put else 0))
 
     @property
     def backlog(self) -> int:
@@ -106,7 +106,7 @@ class Pruner:
     def prune(self) -> bool:
         """Prunes one conversation whose new rows have been written, and returns False if there was none."""
         new, ram = self._new_checkpoints, self._tiers.ram
-        while new and not ram.has_queued(new[0][1]):
+        while new and not ram.queue.has_queued(new[0][1]):
             key, _, put_at = new.popleft()
             self._ready[key] = max(put_at, self._ready.get(key, 0))
         if not self._ready:

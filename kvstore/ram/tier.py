@@ -298,14 +298,6 @@ class RamTier:
                     self._allocator.remove(entry)
             self._changed.notify_all()
 
-    def last_sequence(self) -> int:
-        """Returns a sequence number that covers all that is pending now."""
-        return self.queue.last_sequence()
-
-    def has_queued(self, sequence: int) -> bool:
-        """Returns True if a record that the sequence number covers is still queued."""
-        return self.queue.has_queued(sequence)
-
     # ---- Removing ----
 
     def left_the_ssd(self, keys: Iterable[bytes], durability: Durability, may_return: bool = False) -> None:
