@@ -106,6 +106,7 @@ class Client:
         if self._live is None:
             self._live = LiveCaches(max_bytes=self._live_bytes)
         store = ModelStore(self.link, self._live, identity, salt, settings)
+        store.settle()
         self.link.read_ahead(store.scope.model)
         return store
 

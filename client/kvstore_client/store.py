@@ -19,7 +19,7 @@ from kvstore_client.caching.parking import run_blocking
 from kvstore_client.caching.scope import Restored, Scope
 from kvstore_client.caching.settings import SETTING_NAMES, Settings
 from kvstore_client.engines import MLX_LM, engine_of
-from kvstore_client.identity.models import Identity, ModelDigest
+from kvstore_client.identity.models import DraftIdentity, Identity
 from kvstore_client.models.step_rules import StepRule, step_rule
 from kvstore_client.results import Evicted, Hit, Match, Reason, Saved
 from kvstore_client.runtime import generate
@@ -52,11 +52,11 @@ class ModelStore:
         identity: Identity,
         salt: str | None,
         settings: Settings,
-        draft: ModelDigest | None = None,
+        draft: DraftIdentity | None = None,
     ) -> None:
         self._link, self._live = link, live
         self.identity, self.salt, self.settings = identity, salt, settings
-        self._draft = None if settings.draft_model is None else draft or ModelDigest(settings.draft_model)
+        self._draft = None if settings.draft_model is None else draft or DraftIdentity(settings.draft_model)
         check_model(self.scope.model)
 
     def with_salt(self, salt: str | None) -> "ModelStore":
@@ -73,7 +73,7 @@ class ModelStore:
     def scope(self) -> Scope:
         """Returns the scope of the model as it was when last checked for changes."""
         identity, settings = self.identity, self.settings
-        text = settings.text(self._draft.value if self._draft else None)
+        text = settings.text(self._draft.id_beside(identity) if self._draft else None)
         try:
             model = pb.Model(
                 id=identity.id,
@@ -88,17 +88,31 @@ class ModelStore:
             raise InvalidInput("a model's id, name and salt must be valid text") from None
         return Scope(self._link, model, identity.ranks, settings.start if settings.kv_bits else 0)
 
-    def current_scope(self) -> Scope:
-        """Checks the model and its draft model for changes, and returns their scope as it is now."""
+    def settle(self) -> None:
+        """Asks the daemon under which id it keeps the model, unless it has said so lately."""
+        self.identity.settle(self._link.connection)
+        if self._draft:
+            self._draft.settle(self._link.connection, self.identity)
+
+    def _refresh(self) -> None:
         self.identity.refresh()
         if self._draft:
-            self._draft.current()
+            self._draft.refresh()
+
+    def current_scope(self) -> Scope:
+        """Checks the model and its draft model for changes, and returns their scope as it is now."""
+        self._refresh()
+        self.settle()
         return self.scope
+
+    def _has_changed_since(self, scope: Scope) -> bool:
+        self._refresh()
+        return self.scope.key != scope.key
 
     def check(self, scope: Scope, cache: Any, length: int, in_prefill: bool = False) -> None:
         """Refuses a cache that contradicts the settings, or whose model has changed since `scope` was taken."""
         self._check_settings(cache, length, in_prefill)
-        if self.current_scope().key != scope.key:
+        if self._has_changed_since(scope):
             raise InvalidInput(_CHANGED)
 
     def _check_settings(self, cache: Any, length: int, in_prefill: bool = False) -> None:
@@ -166,12 +180,13 @@ class ModelStore:
 
     def put(self, tokens: Any, cache: Any) -> Saved:
         """Stores a cache that holds exactly these tokens. Any worker's get sees it once this returns."""
+        self.settle()
         ids, scope = as_tokens(tokens), self.scope
         if not len(ids):
             raise InvalidInput("there are no tokens to put")
         description = scope.describe(cache, len(ids))
         self._check_settings(cache, len(ids))
-        if problem := _CHANGED if self.current_scope().key != scope.key else self.doubt_about_steps(len(ids)):
+        if problem := _CHANGED if self._has_changed_since(scope) else self.doubt_about_steps(len(ids)):
             log.warning("this cache was not saved: %s", problem)
             return Saved(0, 0, problem)
         front = front_bytes(cache)
@@ -272,7 +287,8 @@ class ModelStore:
         ids = file.tokens_of(encode(tokenizer, tokens))
         if self.identity.model is None:
             return self.put(ids, file.cache(example=None))
-        return self.put(ids, verified_cache(file, ids, self._model_to_run(None), self.settings, scope, trust))
+        model, other_ids = self._model_to_run(None), self.identity.other_ids()
+        return self.put(ids, verified_cache(file, ids, model, self.settings, scope, other_ids, trust))
 
     def export_file(self, path: str | os.PathLike[str], tokens: Any, metadata: dict[str, str] | None = None) -> Hit:
         """Writes the longest stored prefix as a prompt-cache file; nothing on a miss."""

@@ -172,21 +172,26 @@ def _compare(model: Any, settings: Settings, tokens: Tokens, cache: Cache) -> fl
     return max(of_first_layer, *differences) if differences else None
 
 
+def _origin(model_id: str, settings: str) -> str:
+    return hashlib.sha256(repr((model_id, settings)).encode()).hexdigest()
+
+
 def origin_of(scope: Scope) -> dict[str, str]:
     """Returns the metadata by which an export identifies the model and settings that made it."""
-    identity = hashlib.sha256(repr((scope.model.id, scope.model.settings)).encode()).hexdigest()
-    return {"kvstore_model": identity, "kvstore_model_name": scope.model.name}
+    return {"kvstore_model": _origin(scope.model.id, scope.model.settings), "kvstore_model_name": scope.model.name}
 
 
-def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settings, scope: Scope, trust: bool) -> Cache:
+def verified_cache(
+    file: CacheFile, tokens: Tokens, model: Any, settings: Settings, scope: Scope, other_ids: list[str], trust: bool
+) -> Cache:
     """Returns the file's cache, after checking it against the model.
 
     Raises InvalidInput for a file that the model did not compute; and, without `trust`, if that cannot be told.
     """
     check_vocabulary(model, tokens)
     cache = file.cache(lambda: _computed(model, settings, np.zeros(2, np.int64)))
-    stated, ours = file.metadata.get("kvstore_model"), origin_of(scope)["kvstore_model"]
-    if stated == ours:
+    stated = file.metadata.get("kvstore_model")
+    if stated in [_origin(each, scope.model.settings) for each in (scope.model.id, *other_ids)]:
         return cache
     Description(cache, len(tokens))  # It refuses a cache of another length.
     maker = file.metadata.get("kvstore_model_name") or file.metadata.get("model")
@@ -206,7 +211,7 @@ def verified_cache(file: CacheFile, tokens: Tokens, model: Any, settings: Settin
         # The maker's name cannot decide: a copy has another, and mlx_lm.cache_prompt leaves out an adapter's.
         doubt = f"its rows differ by {difference:.2%}, as those of a fine-tune, an adapter or another chip would"
     elif stated:
-        doubt = "its first rows agree, but it was exported under other weights, settings or another mlx-lm"
+        doubt = "its first rows agree, but it was exported under other weights, settings or code"
     else:
         doubt = _doubt_about_tokens(model, settings, tokens, cache)
     if doubt:

@@ -6,7 +6,9 @@ import grpc
 
 from kvstore.admin import checking, cutting, eviction, listing, loading, pinning, saving, stats
 from kvstore.admin.catalog import Catalog
+from kvstore.admin.identifying import Identifier
 from kvstore.admin.names import ModelNames
+from kvstore.admin.outdated import Outdated
 from kvstore.admin.quotas import QuotaSetter
 from kvstore.engine.latest import latest_conversation
 from kvstore.engine.store import Store
@@ -115,6 +117,16 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         ssd_manager=store.ssd_manager,
         disk_thread=store.disk_thread,
     )
+    identifier = Identifier(
+        registry=store.registry,
+        names=names,
+        usage_by_model=store.usage_by_model,
+        quotas=store.quotas,
+        tiers=store.tiers,
+        shared=store.shared,
+        recency=store.recency,
+        disk_thread=store.disk_thread,
+    )
     read_stats = stats_reader(store)
 
     def read_ahead(request: pb.ReadAheadRequest) -> pb.ReadAheadResponse:
@@ -150,12 +162,14 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Put": streaming(pb.PutRequest, streams.put),
         "Lookup": unary(pb.Query, store.getter.lookup),
         "Claim": streaming(pb.ClaimRequest, streams.claim),
+        "Identify": unary(pb.IdentifyRequest, identifier.identify),
+        "Outdated": unary(pb.Model, Outdated(store.registry.ids, store.tiers, store.pins, pin).prompts),
         "ReadAhead": unary(pb.ReadAheadRequest, read_ahead),
         "Latest": unary(pb.Model, partial(latest_conversation, tiers=store.tiers)),
         "Report": unary(pb.ReportRequest, report),
         "Shrink": unary(pb.ShrinkRequest, shrink),
-        "Evict": unary(pb.EvictRequest, evictor.evict),
-        "PreviewEvict": unary(pb.EvictRequest, evictor.preview),
+        "Evict": unary(pb.EvictRequest, partial(identifier.under_each_id, evictor.evict)),
+        "PreviewEvict": unary(pb.EvictRequest, partial(identifier.under_each_id, evictor.preview)),
         "Evictions": unary(pb.EvictionsRequest, store.evictions.describe),
         "Flush": unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flusher.flush())),
         "Stats": unary(pb.StatsRequest, lambda request: read_stats(request.with_history)),
@@ -163,7 +177,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Logs": unary(pb.LogsRequest, read_log),
         "Misses": unary(pb.MissesRequest, lambda _: stats.list_misses(store.misses, store.registry)),
         "List": unary(pb.ListRequest, list_prompts),
-        "Pin": unary(pb.PinRequest, pin),
+        "Pin": unary(pb.PinRequest, partial(identifier.under_each_id, pin)),
         "Quota": unary(pb.QuotaRequest, quota_setter.quota),
         "Resize": unary(pb.ResizeRequest, resize),
         "Save": streaming(pb.Target, streams.save),

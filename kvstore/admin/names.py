@@ -46,12 +46,24 @@ class ModelNames:
     def model_named(self, name: str) -> str:
         """Returns the id of the one model that is meant. Raises InvalidInput if there are none or several."""
         ids = self.ids_named(name)
+        others = {other for used, other in self._twins().items() if used in ids}
+        ids = [each for each in ids if each not in others]
         if not ids:
             raise InvalidInput(f"no stored model is called {name[:200]!r}; `kvstore-cli ls` lists them")
         if len(ids) > 1:
             choices = [f"{each} ({engine})" if (engine := self._registry.known(each).engine) else each for each in ids]
             raise InvalidInput(f"several models are called {name[:200]!r}; give an id: {', '.join(choices)}")
         return ids[0]
+
+    def _twins(self) -> dict[str, str]:
+        pairs = self._registry.ids.twins().items()
+        return {model_id(pb.Model(id=used)): model_id(pb.Model(id=other)) for used, other in pairs}
+
+    def twin_named(self, name: str) -> str | None:
+        """Returns the other id of the model that is meant, if it has prompts under two."""
+        twins = self._twins()
+        other = twins.get(self.model_named(name)) if twins and self.ids_named(name) else None
+        return other if other and self._usage_by_model.roots(other) else None
 
     def full_id(self, listed_id: str, name: str) -> str | None:
         """Returns what its workers give as `Model.id`, or None if that is unknown. With `for_id` it is the name."""

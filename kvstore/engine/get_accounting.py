@@ -23,11 +23,13 @@ class GetAccounting:
         self._misses = misses
 
     def _namesake(self, model: pb.Model) -> KnownModel | None:
-        """Returns another model of its name that has something stored.
+        """Returns another model of its weights, or else of its name, that has something stored.
 
         Other salts are none of this worker's business.
         """
-        for other in self._registry.namesakes(model):
+        registry = self._registry
+        alike = [registry.known(model_id(pb.Model(id=each))) for each, _ in registry.ids.of_same_weights(model.id)]
+        for other in (*alike, *registry.namesakes(model)):
             if next(chains_of(self._tiers.tree(), pb.Model(id=other.full_id, salt=model.salt)), None):
                 return other
         return None
@@ -38,9 +40,12 @@ class GetAccounting:
         return max((Prompt(tree, chain, query.tokens).matched for chain in chains), default=0)
 
     def blame_namesake(self, model: pb.Model, reason: pb.Reason) -> None:
-        """Adds to a reason of NOTHING_STORED that another model of the same name has something stored, if so."""
+        """Adds to a reason of NOTHING_STORED that a namesake has something stored, if so, and how that differs."""
         other = self._namesake(model) if reason.kind == pb.Reason.NOTHING_STORED else None
-        if other and model.engine and other.engine and model.engine != other.engine:
+        if other and (changed := self._registry.ids.difference(model.id, other.full_id)):
+            since = f" since {other.engine}" if other.engine != model.engine else ""
+            reason.text += f"; its weights have prompts stored, but this has changed{since}: {changed}"
+        elif other and model.engine and other.engine and model.engine != other.engine:
             reason.text += f" under {model.engine}; what is stored by its name came from {other.engine}"
         elif other:
             reason.text += "; what is stored by its name came from other weights or code"

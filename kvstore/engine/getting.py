@@ -1,11 +1,13 @@
 """Get and Lookup."""
 
+import copy
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 
 from kvstore.engine.active_requests import ActiveRequests
 from kvstore.engine.get_accounting import GetAccounting
+from kvstore.engine.model_ids import ModelIds
 from kvstore.engine.prefetcher import Prefetcher
 from kvstore.engine.recency import Recency
 from kvstore.engine.sender import Interrupted, RecordSender
@@ -50,6 +52,7 @@ class Getter:
         loaders: Executor,
         requests: ActiveRequests,
         accounting: GetAccounting,
+        model_ids: ModelIds,
         hurry: Callable[[], None],
     ) -> None:
         self._tiers = tiers
@@ -60,9 +63,19 @@ class Getter:
         self._loaders = loaders
         self._requests = requests
         self._accounting = accounting
+        self._model_ids = model_ids
         self._hurry = hurry
 
     def _search(self, validated: ValidatedQuery) -> tuple[Search, Discovery | None]:
+        """Searches under the model's id, and under its other one if it has prompts under two."""
+        found = self._search_one_id(validated)
+        if found[0].length >= validated.max_length or not (twin := self._model_ids.twin_of(validated.model)):
+            return found
+        of_twin = copy.copy(validated)
+        of_twin.model = twin
+        return max(found, self._search_one_id(of_twin), key=lambda each: each[0].length)
+
+    def _search_one_id(self, validated: ValidatedQuery) -> tuple[Search, Discovery | None]:
         search = Search(self._tiers.tree(), validated, self._ghosts)
         lacking = validated.max_length - search.length
         is_worth_asking = lacking > (_TOKENS_NOT_WORTH_FETCHING if search.length else 0)

@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
+from kvstore.engine.model_ids import ModelIds
 from kvstore.engine.savings import Savings, Tally
 from kvstore.format.interfaces import Metadata
 from kvstore.format.records import model_id
@@ -102,6 +103,7 @@ class ModelRegistry:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self.ids = ModelIds()
         self._since = time.time()
         self._savings = Tally()
         self._minutes: dict[int, Savings] = {}
@@ -206,6 +208,7 @@ class ModelRegistry:
         self._metadata = metadata
         if metadata is None:
             return
+        self.ids.load(metadata.read_metadata("ids"))
         stored = None if self._has_loaded else metadata.read_metadata("register")
         with self._lock:
             self._has_changed |= self._has_loaded
@@ -225,13 +228,19 @@ class ModelRegistry:
 
     def take_turn_to_save(self) -> bool:
         """Returns True at most once a minute, and only after a change."""
-        is_due = self._has_changed and time.monotonic() >= self._save_at
+        is_due = (self._has_changed or self.ids.has_changed) and time.monotonic() >= self._save_at
         if is_due:
             self._save_at = time.monotonic() + _SAVE_SECONDS
         return is_due
 
     def save(self) -> None:
         """Writes the figures if they have changed. After a failure the next call tries again."""
+        if self._metadata and self.ids.has_changed:
+            try:
+                self._metadata.write_metadata("ids", self.ids.dump())
+            except OSError as error:
+                log.debug("could not save the models' ids: %s", error)
+                self.ids.has_changed = True
         if not (self._metadata and self._has_changed):
             return
         with self._lock:

@@ -159,6 +159,7 @@ class Store:
             requests=self.requests,
             loaders=self._loaders,
             accounting=GetAccounting(self.tiers, self.registry, self.activity, self.misses),
+            model_ids=self.registry.ids,
             hurry=self.disk_thread.wake,
         )
         self.putter = Putter(

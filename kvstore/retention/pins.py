@@ -109,6 +109,10 @@ class Pins:
         if gone := {key for key in keys if key in self._sizes}:
             self.keep_only(lambda key: key not in gone)
 
+    def until(self, key: bytes) -> float:
+        """Returns the Unix time until which a key is pinned; 0 if it is not."""
+        return max((pin.until for pin in self._pins.values() if key in pin.sizes), default=0)
+
     def apart_from(self, key: bytes) -> set[bytes]:
         """Returns the keys that are held by the pins which do not hold this one."""
         return set(_union(pin for pin in self._pins.values() if key not in pin.sizes))

@@ -434,14 +434,14 @@ class IdentifyResponse(_message.Message):
 class OutdatedResponse(_message.Message):
     __slots__ = ("prompts",)
     class Prompt(_message.Message):
-        __slots__ = ("tokens", "pin_seconds", "before")
+        __slots__ = ("tokens", "is_pinned", "is_conversation")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
-        PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
-        BEFORE_FIELD_NUMBER: _ClassVar[int]
+        IS_PINNED_FIELD_NUMBER: _ClassVar[int]
+        IS_CONVERSATION_FIELD_NUMBER: _ClassVar[int]
         tokens: bytes
-        pin_seconds: int
-        before: Model
-        def __init__(self, tokens: _Optional[bytes] = ..., pin_seconds: _Optional[int] = ..., before: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+        is_pinned: bool
+        is_conversation: bool
+        def __init__(self, tokens: _Optional[bytes] = ..., is_pinned: bool = ..., is_conversation: bool = ...) -> None: ...
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[OutdatedResponse.Prompt]
     def __init__(self, prompts: _Optional[_Iterable[_Union[OutdatedResponse.Prompt, _Mapping]]] = ...) -> None: ...

@@ -13,7 +13,7 @@ from harness import free_port, until
 from kvstore.engine import savings
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
-from kvstore_client.identity import code, names
+from kvstore_client.identity import names
 
 FIGURES = ("tokens_asked", "tokens_reused", "seconds_saved")
 
@@ -125,14 +125,19 @@ def test_a_model_that_nobody_names_gets_a_name_that_people_know():
     assert names.name_of_folder(names.folder_of(tokenizer)) == "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _as_an_earlier_release(patch):
+    patch.setattr("mlx_lm.__version__", "0.30.0")
+    patch.setattr("mlx_lm.models.llama.swiglu", lambda gate, x: gate * x)
+
+
 def test_another_version_of_the_engine_is_shown_and_named_as_the_cause(daemon, monkeypatch):
     client, tokens = daemon.client(), prompt(50)
     with monkeypatch.context() as patch:
-        patch.setattr(code, "version", lambda engine: "mlx-lm 0.30.0")
+        _as_an_earlier_release(patch)
         client.for_model(tiny.model("llama"), name="chat").prefill(tokens)
     daemon.restart()
     store = client.for_model(tiny.model("llama"), name="chat")
-    assert "came from mlx-lm 0.30.0" in store.get(tokens).reason
+    assert "since mlx-lm 0.30.0: mlx_lm.models.llama.swiglu" in store.get(tokens).reason
     assert "0.30.0" not in store.with_salt("another tenant").get(tokens).reason
     store.with_salt("a").prefill(tokens)
     listing = daemon.cli("ls").stdout
@@ -145,11 +150,11 @@ def test_another_version_of_the_engine_is_shown_and_named_as_the_cause(daemon, m
 def test_another_version_is_named_as_the_cause_for_a_model_that_nobody_named(daemon, monkeypatch):
     client, tokens = daemon.client(), prompt(50)
     with monkeypatch.context() as patch:
-        patch.setattr(code, "version", lambda engine: "mlx-lm 0.30.0")
+        _as_an_earlier_release(patch)
         client.for_model(tiny.model("llama")).prefill(tokens)
         assert "by its name" not in client.for_model(tiny.model("llama", 1)).get(tokens).reason
     daemon.restart()
-    assert "came from mlx-lm 0.30.0" in client.for_model(tiny.model("llama")).get(tokens).reason
+    assert "since mlx-lm 0.30.0" in client.for_model(tiny.model("llama")).get(tokens).reason
     assert "0.30.0" in daemon.cli("misses").stdout
 
 

@@ -102,7 +102,7 @@ def test_each_attempt_at_a_cancelled_prefill_starts_further_on(client, family):
 
 def test_a_prefill_that_dies_midway_resumes_from_an_interval(client, monkeypatch):
     model, tokens = tiny.model("mamba"), prompt(200, 12)
-    store, layer, calls = client.for_model(model), type(model.layers[1]), []
+    store, layer, calls = client.for_id("mamba"), type(model.layers[1]), []  # `for_model` would notice the patch.
     forward = layer.__call__
 
     def fail_between_layers(*args, **kwargs):
@@ -113,8 +113,8 @@ def test_a_prefill_that_dies_midway_resumes_from_an_interval(client, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(layer, "__call__", fail_between_layers)
-        answer(store, tokens, prefill_step_size=16)
-    assert answer(store, tokens) == (stock(model, tokens), 128)
+        answer(store, tokens, prefill_step_size=16, model=model)
+    assert answer(store, tokens, model=model) == (stock(model, tokens), 128)
 
 
 def test_it_saves_when_the_caller_stops_early(client):

@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,9 +16,12 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import tiny
 from caches import assert_same, prompt
-from harness import MIB, python
+from harness import MIB
 from kvstore_client import InvalidInput
-from kvstore_client.identity.models import ModelDigest
+from kvstore_client.identity.digest import ModelDigest
+from kvstore_client.identity.models import ModelIdentity
+from kvstore_client.identity.released import ReleasedDigest, released_id
+from kvstore_client.ranks import Ranks
 
 
 def digest(model):
@@ -221,17 +223,6 @@ def test_functions_on_a_module_and_patches_count_by_their_code(monkeypatch):
     assert len({*digests, digest(model)}) == 9
 
 
-def test_an_edit_to_mlx_lms_own_files_counts(tmp_path):
-    package = shutil.copytree(Path(mlx_lm.__file__).parent, tmp_path / "mlx_lm")
-    code = "import tiny; from kvstore_client import Client; print(Client().for_model(tiny.build('llama')).identity.id)"
-    identities = []
-    for edit in ("", "\nMLP.__call__ = lambda self, x: x\n"):
-        with open(package / "models/llama.py", "a") as file:
-            file.write(edit)
-        identities.append(python(code, cwd=tmp_path).communicate()[0].strip())
-    assert identities[0] == digest(tiny.build("llama")) != identities[1] != ""
-
-
 @pytest.mark.parametrize("family", tiny.SELF_REWRITING)
 def test_a_model_that_rewrites_itself_has_one_identity(daemon, family):
     client, tokens, (fresh, used) = daemon.client(), prompt(30), (tiny.build(family) for _ in range(2))
@@ -243,8 +234,9 @@ def test_a_model_that_rewrites_itself_has_one_identity(daemon, family):
     assert client.for_model(used).get([*tokens, 0]).length == 30
 
 
-def test_released_identities_stay_but_for_those_with_suspect_rows(common_daemon):
+def test_released_identities_stay_but_for_those_with_suspect_rows(monkeypatch):
     """These are the first release's digests, on mlx-lm 0.32.2, with every weight 1."""
+    monkeypatch.setattr(mlx_lm, "__version__", "0.32.2")
     released = {
         "llama": "fd97ecb1d2ad8c42",
         "gemma3_text": "a4855dca60e236e8",
@@ -262,5 +254,10 @@ def test_released_identities_stay_but_for_those_with_suspect_rows(common_daemon)
         model = tiny.build(family, **as_released | ({"mamba_d_state": 8} if family == "falcon_h1" else {}))
         model.update(tree_map(mx.ones_like, model.parameters()))
         is_revised = family in ("gemma3_text", "mamba", "recurrent_gemma")
-        assert digest(model).startswith(first)
-        assert common_daemon.client().for_model(model).identity.id.startswith(first) != is_revised
+        now = ModelDigest(model).reading
+        former = ReleasedDigest(model, now.restless, now.weights).value
+        assert former.startswith(first)
+        assert released_id(model, former).startswith(first) != is_revised
+    assert ModelIdentity(model, None, Ranks()).other_ids()[1:] == [former]
+    retired = tiny.build("llama", rope_scaling={"type": "dynamic", "factor": 2.0})
+    assert ModelIdentity(retired, None, Ranks()).other_ids()[1:] == []

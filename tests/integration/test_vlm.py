@@ -139,7 +139,7 @@ def test_get_and_put(client, folders, family):
         store.prefill(tokens)
 
 
-def test_identity_follows_weights_and_version_but_not_the_last_prompt(client, folders, monkeypatch):
+def test_identity_follows_weights_and_code_but_not_the_last_prompt(client, folders, monkeypatch):
     model, processor = mlx_vlm.load(folders["qwen3_5"])
     store = client.for_model(model)
     first = store.current_scope().key
@@ -147,9 +147,9 @@ def test_identity_follows_weights_and_version_but_not_the_last_prompt(client, fo
     assert store.current_scope().key == client.for_model(model).scope.key == first
     model.vision_tower.set_dtype(mx.bfloat16)
     assert store.current_scope().key != first
-    code = importlib.import_module("kvstore_client.identity.code")
-    assert code.version("mlx_vlm") == f"mlx-vlm {mlx_vlm.__version__}"
-    monkeypatch.setattr(code, "version", lambda engine: f"{engine} 99")
+    monkeypatch.setattr(mlx_vlm, "__version__", "99")
+    assert client.for_model(mlx_vlm.load(folders["qwen3_5"])[0]).scope.key == first
+    monkeypatch.setattr(type(model.vision_tower.blocks[0]), "__call__", lambda self, x, **_: x)
     assert client.for_model(mlx_vlm.load(folders["qwen3_5"])[0]).scope.key != first
 
 

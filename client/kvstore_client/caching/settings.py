@@ -13,7 +13,7 @@ from kvstore.wire.errors import InvalidInput
 from kvstore_client.codecs.builtin import PlainCodec, RotatingCodec
 from kvstore_client.codecs.registry import is_served_by
 from kvstore_client.engines import new_cache
-from kvstore_client.identity.models import REVISION
+from kvstore_client.identity.released import REVISION
 from kvstore_client.tensors.layers import Cache, leaves, quantized_layers
 from kvstore_client.tensors.room import settle
 
@@ -60,7 +60,7 @@ class Settings:
             words += [f"kv_bits={self.kv_bits} kv_group_size={self.kv_group_size} quantized_kv_start={self.start}"]
             words += [_QUANTIZED_REVISION]
         if draft_digest:
-            words += [f"draft_model={draft_digest[:32]}"]
+            words += [f"draft_model={draft_digest}"]
         return " ".join(words)
 
     def new_cache(self, model: Any) -> Cache:

@@ -1,97 +1,48 @@
 """The identity of a loaded model, kept up to date as the model changes."""
 
+import functools
 import hashlib
 import logging
-import threading
 from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
-from mlx_lm.models import cache as lm
-
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import InvalidInput
-from kvstore_client.engines import MLX_LM, engine_of
-from kvstore_client.identity import code, names
-from kvstore_client.identity.survey import Place, Survey
-from kvstore_client.models.step_rules import StepRule, step_rule
+from kvstore_client.engines import engine_of
+from kvstore_client.identity import installed, names, packages
+from kvstore_client.identity.digest import ModelDigest
+from kvstore_client.identity.ids import IdInStore
+from kvstore_client.identity.released import ReleasedDigest, released_id
+from kvstore_client.models.step_rules import StepRule
 from kvstore_client.ranks import Ranks
-from kvstore_client.tensors.layers import leaves
+from kvstore_client.transport.connection import Connection
 
 log = logging.getLogger("kvstore_client")
 
-REVISION = "revision=2"
-"""Marks the models for which stores and buckets may hold padding from mlx-lm's batches, so that those rows miss."""
-_STEPS_REVISION = "cold-run steps"
-"""Marks the models whose rows depend on the prefill's steps, so that those from any other steps miss."""
+_DRAFT_ID_CHARS = 32
+_PART_CHARS = 12
 
 
-def trace(model: Any, cache: list[Any], num_tokens: int) -> Any:
-    """Runs the model's Python for one step. MLX computes nothing unless the logits are asked for."""
-    return model(mx.zeros((1, num_tokens), mx.int32), cache=cache)
+class _Former:
+    """Holds the digest that release 0.1.0 gave a model as it is now. It is empty if those rows have been retired."""
 
+    def __init__(self, digest: ModelDigest) -> None:
+        self._digest, self._reading, self.value = digest, digest.reading, ""
+        if digest.step_rule == StepRule():
+            try:
+                self._released = ReleasedDigest(digest.model, self._reading.restless, self._reading.weights)
+                self.value = self._released.value
+            except Exception as error:  # That release would have raised too, and so stored nothing.
+                log.debug("release 0.1.0 had no id for this model: %r", error)
 
-def _trace_a_turn(model: Any, prompt_tokens: int) -> None:
-    if engine_of(model) != MLX_LM:
-        return  # mlx-vlm's models would keep these tokens' positions for the next step.
-    try:
-        cache = lm.make_prompt_cache(model)
-        trace(model, cache, prompt_tokens)
-        trace(model, cache, 1)
-    except Exception as error:  # Any module may be given, and not every one takes tokens and a cache.
-        log.debug("could not trace the model: %r", error)
-
-
-class ModelDigest:
-    """Computes the digest of one model's weights, settings and code, and keeps it up to date. Threads may share it.
-
-    Some models rewrite their own attributes as they run. What a first step sets up, such as a weight in
-    another type, counts as it is after that step. What changes at every step, such as a counter, does not count.
-    """
-
-    def __init__(self, model: Any) -> None:
-        if not isinstance(model, nn.Module):
-            raise InvalidInput(f"for_model takes a loaded MLX model, not a {type(model).__name__}; or use for_id")
-        self._model = model
-        self._lock = threading.Lock()
-        self._read_model(None)
-
-    def _read_model(self, earlier: Survey | None) -> None:
-        model = self._model
-        self._patches = code.patches({type(module) for module in model.modules()}, engine_of(model))
-        _trace_a_turn(model, 2)
-        first = Survey(model, self._patches, earlier=earlier)
-        _trace_a_turn(model, 3)
-        second = Survey(model, self._patches, earlier=first)
-        self._restless: set[Place] = second.differences(first)
-        self._survey = Survey(model, self._patches, self._restless, second) if self._restless else second
-        self.value = self._survey.digest(code.version(engine_of(model)))
-        self.step_rule = step_rule(model)
-        if self.step_rule != StepRule():
-            self.value = hashlib.sha256(f"{self.value} {_STEPS_REVISION}".encode()).hexdigest()
-
-    def current(self) -> str:
-        """Checks the model for changes, and returns its digest.
-
-        Only arrays that have been replaced or written to are read again.
-        """
-        with self._lock:
-            survey = Survey(self._model, self._patches, self._restless, self._survey)
-            if survey.is_same_as(self._survey):
-                self._survey = survey
-            else:
-                names = sorted({name for _, name in survey.differences(self._survey)})
-                log.info("the model has changed: %s", ", ".join(names[:5]))
-                self._read_model(survey)
-            return self.value
-
-
-def _batches_may_have_spoiled(model: Any) -> bool:
-    """Whether the model has rings, or recurrent state alone."""
-    if engine_of(model) != MLX_LM or not hasattr(model, "make_cache"):
-        return False
-    layers = list(leaves(model.make_cache()))
-    has_rings = any(isinstance(layer, lm.RotatingKVCache) for layer in layers)
-    return has_rings or all(isinstance(layer, lm.ArraysCache) for layer in layers)
+    @functools.cached_property
+    def is_sure(self) -> bool:
+        """Returns True if the model is the one that its former digest stands for. A patched one had that digest too."""
+        if not self.value:
+            return False
+        difference = installed.first_difference(self._digest.model, self._reading, self._released.counted)
+        if difference:
+            log.info("what release 0.1.0 stored is not used, since this is not as installed: %s", difference)
+        return not difference and self._reading.changes() is None
 
 
 class Identity:
@@ -118,7 +69,19 @@ class Identity:
         return f"{name} (rank {self.ranks.rank} of {self.ranks.size})" if self.ranks.size > 1 else name
 
     def refresh(self) -> None:
-        """Brings `id` up to date."""
+        """Checks the model for changes, and brings `id` up to date."""
+
+    def settle(self, connection: Connection) -> None:
+        """Sets `id` to the one under which the daemon keeps the model."""
+
+    @property
+    def has_former_id(self) -> bool:
+        """Returns True if `id` is that of release 0.1.0."""
+        return False
+
+    def other_ids(self) -> list[str]:
+        """Returns the ids that the model may have had in another store."""
+        return []
 
 
 class ModelIdentity(Identity):
@@ -126,25 +89,85 @@ class ModelIdentity(Identity):
 
     def __init__(self, model: Any, name: str | None, ranks: Ranks) -> None:
         self._digest = ModelDigest(model)
-        self._first_digest = self._digest.value
-        self._is_revised = _batches_may_have_spoiled(model)
-        super().__init__(self._revised(self._digest.value))
-        self.model, self.ranks, self.step_rule = model, ranks, self._digest.step_rule
+        super().__init__(self._digest.value)
+        self.model, self.ranks = model, ranks
         self.name = self._of_this_rank(names.guess_name(model) if name is None else name)
         self.is_name_guessed = name is None
-        package, version, *edits = code.version(engine_of(model)).split()
-        self.engine = f"{package} {version}{' (edited)' if edits else ''}"
-        if ranks.size > 1:
-            # A rank's rows depend on every other rank's weights too.
-            everyone = hashlib.sha256(ranks.gather(list(bytes.fromhex(self.id))).tobytes()).hexdigest()
-            self.id = f"{everyone} rank {ranks.rank} of {ranks.size}"
+        self.engine = packages.release_of(engine_of(model))
+        self._take_digest()
 
-    def _revised(self, digest: str) -> str:
-        return hashlib.sha256(f"{digest} {REVISION}".encode()).hexdigest() if self._is_revised else digest
+    def _take_digest(self) -> None:
+        digest, former = self._digest, _Former(self._digest)
+        own_id, former_id = digest.value, former.value and released_id(self.model, former.value)
+        if self.ranks.size > 1:  # The other ranks cannot be asked later.
+            own_id = self._of_all_ranks(own_id)
+            former_id = self._of_all_ranks(former_id) if self.ranks.all(former.is_sure) else ""
+        request = pb.IdentifyRequest(
+            model=pb.Model(id=own_id),
+            former_id=former_id,
+            weights=self._of_this_rank(digest.of_weights()),
+            parts={
+                name: hashlib.sha256(part.encode()).hexdigest()[:_PART_CHARS] for name, part in digest.parts.items()
+            },
+            libraries=packages.libraries_under(engine_of(self.model)),
+        )
+        self._in_store, self._former = IdInStore(request, lambda: former.is_sure), former
+        self.id, self.step_rule, self._taken = own_id, digest.step_rule, digest.value
+
+    def _of_all_ranks(self, digest: str) -> str:
+        """A rank's rows depend on every other rank's weights too."""
+        everyone = hashlib.sha256(self.ranks.gather(list(bytes.fromhex(digest))).tobytes()).hexdigest()
+        return f"{everyone} rank {self.ranks.rank} of {self.ranks.size}"
 
     def refresh(self) -> None:
-        digest, self.step_rule = self._digest.current(), self._digest.step_rule
-        if self.ranks.size == 1:
-            self.id = self._revised(digest)
-        elif digest != self._first_digest:  # The other ranks may not be making this call, so they cannot be asked.
+        if self._digest.current() == self._taken:
+            return
+        if self.ranks.size > 1:  # The other ranks may not be making this call, so they cannot be asked.
             raise InvalidInput("this sharded model has changed; call for_model again on every rank")
+        self._take_digest()
+
+    def settle(self, connection: Connection) -> None:
+        in_store = self._in_store
+        in_store.note_vocabulary(names.digest_of_tokenizer(self.tokenizer))
+        in_store.settle(connection)
+        self.id = self._in_store.value
+
+    @property
+    def has_former_id(self) -> bool:
+        return self.id != self._in_store.own_id
+
+    def other_ids(self) -> list[str]:
+        former_id = self._in_store.request.former_id
+        return [self._in_store.own_id, *([former_id] if former_id and self._former.is_sure else [])]
+
+
+class DraftIdentity:
+    """Identifies a draft model, whose id is a part of a store's settings."""
+
+    def __init__(self, model: Any) -> None:
+        self._digest = ModelDigest(model)
+        self._take_digest()
+
+    def _take_digest(self) -> None:
+        former, self._taken = _Former(self._digest), self._digest.value
+        model = pb.Model(id=self._taken[:_DRAFT_ID_CHARS])
+        request = pb.IdentifyRequest(model=model, former_id=former.value[:_DRAFT_ID_CHARS], is_draft=True)
+        self._in_store = IdInStore(request, lambda: former.is_sure)
+
+    @property
+    def step_rule(self) -> StepRule:
+        return self._digest.step_rule
+
+    def refresh(self) -> None:
+        """Checks the draft model for changes."""
+        if self._digest.current() != self._taken:
+            self._take_digest()
+
+    def settle(self, connection: Connection, beside: Identity) -> None:
+        """Asks for the draft's former id, if the model that it drafts for is kept under its own former id."""
+        if beside.has_former_id:
+            self._in_store.settle(connection)
+
+    def id_beside(self, identity: Identity) -> str:
+        """Returns the id that the draft has in the settings of that model."""
+        return self._in_store.value if identity.has_former_id else self._in_store.own_id

@@ -1,13 +1,17 @@
 """What to call a model that its user has not named. A loaded model does not know where it came from."""
 
+import functools
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import mlx.nn as nn
+import xxhash
 
 from kvstore.wire.limits import MAX_TEXT_CHARS
 
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt")
 _IN_THE_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
 
@@ -34,6 +38,16 @@ def folder_of(tokenizer: Any) -> str:
     place = str(getattr(tokenizer, "name_or_path", ""))
     place = os.path.abspath(place) if os.path.isdir(place) else place
     return place if place.isprintable() and len(place) < MAX_TEXT_CHARS // 2 else ""
+
+
+@functools.lru_cache(maxsize=16)
+def digest_of_tokenizer(folder: str) -> str:
+    """Returns a hash of the files that give a tokenizer its vocabulary, or an empty string if they cannot be read."""
+    paths = [path for pattern in _VOCABULARY_FILES for path in sorted(Path(folder).glob(pattern))] if folder else []
+    try:
+        return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in paths)) if paths else ""
+    except OSError:
+        return ""
 
 
 def name_of_folder(folder: str) -> str:

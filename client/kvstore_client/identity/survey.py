@@ -1,12 +1,13 @@
-"""One walk over all that can be reached from a model: its arrays, its settings and its own code."""
+"""One walk over values: their arrays, their settings, and the functions and classes that they refer to."""
 
 import dataclasses
 import enum
-import functools
 import hashlib
+import operator
 import os
+import re
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,17 +15,20 @@ import mlx.nn as nn
 import numpy as np
 import xxhash
 
-from kvstore_client.identity import code
+from kvstore_client.identity import source
+from kvstore_client.identity.members import file_stamp, is_native, members_of
+from kvstore_client.identity.packages import is_followed, package_of
 from kvstore_client.identity.weights import Weight, Weights
 
 Place = tuple[int, str]
-"""The id of an object, and the name of one of its members."""
+"""The id of an object or a namespace, and the name of one of its members."""
 
-# Where a model came from, and whether it is being trained, do not change what it computes.
-_IGNORED = frozenset({"_no_grad", "_training", "_name_or_path", "name_or_path", "model_path", "transformers_version"})
-_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-_SCALARS = (bool, int, float, str, bytes, enum.Enum, mx.Dtype, np.generic)
-_DATA = (*_SCALARS, type(None), mx.array, np.ndarray, list, tuple, set, frozenset, dict, functools.partial)
+IGNORED = frozenset({"_no_grad", "_name_or_path", "name_or_path", "model_path", "_model_path", "transformers_version"})
+"""Where a model came from, and which of its weights are frozen, do not change what it computes."""
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = (bool, int, float, str, bytes, enum.Enum, mx.Dtype, np.generic)
+_GETTERS = (operator.attrgetter, operator.itemgetter)
+_TOLD_BY_REPR = (*SCALARS, *_GETTERS, complex, range, slice, re.Pattern, bytearray, np.dtype, mx.Device)
 
 
 class _Text(NamedTuple):
@@ -33,195 +37,149 @@ class _Text(NamedTuple):
     text: str
 
 
-class _Items(NamedTuple):
-    values: list[Any]
+_Object = tuple[type, dict[str, Any]]
+"""An object's class, and the record of each of its members."""
 
 
-class _Reference(NamedTuple):
-    """To an object of the survey."""
-
-    id: int
-
-
-class _Object(NamedTuple):
-    name: str
-    members: dict[str, Any]
-    """Each is a plain value, a Weight, or one of the three above."""
+def name_of(code: Any) -> str:
+    """Returns the full name of a class, a module or a native function."""
+    if isinstance(code, types.ModuleType):
+        return code.__name__
+    module = getattr(code, "__module__", None)
+    # The standard library moves things between its private modules.
+    return f"{module if is_followed(module) else package_of(module)}.{getattr(code, '__qualname__', code.__name__)}"
 
 
-def _name(value: Any) -> str:
-    is_named = not isinstance(value, nn.Module) and callable(value) and hasattr(value, "__qualname__")
-    thing = value if is_named else type(value)
-    return f"{getattr(thing, '__module__', '')}.{thing.__qualname__}"
-
-
-def _is_part_of_the_computation(value: Any) -> bool:
-    """Of the globals that code names, these count in full. A logger or a tokenizer counts by its type alone."""
-    is_code = isinstance(value, type) or code.is_custom_function(value)
-    return is_code or isinstance(value, (*_DATA, nn.Module)) or dataclasses.is_dataclass(value)
-
-
-def _function_members(function: Any) -> dict[str, Any]:
-    names = code.names_used(function.__code__)
-    used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, module in list(used.items()):
-        if isinstance(module, types.ModuleType) and code.is_custom_module(module):
-            used |= {f"{name}.{each}": value for each, value in vars(module).items() if each in names}
-    members = {
-        f"global {name}": value if _is_part_of_the_computation(value) else _name(value)
-        for name, value in used.items()
-        if not name.endswith("__")  # Such as __file__.
-    }
-    return members | {
-        "code": code.fingerprint(function.__code__),
-        "defaults": function.__defaults__,
-        "keyword defaults": function.__kwdefaults__,
-        "closure": function.__closure__,
-        "self": getattr(function, "__self__", None),
-    }
-
-
-def _class_members(cls: type) -> dict[str, Any]:
-    members: dict[str, Any] = {"bases": cls.__bases__}
-    for name, value in vars(cls).items():
-        if isinstance(value, property):
-            members[name] = value.fget
-        elif isinstance(value, staticmethod | classmethod):
-            members[name] = value.__func__
-        elif callable(value) or not name.startswith("__"):
-            members[name] = value
-    return members
-
-
-def _without_scratch(members: dict[str, Any]) -> dict[str, Any]:
-    """mlx-vlm's models keep the last prompt's positions, and what they derive from their config, in private members."""
-    kept = {key: value for key, value in members.items() if not key.startswith("_") and key != "no_chunked_prefill"}
-    if "_paths" in members and "num_experts" in members:  # Experts that stay on disk are too large to read.
-        stats = (os.stat(path) for _, path in sorted(members["_paths"].items()))
-        kept["files"] = [(each.st_size, each.st_mtime_ns) for each in stats]
-    return kept
-
-
-def _members(value: Any) -> dict[str, Any]:
-    if isinstance(value, type):
-        return _class_members(value) if code.is_custom_class(value) else {}
-    is_mapping = isinstance(value, dict | Mapping)
-    if not is_mapping and code.is_custom_function(value):
-        return _function_members(value)
-    members = {str(key): item for key, item in value.items()} if is_mapping else {}
-    if isinstance(value, functools.partial):
-        members |= {"func": value.func, "args": value.args, "keywords": value.keywords}
-    elif isinstance(value, types.FunctionType):
-        members |= {"defaults": value.__defaults__, "closure": value.__closure__}
-    elif isinstance(value, types.CellType):
-        members |= {"contents": value.cell_contents}
-    elif not isinstance(value, types.ModuleType | types.MethodType):
-        members |= getattr(value, "__dict__", {})
-    return members
+def numpy_text(array: Any) -> str:
+    """Returns the text that stands for a NumPy array's type, shape and bits."""
+    return f"numpy {array.dtype}{array.shape} {xxhash.xxh3_128_hexdigest(array.tobytes())}"
 
 
 class Survey:
-    """Records a model's arrays, settings and custom code at one moment. It keeps none of the model alive.
+    """Records values as they are at one moment. Once it is finished, it keeps no array or instance alive.
 
-    Comparing two surveys is quick, and an array is read only if an `earlier` survey did not have it.
+    A record is a plain value, a Weight, a _Text, a list of records, a tuple with the id of one of `objects`, or code.
+    Comparing two surveys is quick, and an array is read only if the `earlier` weights did not have it.
     """
 
     def __init__(
-        self, model: Any, patches: Mapping[str, Any], skipped: Collection[Place] = (), earlier: "Survey | None" = None
+        self,
+        skipped: Collection[Place],
+        is_scratch: Callable[[type], Callable[[str], bool] | None],
+        earlier: Weights | None,
     ) -> None:
-        self._skipped = skipped
-        self._weights: Weights = Weights(earlier._weights if earlier else None)
-        self._objects: dict[int, _Object] = {}
-        self._visited: list[Any] = []  # Held during the walk, so that no id is used twice.
-        self._roots = [self._record(model), *(self._record([name, patches[name]]) for name in sorted(patches))]
-        self._weights.hash_new()
-        self._visited.clear()
+        self._skipped, self._is_scratch = skipped, is_scratch
+        self.weights: Weights = Weights(earlier)
+        self.objects: dict[int, _Object] = {}
+        self.met: list[Any] = []
+        """Each object, class, module and native function, in order. They are held so that no id is used twice."""
 
-    def _record(self, value: Any) -> Any:
-        if type(value) in _PLAIN_TYPES:
-            return value
-        if isinstance(value, mx.array):
-            return self._weights.of(value)
-        if isinstance(value, nn.Module):  # The usual case, before the slower tests.
+    def record(self, value: Any) -> Any:
+        """Walks a value, and returns its record."""
+        cls = type(value)
+        if cls is mx.array:
+            return self.weights.of(value)
+        if isinstance(value, nn.Module):
             return self._record_object(value)
-        if isinstance(value, _SCALARS):
-            return _Text(repr(value))
-        if isinstance(value, np.ndarray):
-            return _Text(f"numpy {value.dtype}{value.shape} {xxhash.xxh3_128_hexdigest(value.tobytes())}")
-        if isinstance(value, os.PathLike):
-            return _Text("skipped")
+        if cls in PLAIN_TYPES or cls is types.CodeType:
+            return value
         if isinstance(value, list | tuple):
-            return _Items([self._record(item) for item in value])
+            return [item if type(item) in PLAIN_TYPES else self.record(item) for item in value]
+        if cls is dict or cls is types.FunctionType or id(value) in self.objects:
+            return self._record_object(value)
+        return self._record_rarer(value)
+
+    def _record_rarer(self, value: Any) -> Any:
+        if isinstance(value, _TOLD_BY_REPR):
+            return _Text(repr(value))
+        if value is dataclasses.MISSING:
+            return _Text("missing")
+        if package_of(type(value).__module__) == "typing" or isinstance(value, types.UnionType | types.GenericAlias):
+            return _Text("an annotation")
+        if isinstance(value, np.memmap) and value.filename:
+            return _Text(f"{value.dtype}{value.shape} at {value.offset} of {file_stamp(value.filename)}")
+        if isinstance(value, np.ndarray):
+            return _Text(numpy_text(value))
+        if isinstance(value, mx.array):
+            return self.weights.of(value)
+        if isinstance(value, os.PathLike):
+            return _Text("a path")
         if isinstance(value, set | frozenset):
-            return _Items([self._record(item) for item in sorted(value, key=repr)])
+            return [self.record(item) for item in sorted(value, key=repr)]
+        if isinstance(value, type | types.ModuleType) or is_native(value):
+            self.met.append(value)
+            return value
         return self._record_object(value)
 
-    def _record_object(self, value: Any) -> _Reference:
+    def _record_object(self, value: Any) -> tuple[int]:
+        """This runs for every layer on every call, so the usual cases come first."""
         number = id(value)
-        if number not in self._objects:
-            self._visited.append(value)
-            members: dict[str, Any] = {}
-            self._objects[number] = _Object(_name(value), members)
-            found = {**value, **vars(value)} if isinstance(value, nn.Module) else _members(value)
-            if code.is_custom_class(type(value)):
-                found["class"] = type(value)
-            elif type(value).__module__.startswith("mlx_vlm."):
-                found = _without_scratch(found)
-            for key, member in found.items():
-                if key not in _IGNORED and not (self._skipped and (number, key) in self._skipped):
-                    members[key] = member if type(member) in _PLAIN_TYPES else self._record(member)
-        return _Reference(number)
+        if number in self.objects:
+            return (number,)
+        self.met.append(value)
+        cls = type(value)
+        members = {**value, **vars(value)} if isinstance(value, nn.Module) else members_of(value)
+        self.objects[number] = cls, members
+        members.pop("_no_grad", None)
+        is_scratch = self._is_scratch(cls)
+        if is_scratch or self._skipped or not IGNORED.isdisjoint(members):
+            for key in list(members):
+                if key in IGNORED or (is_scratch and is_scratch(key)) or (number, key) in self._skipped:
+                    del members[key]
+        for key, member in members.items():
+            kind = type(member)
+            if kind is mx.array:
+                members[key] = self.weights.of(member)
+            elif kind not in PLAIN_TYPES:
+                members[key] = self._record_object(member) if isinstance(member, nn.Module) else self.record(member)
+        return (number,)
 
-    def is_same_as(self, other: "Survey") -> bool:
-        """Returns True if both surveys found the same objects with the same members.
-
-        If not, the digests may still be equal: an object may have been replaced by its like.
-        """
-        return self._roots == other._roots and self._objects == other._objects
+    def finish(self) -> None:
+        """Hashes the arrays that are new, and lets go of all that it met."""
+        self.weights.hash_new()
+        self.met.clear()
 
     def differences(self, other: "Survey") -> set[Place]:
         """Returns the members that differ, of the objects that both surveys have."""
         absent = object()
         return {
             (number, key)
-            for number in self._objects.keys() & other._objects.keys()
-            for mine, theirs in [(self._objects[number].members, other._objects[number].members)]
+            for number in self.objects.keys() & other.objects.keys()
+            for mine, theirs in [(self.objects[number][1], other.objects[number][1])]
+            if mine != theirs
             for key in mine.keys() | theirs.keys()
             if mine.get(key, absent) != theirs.get(key, absent)
         }
 
-    def _facts(self, value: Any, enclosing: tuple[int, ...], told: set[int]) -> Iterator[str | Weight]:
-        """In a fixed order. Changing what this yields for a stock model would lose all that it has stored."""
-        if isinstance(value, Weight):
-            yield value.kind
-            yield value
-        elif isinstance(value, _Text):
-            yield value.text
-        elif isinstance(value, _Items):
-            yield f"{len(value.values)} items"
-            for item in value.values:
-                yield from self._facts(item, enclosing, told)
-        elif not isinstance(value, _Reference):
-            yield repr(value)
-        elif value.id in enclosing:
-            yield "skipped"
-        elif value.id in told:
-            yield self._objects[value.id].name
+    def _facts(self, record: Any, told: dict[int, int], label: Callable[[Any], str]) -> Iterator[str]:
+        """Yields all that a record says, in a fixed order. Changing this loses all that users have stored."""
+        cls = type(record)
+        if cls in PLAIN_TYPES:
+            yield ascii(record)
+        elif cls is Weight:
+            yield f"{record.kind} {record.hashes.hex()}"
+        elif cls is _Text:
+            yield ascii(f"text {record.text}")
+        elif cls is list:
+            yield f"{len(record)} items"
+            for item in record:
+                yield from self._facts(item, told, label)
+        elif cls is types.CodeType:
+            yield source.read(record).digest
+        elif cls is not tuple:
+            yield label(record)
+        elif record[0] in told:
+            yield f"object {told[record[0]]} again"
         else:
-            name, members = self._objects[value.id]
-            if "code" in members or "bases" in members:
-                told.add(value.id)  # Code refers to other code by many paths.
-            yield f"{name} {len(members)}"
-            for key in sorted(members):
-                yield key
-                yield from self._facts(members[key], (*enclosing, value.id), told)
+            told[record[0]] = len(told)
+            kind, members = self.objects[record[0]]
+            yield f"{label(kind)} with {len(members)} members"
+            # A loop may go through a dictionary in its order. That of attributes means nothing.
+            is_ordered = issubclass(kind, dict) and not issubclass(kind, nn.Module)
+            for key in members if is_ordered else sorted(members, key=str):
+                yield ascii(key)
+                yield from self._facts(members[key], told, label)
 
-    def digest(self, version: str) -> str:
-        """Returns the SHA-256, in hex, of the engine's `version` and of all that the survey recorded."""
-        told: set[int] = set()
-        facts = [fact for root in self._roots for fact in self._facts(root, (), told)]
-        total = hashlib.sha256(repr([version, *(fact for fact in facts if isinstance(fact, str))]).encode())
-        for fact in facts:
-            if isinstance(fact, Weight):
-                total.update(fact.hashes)
-        return total.hexdigest()
+    def digest(self, record: Any, label: Callable[[Any], str]) -> str:
+        """Returns the SHA-256, in hex, of a record. `label` names classes, modules and native functions."""
+        return hashlib.sha256("\n".join(self._facts(record, {}, label)).encode()).hexdigest()

@@ -17,6 +17,7 @@ from kvstore_client.tensors.copying import threads
 _SLICE_BYTES = 32 * MIB
 # Weights may still be on disk. A GPU that waits too long for them in one evaluation trips Metal's watchdog.
 _EVALUATION_BYTES = GIB
+_SAMPLES = 8
 
 
 def _address(array: mx.array) -> int:
@@ -32,6 +33,14 @@ def _slices(view: Any) -> Iterator[Any]:
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
+def _sample(view: Any) -> Any:
+    """Returns a view of a few of an array's items, spread evenly over it."""
+    if not view.flags.c_contiguous:
+        return view[tuple(slice(None, None, max(size // 3, 1)) for size in view.shape)]
+    # An odd step keeps them from all lying in one column.
+    return view.reshape(-1)[:: view.size // _SAMPLES | 1]
+
+
 def _hash(rows: Any) -> bytes:
     return xxhash.xxh3_128_digest(np.ascontiguousarray(rows).ravel().data)
 
@@ -41,6 +50,8 @@ class Weight:
 
     `weight[3] = 0` changes an array and leaves the Python object the same. To notice that, this holds a
     second handle on the buffer, which makes MLX write the result elsewhere. The handle goes with the array.
+
+    A write through NumPy stays in the buffer. A sample of the items shows one that changes most of them.
     """
 
     def __init__(self, array: mx.array) -> None:
@@ -48,14 +59,16 @@ class Weight:
         self.hashes = b""
         self.address = 0
         self.handle: mx.array | None = copy.copy(array)
+        self.sample: Any = None
+        self.sampled = b""
         self._original = weakref.ref(array, self._let_go)
 
     def _let_go(self, _: object) -> None:
-        self.handle = None
+        self.handle = self.sample = None
 
     def describes(self, array: mx.array) -> bool:
         """Returns True if this was hashed from that very array, which has not been written to since."""
-        return self._original() is array and self.address == _address(array)
+        return self._original() is array and self.address == _address(array) and self.sample.tobytes() == self.sampled
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Weight) and (self.kind, self.hashes) == (other.kind, other.hashes)
@@ -98,6 +111,9 @@ class Weights:
     def _hash_group(group: list[tuple[Weight, mx.array]]) -> None:
         arrays = [array for _, array in group]
         mx.eval(arrays)
-        hashes = [threads().map(_hash, _slices(view)) for view in raw_views(arrays)]
-        for (weight, array), parts in zip(group, hashes, strict=True):
+        views = raw_views(arrays)
+        hashes = [threads().map(_hash, _slices(view)) for view in views]
+        for (weight, array), view, parts in zip(group, views, hashes, strict=True):
+            weight.sample = _sample(np.atleast_1d(view))
+            weight.sampled = weight.sample.tobytes()
             weight.hashes, weight.address = b"".join(parts), _address(array)

@@ -14,6 +14,7 @@ from kvstore_client.codecs.classes import BatchableQuantizedKVCache
 from kvstore_client.models.loaded import Encoded
 from kvstore_client.models.options import Media
 from kvstore_client.models.protocol import Feed
+from kvstore_client.tensors.arrays import digest_of
 from kvstore_client.tensors.layers import Cache, leaves
 from kvstore_client.tokenizing import Owner, encode_text
 from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
@@ -149,7 +150,8 @@ class MlxLmChatModel:
         spans = np.flatnonzero(np.diff(is_patch, prepend=False, append=False)).reshape(-1, 2).tolist()
         if len(spans) != len(media):
             raise InvalidInput(f"the prompt has places for {len(spans)} images, and {len(media)} were given")
-        images = [Image(each.data, start, end - start) for each, (start, end) in zip(media, spans, strict=True)]
+        # By what the processor made of each, so that another processor misses.
+        images = [Image(digest_of(each), start, end - start) for each, (start, end) in zip(pixels, spans, strict=True)]
 
         def embed(start: int) -> mx.array | None:
             ahead = [each for image, each in zip(images, pixels, strict=True) if image.start >= start]

@@ -290,9 +290,10 @@ class Scheduler:
             if seq.reply and seq.speculates:
                 take_back_to(seq, min(seq.length, len(seq.prompt.ids) + len(seq.reply) - unread))
             catch_draft_up(seq)
-            # Like a reply, work ahead is what the next turn may keep or drop.
             role = pb.Checkpoint.REPLY if seq.reply or seq.ahead else pb.Checkpoint.TURN
-            if not (seq.options or seq.ahead or was_cancelled):
+            if seq.ahead and seq.length == seq.ahead.length:
+                role = seq.ahead.role
+            elif not (seq.options or seq.ahead or was_cancelled):
                 role = pb.Checkpoint.PUT
             cache = seq.life.finish(seq.ids(), role, was_cancelled, keeps_live=seq.returned_cache is None)
             if seq.returned_cache is not None:

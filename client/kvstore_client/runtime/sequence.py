@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.lifecycle import CacheLifecycle, CacheSpec
@@ -62,6 +63,8 @@ class Ahead:
     length: int
     only_restores: bool = False
     """It ends with as much of `length` as is stored. The prompt's images are not at hand, so nothing is computed."""
+    role: pb.Checkpoint.Role = pb.Checkpoint.REPLY
+    """Of the checkpoint at `length`. Like a reply, a prediction is what the next turn may keep or drop."""
     step_tokens: int = 2
     is_paused: bool = False
 

@@ -1,6 +1,7 @@
 """MLX arrays as raw bytes."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -53,6 +54,20 @@ def raw_views(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
             "an array is still lazy and belongs to another thread; call mx.eval on it there before handing it over"
         ) from None
     return [np.asarray(view) if view.size else np.empty(view.shape, f"u{view.dtype.size}") for view in views]
+
+
+def digest_of(value: Any) -> bytes:
+    """Returns a hash of an array, a plain value, or any nesting of those, such as a processor's output."""
+    if isinstance(value, Mapping):
+        return digest_of(sorted(value.items()))
+    if isinstance(value, list | tuple):
+        return hashlib.sha256(b"".join(map(digest_of, value))).digest()
+    if isinstance(value, mx.array | np.ndarray):
+        bits: NDArray[Any] = raw_views([value])[0] if isinstance(value, mx.array) else value
+        total = hashlib.sha256(f"{value.dtype}{value.shape}".encode())
+        total.update(np.ascontiguousarray(bits).ravel().data)
+        return total.digest()
+    return hashlib.sha256(repr(value).encode()).digest()
 
 
 def as_matrix(view: NDArray[Any], outer: int) -> Bytes:

@@ -264,6 +264,18 @@ class Connection:
                 mappings.release(retire=False)
             channel.stub.ReadAhead(request, timeout=_HINT_SECONDS, metadata=self._metadata)
 
+    def identify(self, request: pb.IdentifyRequest) -> pb.IdentifyResponse | None:
+        """Asks under which id the daemon keeps a model. Returns None, soon and without a log line, if it cannot say."""
+        if self._silent:
+            return None
+        with suppress(KVStoreError), self._using_channel() as channel:
+            self._ping(channel, _HINT_SECONDS)  # The call itself may have to wait for a bucket.
+            response: pb.IdentifyResponse = channel.stub.Identify(
+                request, timeout=self._timeout, metadata=self._metadata
+            )
+            return response
+        return None
+
     def report(self, request: pb.ReportRequest) -> bool:
         """Sends a usage report, and returns False if it should be sent again later.
 

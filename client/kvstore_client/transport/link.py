@@ -61,6 +61,11 @@ class Link:
         response: pb.LookupResponse = self.connection.call(lambda stub: stub.Lookup, query)
         return response
 
+    def outdated(self, model: pb.Model) -> pb.OutdatedResponse:
+        """Returns the prompts that the model had before an upgrade, and that are worth computing again."""
+        response: pb.OutdatedResponse = self.connection.call_patiently(lambda stub: stub.Outdated, model)
+        return response
+
     def latest(self, model: pb.Model) -> pb.LatestResponse:
         """Returns the tokens of the model's latest conversation."""
         response: pb.LatestResponse = self.connection.call(lambda stub: stub.Latest, model)

@@ -1,4 +1,4 @@
-"""Chooses what to work ahead on: each conversation's predicted next prompt, and the latest stored conversation."""
+"""Chooses what to work ahead on: predicted prompts, the latest stored conversation, and what an upgrade outdated."""
 
 import functools
 from collections import deque
@@ -12,6 +12,7 @@ from kvstore.wire.errors import KVStoreError
 from kvstore_client import tokenizing
 from kvstore_client.api.backend.clients import Clients, Habits, gist
 from kvstore_client.api.backend.jobs import Job, Restore, Turn
+from kvstore_client.api.backend.outdated import Recompute
 from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.held import HeldTokens
 from kvstore_client.caching.live import LiveCaches
@@ -41,6 +42,9 @@ class ServedModel(Protocol):
     def rehearse(self, salt: str | None, ids: Tokens) -> None:
         """Does what is slow about a first request, for one that goes on from these tokens. Any thread may call it."""
 
+    def next_outdated(self, job: Recompute) -> tuple[Prompt, Ahead] | None:
+        """Returns the next prompt that a job is to compute again, on any thread."""
+
     def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
         """Returns a sequence for a job."""
 
@@ -52,6 +56,7 @@ class WorkAhead:
         self._model, self._live, self._clients = model, live, Clients()
         self._turns: deque[Turn] = deque(maxlen=_MOST_TURNS)
         self._restores: dict[str | None, Job] = {default_salt: Restore(default_salt)}
+        self._recomputes = [Recompute(default_salt)]
         self._evictions = model.scope(default_salt).link.evictions
         self._has_news_of_evictions = False
         self._evictions.listen(self._note_eviction)
@@ -87,6 +92,7 @@ class WorkAhead:
         # Salts are stored only as digests, so a tenant's latest conversation waits for a request that brings its salt.
         if request.salt not in self._restores and len(self._restores) < _MOST_SALTS:
             self._restores[request.salt] = Restore(request.salt)
+            self._recomputes.append(Recompute(request.salt))
 
     def _habits(self, turn: Turn) -> Habits:
         return self._clients.habits(turn.client, turn.reply)
@@ -122,7 +128,10 @@ class WorkAhead:
                     request, reply = self._habits(turn).as_returned(request, reply)
                 return functools.partial(self._prepare_prediction, turn, request, reply)
         restore = next((job for job in reversed(self._restores.values()) if job.is_pending), None)
-        return functools.partial(self._prepare_restore, restore) if restore else None
+        if restore:
+            return functools.partial(self._prepare_restore, restore)
+        recompute = next((job for job in self._recomputes if job.is_pending), None)
+        return functools.partial(self._prepare_recompute, recompute) if recompute else None
 
     def _live_of(self, job: Job) -> list[Conversation]:
         return [each for each in self._live.idle() if each.scope.model.salt == (job.salt or "")]
@@ -172,3 +181,13 @@ class WorkAhead:
         if not len(ids) or is_live or len(self._live) >= self._live.max_size:
             return None
         return self._model.sequence_ahead(Prompt(ids, ids, len(ids)), Ahead(len(ids), only_restores=True), job)
+
+    def _prepare_recompute(self, job: Recompute) -> Callable[[], Sequence | None]:
+        due, job.begun_at = None, now()
+        with suppress(Exception):  # Templates raise what they like.
+            due = self._model.next_outdated(job)
+        return functools.partial(self._start_recompute, job, due)
+
+    def _start_recompute(self, job: Recompute, due: tuple[Prompt, Ahead] | None) -> Sequence | None:
+        job.is_pending = due is not None
+        return self._model.sequence_ahead(*due, job) if due else None

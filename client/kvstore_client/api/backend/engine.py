@@ -148,6 +148,7 @@ class ChatEngine:
         name = " + ".join(filter(None, (model.model, model.adapter)))
         store = self._client.for_model(loaded.model.module, name=name, **loaded.store_options)
         store.identity.note_tokenizer(loaded.tokenizer)
+        store.settle()  # The daemon learns of the tokenizer.
         self.context_length = self._flags.max_context or loaded.context_length
         self.paths, self._served = model, Served(loaded, store, self.context_length or MAX_TOKENS)
         if self._works_ahead:

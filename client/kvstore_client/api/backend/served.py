@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from kvstore_client.api.backend.jobs import Job
+from kvstore_client.api.backend.outdated import Recompute, user_header
 from kvstore_client.caching.lifecycle import CacheSpec
 from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.scope import Scope
@@ -38,6 +39,7 @@ class Served:
 
     def cache_spec(self, salt: str | None, num_tokens: int) -> CacheSpec:
         """Returns how a prompt's cache is made and stored. A server's model never changes, so nothing checks that."""
+        self.store.settle()
         store = self.store.with_salt(salt)
         scope, rule, module = store.scope, store.step_rule, self.loaded.model.module
         if not (own := self.loaded.cache_format(num_tokens)):
@@ -57,6 +59,13 @@ class Served:
             Reply(request, self.loaded, prepare_prompt(request, self.loaded), lambda event: None, 1, False)
         if len(ids) and ids.min() >= 0 and can_cut(self.loaded.tokenizer):
             self.loaded.encode(self.loaded.tokenizer.decode(ids.tolist()), (), {}, True, Owner(salt))
+
+    def next_outdated(self, job: Recompute) -> tuple[Prompt, Ahead] | None:
+        @functools.cache
+        def header() -> Tokens:
+            return user_header(lambda request: prepare_prompt(request, self.loaded).ids)
+
+        return job.next_prompt(self.scope(job.salt), header)
 
     def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
         spec = self.cache_spec(job.salt, len(prompt.ids)).for_request(job.begun_at)

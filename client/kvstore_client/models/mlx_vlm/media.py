@@ -1,15 +1,13 @@
 """The ids by which the store knows a prompt with images, video or audio."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_vlm import apc
-from numpy.typing import NDArray
 
-from kvstore_client.tensors.arrays import raw_views
+from kvstore_client.tensors.arrays import digest_of
 from kvstore_client.tokens import Image, Tokens, as_tokens, with_images
 
 Span = tuple[int, int]
@@ -31,19 +29,6 @@ def as_one_piece(ids: Tokens, end: int, digest: bytes = b"piece") -> Tokens:
     return as_tokens(with_images(ids, [Image(digest, 0, end)]))
 
 
-def _digest(value: Any) -> bytes:
-    if isinstance(value, Mapping):
-        return _digest(sorted(value.items()))
-    if isinstance(value, list | tuple):
-        return hashlib.sha256(b"".join(map(_digest, value))).digest()
-    if isinstance(value, mx.array | np.ndarray):
-        bits: NDArray[Any] = raw_views([value])[0] if isinstance(value, mx.array) else value
-        total = hashlib.sha256(f"{value.dtype}{value.shape}".encode())
-        total.update(np.ascontiguousarray(bits).ravel().data)
-        return total.digest()
-    return hashlib.sha256(repr(value).encode()).digest()
-
-
 def digest_of_call(media_hash: int, options: Mapping[str, Any]) -> bytes:
     """mlx-vlm's hash has the pixels, and not what the processor says of them, such as each image's grid."""
     about_media = {
@@ -52,7 +37,7 @@ def digest_of_call(media_hash: int, options: Mapping[str, Any]) -> bytes:
         if isinstance(value, mx.array | np.ndarray) or (isinstance(value, list | tuple) and "image" in name)
         if name not in {*_PER_TOKEN, "cached_image_features"}
     }
-    return _digest([media_hash, about_media])
+    return digest_of([media_hash, about_media])
 
 
 def _by_image(name: str, inputs: Mapping[str, Any], count: int) -> list[Any]:
@@ -64,7 +49,7 @@ def _by_image(name: str, inputs: Mapping[str, Any], count: int) -> list[Any]:
         ends = np.cumsum(np.prod(np.asarray(grids), axis=1)).tolist()
         if ends[-1] == len(value):
             return [value[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-    return [value[index] for index in range(count)] if len(value) == count else [_digest(value)] * count
+    return [value[index] for index in range(count)] if len(value) == count else [digest_of(value)] * count
 
 
 def ids_of_request(config: Any, inputs: Mapping[str, Any], num_images: int, has_other_media: bool) -> Tokens | None:
@@ -78,11 +63,11 @@ def ids_of_request(config: Any, inputs: Mapping[str, Any], num_images: int, has_
     media = {name: value for name, value in inputs.items() if name not in _PER_TOKEN and value is not None}
     if has_other_media or len(spans) != num_images:
         # The text before the first still hits. No hit ends between two, since they share their inputs.
-        images = [Image(_digest(media), spans[0][0], spans[-1][1] - spans[0][0])]
+        images = [Image(digest_of(media), spans[0][0], spans[-1][1] - spans[0][0])]
     else:
         shares = {name: _by_image(name, media, num_images) for name in media}
         images = [
-            Image(_digest({name: each[index] for name, each in shares.items()}), start, end - start)
+            Image(digest_of({name: each[index] for name, each in shares.items()}), start, end - start)
             for index, (start, end) in enumerate(spans)
         ]
     return as_tokens(with_images(tokens, images))
