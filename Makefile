@@ -95,6 +95,9 @@ $(UV):
 	cd $(@D) && npm install --silent --ignore-scripts --no-audit --no-fund
 	touch $@
 
+.tools/earlier/%: | .venv/.run
+	$(UV) pip install -q --compile-bytecode --python $(BIN)/python --no-deps --target $@ $(subst @,==,$*)
+
 # The tests read real chat templates from it.
 .tools/trl: | .venv/.run
 	$(UV) pip install -q --python $(BIN)/python --no-deps --target $@ trl==1.21.0

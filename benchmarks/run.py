@@ -10,6 +10,7 @@ import chats
 import erasure
 import footprint
 import growth
+import identity
 import idle
 import release
 import restores
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "evict-prompt": erasure.small_prompt,
     "evict-model": erasure.salted_model,
     "contention": scale.contention,
+    "identity": identity.costs,
     "start": scale.start,
     "serve": release.short_chats,
     "vlm-decode": vlm.decode,
