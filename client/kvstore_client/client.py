@@ -91,6 +91,7 @@ class Client:
         if self._live:
             self._live.trim_to(n_sequences=0)
         self.link.reporter.drain()
+        self.link.evictions.stop_polling()
         self.connection.close()
 
     def _finish_saves(self) -> None:

@@ -6,10 +6,11 @@ import pytest
 
 import tiny
 from caches import plain, prompt, reach
-from harness import EVERYTHING, InProcess
+from harness import EVERYTHING, InProcess, until
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import InvalidInput, StorePromptCache, tokenizing
 from kvstore_client.tensors import transfer
+from kvstore_client.transport import evictions
 
 SECRET, OTHER = prompt(20) + prompt(20, 1), prompt(20) + prompt(20, 2)
 
@@ -22,7 +23,9 @@ def common_site():
 
 
 @pytest.fixture
-def site(common_site):
+def site(common_site, monkeypatch):
+    """Its workers do not poll, like one that is stopped."""
+    monkeypatch.setattr(evictions, "_POLL_SECONDS", 3600)
     common_site.evict(EVERYTHING)
     yield common_site
     assert common_site.check() == []
@@ -77,6 +80,17 @@ def test_one_prompt_takes_no_other_live_cache_along_and_can_be_stored_anew(site)
     assert (worker.reused(SECRET), [each.ids.tolist() for each in worker.cache.idle()]) == (20, [OTHER])
     worker.keep(SECRET)
     assert reach(site.client().for_id("model", salt="alice"), SECRET) == 40
+
+
+def test_an_idle_worker_frees_what_has_been_idle_without_being_asked(site, monkeypatch):
+    monkeypatch.setattr(evictions, "_POLL_SECONDS", 0.01)
+    worker = Worker(site)
+    worker.keep(SECRET)
+    worker.keep(OTHER)
+    worker.cache.idle()[-1].idle_since -= 61 * 10**9
+    site.evict(pb.EvictRequest(everything=True, idle_seconds=60))
+    until(lambda: [each.ids.tolist() for each in worker.cache.idle()] == [OTHER])
+    worker.client.close()
 
 
 @pytest.mark.parametrize("waits_in", ["save", "copy"])

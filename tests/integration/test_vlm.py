@@ -194,6 +194,21 @@ def test_batch_generate_computes_a_shared_start_once(daemon, folders, family):
         assert client.misses["nothing_stored"] == 1
 
 
+def test_a_manager_without_cache_write_hits_and_stores_nothing(common_daemon, folders):
+    model, processor = mlx_vlm.load(folders["llama"])
+    client, text = common_daemon.client(), chat(model, processor, "Tell me more.")
+    store = client.for_model(model, salt="cache_write")
+
+    def cached(cache_write):
+        manager = StoreAPCManager(store, cache_write=cache_write)
+        mlx_vlm.batch_generate(model, processor, prompts=["Tell me more."], apc_manager=manager, max_tokens=2)
+        return mlx_vlm.generate(model, processor, text, max_tokens=2, apc_manager=manager).cached_tokens
+
+    assert (cached(False), cached(False), store.evict().records) == (0, 0, 0)
+    cached(True)
+    assert cached(False)
+
+
 def test_each_picture_of_a_batch_keeps_its_own_features(common_daemon, folders):
     model, processor = mlx_vlm.load(folders["qwen3_vl"])
     manager = StoreAPCManager(common_daemon.client().for_model(model, salt="batch"))

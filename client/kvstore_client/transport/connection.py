@@ -219,6 +219,11 @@ class Connection:
                 pass
             self._silent = False
 
+    def _fall_silent(self) -> None:
+        if not self._silent:
+            self._silent = True
+            threading.Thread(target=self._await_return, name="kvstore-probe", daemon=True).start()
+
     @contextmanager
     def _attempt(self) -> Iterator[_Channel]:
         """One call. The first failure in a row is logged."""
@@ -228,9 +233,8 @@ class Connection:
             with self._using_channel() as channel:
                 yield channel
         except Unavailable as error:
-            if isinstance(error, _TimedOut) and not self._silent:
-                self._silent = True
-                threading.Thread(target=self._await_return, name="kvstore-probe", daemon=True).start()
+            if isinstance(error, _TimedOut):
+                self._fall_silent()
             if isinstance(error, _Refused):
                 message = f"kvstored at {self.address} refused the call: {error}"
             else:
@@ -291,6 +295,25 @@ class Connection:
         except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
             return False
         return True
+
+    def evictions(self, request: pb.EvictionsRequest, in_background: bool) -> pb.EvictionsResponse | None:
+        """Asks for the log of evictions. Returns None, without a log line, if the daemon cannot say."""
+        # A channel may have lost its daemon since its last call, and a new one reaches the next.
+        for _ in range(0 if self._silent else 2):
+            try:
+                with self._using_channel() as channel:
+                    timeout = _HINT_SECONDS if in_background else self._timeout
+                    response: pb.EvictionsResponse = channel.stub.Evictions(
+                        request, timeout=timeout, metadata=self._metadata
+                    )
+                    return response
+            except _TimedOut:
+                if not in_background:  # A poll also times out if this process was stopped meanwhile.
+                    self._fall_silent()
+                break
+            except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
+                continue
+        return None
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """Makes a unary call for work of unknown length, and returns the response.

@@ -1,20 +1,20 @@
 """What the daemon has evicted on request, which this worker must neither serve nor store again."""
 
+import atexit
 import inspect
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from kvstore.format import evictions
 from kvstore.format.clock import Clock
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.errors import Unavailable
 from kvstore_client.transport.connection import Connection
 
+_POLL_SECONDS = 1.0
 _clock = Clock()
 _all: "weakref.WeakSet[Evictions]" = weakref.WeakSet()
 
@@ -40,7 +40,7 @@ class Evictions:
     """Keeps a copy of the daemon's log of evictions.
 
     What holds prompts calls `refresh` before it uses them, so a worker that was stopped or cut off needs no telling.
-    `_lock` orders the updates, and is held while the
+    A thread also polls, so that memory is freed without a request. `_lock` orders the updates, and is held while the
     listeners run. Readers take no lock.
     """
 
@@ -56,6 +56,7 @@ class Evictions:
 
     def _reset(self) -> None:
         self._lock, self._starting = threading.RLock(), threading.Lock()
+        self._poller: tuple[threading.Thread, threading.Event] | None = None
 
     # ---- Asking ----
 
@@ -72,12 +73,10 @@ class Evictions:
 
     # ---- Hearing ----
 
-    def refresh(self) -> None:
+    def refresh(self, in_background: bool = False) -> None:
         """Asks the daemon for news, and returns once the listeners have had them. Without a daemon there are none."""
         asked_at, version = now(), self.version
-        response = None
-        with suppress(Unavailable):
-            response = self._connection.call(lambda stub: stub.Evictions, pb.EvictionsRequest(version=version))
+        response = self._connection.evictions(pb.EvictionsRequest(version=version), in_background)
         with self._lock:
             if response is None:  # An eviction whose daemon has gone removes no more.
                 if self.any_since(math.inf):
@@ -111,6 +110,31 @@ class Evictions:
         reference = weakref.WeakMethod(listener) if inspect.ismethod(listener) else weakref.ref(listener)
         with self._starting:
             self._listeners = [*(each for each in self._listeners if each() not in (None, listener)), reference]
+            if self._poller is None:
+                stopping = threading.Event()
+                arguments = weakref.ref(self), stopping
+                self._poller = threading.Thread(None, _poll, "kvstore-evictions", arguments, daemon=True), stopping
+                self._poller[0].start()
+
+    def stop_polling(self) -> None:
+        """Ends the thread, until the next `listen`."""
+        with self._starting:
+            poller, self._poller = self._poller, None
+        if poller:
+            poller[1].set()
+            poller[0].join()
+
+
+def _poll(reference: "weakref.ref[Evictions]", stopping: threading.Event) -> None:
+    """Holds its object only weakly, so that a client which is dropped ends it."""
+    while not stopping.wait(_POLL_SECONDS) and (log := reference()):
+        log.refresh(in_background=True)
+        del log
+
+
+def _stop_all() -> None:
+    for log in list(_all):
+        log.stop_polling()  # A listener that frees MLX arrays while the interpreter exits would abort it.
 
 
 def _after_fork() -> None:
@@ -118,4 +142,5 @@ def _after_fork() -> None:
         log._reset()
 
 
+atexit.register(_stop_all)
 os.register_at_fork(after_in_child=_after_fork)
