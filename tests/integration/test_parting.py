@@ -16,7 +16,7 @@ from kvstore_client.api.messages import request as messages_api
 from kvstore_client.chat.prompts import prepare_prompt
 from kvstore_client.chat.request import ChatRequest, Message, Tool
 from kvstore_client.tokens import common_length
-from running import Runtime
+from running import Runtime, cold
 from scripted_chats import chat_model, user
 from traces import Filler
 
@@ -190,3 +190,15 @@ def test_a_full_tier_takes_a_conversations_tail_and_not_all_its_state(in_process
     match = store.lookup(paused)
     assert 18_000 < match.matched < 50_000
     assert match.longest > match.matched - 18_000
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
+def test_a_live_conversation_goes_on_though_the_daemon_has_had_to_evict_it(in_process, family):
+    site, model, history = in_process(disk_budget=0), tiny.model(family), prompt(700)
+    store = site.client().for_model(model)
+    list(store.stream_generate(tiny.tokenizer(), [*history, *OPENER], 8))
+    site.core.ram.drop([entry.record.key for entry in site.core.ram.entries()])
+    assert store.lookup(history).longest == 0
+    asked = [*history, 9, *OPENER]
+    responses = list(store.stream_generate(tiny.tokenizer(), asked, 8))
+    assert (responses[0].cached_tokens, [each.token for each in responses]) == (700, cold(model, asked, 8))

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from kvstore.wire.limits import MAX_TOKENS
-from kvstore_client.caching.checkpoints import LayerState
+from kvstore_client.caching.checkpoints import Checkpoint, LayerState
 from kvstore_client.caching.save_queue import CacheCheck, SaveQueue
 from kvstore_client.caching.scope import Scope
 from kvstore_client.results import Saved
@@ -27,13 +27,21 @@ class Conversation:
     """The cache is ahead of `ids`, which catch up when the request ends."""
     kept_by_next_turn: int | None = None
     """A prompt that shares this many tokens is the conversation's next turn. Default: all of them."""
+    at_opener: Checkpoint | None = None
+    """Serves a next turn that drops the reply, even if the daemon has had to evict the conversation."""
     kind: str = "assistant"
     """As mlx-lm's server counts caches."""
     idle_since: int = 0
 
     @property
+    def _checkpoints(self) -> list[Checkpoint]:
+        """Those whose state is in the worker, one for each length."""
+        held = [*self.saves.unsent, *filter(None, [self.at_opener])]
+        return list({checkpoint.length: checkpoint for checkpoint in held}.values())
+
+    @property
     def nbytes(self) -> int:
-        earlier = [checkpoint for checkpoint in self.saves.unsent if checkpoint.length < len(self.ids)]
+        earlier = [checkpoint for checkpoint in self._checkpoints if checkpoint.length < len(self.ids)]
         return size_of(self.cache) + sum(each.nbytes for each in earlier)
 
     def is_evicted(self, idle_since: int | None = None) -> bool:
@@ -57,7 +65,7 @@ class Conversation:
         rows = self.row_lengths(prompt)
         if rows and cuts_anywhere(self.cache):
             return rows[-1]
-        with_state = [checkpoint.length for checkpoint in self.saves.unsent]
+        with_state = [checkpoint.length for checkpoint in self._checkpoints]
         if not self.is_decoding:
             with_state.append(len(self.ids))
         usable = (at for at in with_state if at in rows and hit_boundary(prompt, at, self.scope.grid) == at)
@@ -67,7 +75,7 @@ class Conversation:
         """Returns the state for a length that `reach` gave, or None if that checkpoint has since gone to the daemon."""
         if cuts_anywhere(self.cache) or (length == len(self.ids) and not self.is_decoding):
             return [None if keeps_all_rows(layer) else layer for layer in leaves(self.cache)]
-        return next((each.state for each in self.saves.unsent if each.length == length), None)
+        return next((each.state for each in self._checkpoints if each.length == length), None)
 
     def is_continued_by(self, prompt: Tokens) -> bool:
         """Returns whether the prompt should get this cache itself, and not a copy of the part that they share."""

@@ -25,6 +25,7 @@ from kvstore_client.tensors import device, layers
 from kvstore_client.tensors.layers import Cache
 
 _SHARE_OF_PREFILL_FOR_SAVES = 0.1
+_SHARE_FOR_THE_OPENERS_STATE = 1 / 8  # Of the cache beside which it stays in the worker.
 _LARGE_RING_BYTES = 256 * KIB
 _SECONDS_FOR_A_RARELY_USED_CHECKPOINT = 1.0
 _SECONDS_FOR_AN_AWAITED_CHECKPOINT = 30.0
@@ -105,6 +106,9 @@ class PrefillCheckpoints:
                 role = self._role_that_pays(at, planned.role, states[at])
                 is_optional = role != pb.Checkpoint.BRANCH and (planned.is_interval or planned.is_rarely_used)
                 conversation.saves.add(Checkpoint(at, role, states[at], is_optional))
+                most_bytes = layers.size_of(conversation.cache) * _SHARE_FOR_THE_OPENERS_STATE
+                if at == self._prompt.opener and 0 < state_bytes(states[at]) <= most_bytes:
+                    conversation.at_opener = Checkpoint(at, role, states[at])
 
     def _role_that_pays(self, length: int, role: pb.Checkpoint.Role, state: list[LayerState]) -> pb.Checkpoint.Role:
         """Returns the planned role, unless that would have a large state written at once to spare a few tokens."""
