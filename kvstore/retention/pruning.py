@@ -4,11 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 from kvstore.format.records import Kind, Record, cell_of, common_tokens
 from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.matching.tree import Tree
 from kvstore.retention import rules
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.images import is_shortly_before_image
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 
@@ -115,8 +118,13 @@ class Line:
     def __init__(self, prompt: Prompt, is_durable: Callable[[bytes], bool], is_stale: Callable[[bytes], bool]) -> None:
         self.prompt = prompt
         self.records = {checkpoint.key: checkpoint for checkpoint in prompt.checkpoints(0, prompt.length)}
+        ids = np.frombuffer(prompt.tokens, "<i8")
         self.points = [
-            point_of(checkpoint)._replace(is_durable=is_durable(key), is_stale=is_stale(key))
+            point_of(checkpoint)._replace(
+                is_durable=is_durable(key),
+                is_stale=is_stale(key),
+                is_before_image=is_shortly_before_image(ids, checkpoint.end),
+            )
             for key, checkpoint in self.records.items()
         ]
         self.points = [

@@ -14,6 +14,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 UNSAVED_TOKENS = 16_000
 """A conversation's state is written once it has gone this far past the last that was."""
 RECENT_CHECKPOINTS = 4  # One turn's: at its last message, near its end, at its opener, and after its reply.
+_RECENT_IMAGES = 2  # That of the last message, and the oldest of a few screenshots.
 _REWRITTEN_TOKENS = 512  # How much of a prompt's end an agent may rewrite.
 _LONG_TOKENS = 8192  # Before this, a short branch is more likely a new chat on the same system prompt.
 _MOST_REPLACED_TURNS = 2
@@ -34,6 +35,8 @@ class Point(NamedTuple):
     is_stale: bool = False
     is_regenerated: bool = False
     """It was saved when the line had already gone past it, or past its fork. So the line cannot have superseded it."""
+    is_before_image: bool = False
+    """An image begins a few tokens later. The next turn may have dropped it."""
     is_waypoint: bool = False
     """It stays for as long as the rows before it, so that a conversation that loses its tail goes on from there."""
 
@@ -176,8 +179,9 @@ def last_user_turn(line: Sequence[Point]) -> list[Point]:
 
 
 def recent(line: Sequence[Point]) -> list[Point]:
-    """Returns where the next turn may start, if it changes the end of this one."""
-    return [*line[:RECENT_CHECKPOINTS], *last_user_turn(line)]
+    """Returns where the next turn may start, if it changes the end of this one or drops an image."""
+    before_images = [point for point in line if point.is_before_image][:_RECENT_IMAGES]
+    return [*line[:RECENT_CHECKPOINTS], *last_user_turn(line), *before_images]
 
 
 def before_the_question(line: Sequence[Point], state_tokens: float) -> Point | None:

@@ -3,6 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+TOKENS_THAT_GO_WITH_AN_IMAGE = 32
+"""Its marks, and a caption or the header of its message. They are dropped with it."""
+
 
 def ends_inside_image(tokens: NDArray[np.int64], length: int) -> bool:
     """Returns True if a prefix of that length would cut an image's run of ids."""
@@ -14,3 +17,9 @@ def before_image(tokens: NDArray[np.int64], length: int) -> int:
     while ends_inside_image(tokens, length):
         length -= 1
     return length
+
+
+def is_shortly_before_image(ids: NDArray[np.int64], length: int) -> bool:
+    """Returns True if text follows that many tokens, but no more than goes with the image after it."""
+    following = ids[length : length + TOKENS_THAT_GO_WITH_AN_IMAGE + 1]
+    return bool((following < 0).any() and following[0] >= 0)

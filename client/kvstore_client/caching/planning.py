@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.images import TOKENS_THAT_GO_WITH_AN_IMAGE
 from kvstore.wire.limits import BLOCK_TOKENS
 from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.tokens import Tokens
@@ -20,7 +21,6 @@ _USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
 _REWRITTEN_TOKENS = 256
-_TOKENS_THAT_GO_WITH_AN_IMAGE = 32  # Its marks, and a caption or the header of its message.
 
 
 class PlannedCheckpoint(NamedTuple):
@@ -72,9 +72,9 @@ def _likely_forks(prompt: Prompt, start: int, matched: int, of_messages: Checkpo
     rewritten_from = (prompt.opener - _REWRITTEN_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS
     forks = {rewritten_from: PlannedCheckpoint(is_rarely_used=True)} | of_messages
     # An agent that keeps only its latest screenshots drops the oldest next.
-    later_images = [at for at in images if at > start + _TOKENS_THAT_GO_WITH_AN_IMAGE]
+    later_images = [at for at in images if at > start + TOKENS_THAT_GO_WITH_AN_IMAGE]
     if len(later_images) > 1:
-        forks.setdefault(later_images[0] - _TOKENS_THAT_GO_WITH_AN_IMAGE, PlannedCheckpoint(is_rarely_used=True))
+        forks.setdefault(later_images[0] - TOKENS_THAT_GO_WITH_AN_IMAGE, PlannedCheckpoint(is_rarely_used=True))
     # A prompt often parts from its own last reply, so the daemon judges whether that fork is one to keep.
     for at in (*images[-1:], matched):
         forks[at] = PlannedCheckpoint(forks.get(at, PlannedCheckpoint()).role)
