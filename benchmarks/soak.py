@@ -1,4 +1,4 @@
-"""Kills the daemon under four clients, then corrupts its files, and checks every hit. It stops by itself."""
+"""Kills the daemon under four clients, then corrupts its files, and checks every hit and erasure."""
 
 import argparse
 import ast
@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 from mlx_lm.models import cache as lm
@@ -19,6 +20,7 @@ from caches import bits, essence, feed, heavy, hybrid, prompt, windowed
 from harness import MIB, Daemon, python
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import Client, StorePromptCache, Unavailable
+from remains import marked, remains
 
 logging.getLogger("kvstore_client").setLevel(logging.ERROR)  # The daemon is away on purpose.
 
@@ -50,6 +52,7 @@ def is_exact(hit, make, tokens):
 class Checker:
     def __init__(self, client):
         self.client, self.counts = client, Counter()
+        self.secrets = []
 
     def call(self, verb, *args, **options):
         started = time.monotonic()
@@ -84,6 +87,20 @@ class Checker:
         self.call(store.evict, history)
         self.counts["forks"] += 1
 
+    def erase(self, folder, seed):
+        """A secret shares a block with a prompt that stays. After an evict that returns, no file may hold it."""
+        store, start, self.secrets = self.client.for_id("secrets"), prompt(100), [*self.secrets, seed]
+        self.call(store.put, [*start, *prompt(300, seed)], marked([*start, *prompt(300, seed)], window=512))
+        self.call(store.put, start, marked(start, window=512))
+        self.call(self.client.flush)
+        for each in list(self.secrets):  # Those whose evict a kill cut short are evicted again.
+            secret = [*start, *prompt(300, each)]
+            if self.call(store.evict, secret).problem is None:
+                self.secrets.remove(each)
+                self.counts["erasures"] += 1
+                self.counts["not erased"] += bool(remains(folder, secret, len(start) + 10))
+                self.counts["not erased"] += store.lookup(secret).matched > len(start) + 10
+
 
 def one_daemon_since(client, moment):
     """A flush vouches for a put only if the same daemon took both."""
@@ -93,7 +110,7 @@ def one_daemon_since(client, moment):
         return False
 
 
-def worker(address, number):
+def worker(address, number, folder):
     """Puts, flushes, forks, resizes, reads back and evicts, until its standard input closes."""
     done = threading.Event()
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
@@ -123,6 +140,8 @@ def worker(address, number):
         if chance.random() < 0.1:
             checker.put("scratch", seed)
             checker.call(checker.store("scratch", seed).evict)
+        if chance.random() < 0.1:
+            checker.erase(Path(folder), 1000 + seed)
     print(dict(checker.counts))
 
 
@@ -143,8 +162,12 @@ def trend(samples):
 def kills(count, calm_seconds):
     chance, totals = random.Random(0), Counter()
     with Daemon("--budget", "32M", "--disk-budget", "2G") as daemon:
-        code = f"import runpy, sys; runpy.run_path({__file__!r})['worker'](sys.argv[1], int(sys.argv[2]))"
-        workers, of_worker, of_daemon = [python(code, daemon.address, number) for number in range(4)], [], []
+        code = f"import runpy, sys; runpy.run_path({__file__!r})['worker'](sys.argv[1], int(sys.argv[2]), sys.argv[3])"
+        workers, of_worker, of_daemon = (
+            [python(code, daemon.address, number, daemon.dir) for number in range(4)],
+            [],
+            [],
+        )
         time.sleep(10)
         for _ in range(count):
             time.sleep(chance.uniform(0.05, 1.0))
@@ -203,7 +226,7 @@ def corruptions(count, at_once):
             counts["rounds of puts"] += 1
             return all(checker.get("", seed) for seed in seeds)
 
-        for _ in range(count // at_once):
+        for number in range(count // at_once):
             # A hit ends at the first damage, so more behind it can show only after that is repaired.
             counts["not repaired"] += not any(repaired() for _ in range(at_once + 1))
             revive()
@@ -213,6 +236,9 @@ def corruptions(count, at_once):
             for seed in seeds:
                 revive()
                 counts["shortened"] += checker.get("", seed) is False
+            if number % 2:  # A scrub walks every file, damaged or not.
+                revive()
+                checker.erase(daemon.dir, 1000 + number)
         revive()
         daemon.check()
         counts["problems at the end"] = len(daemon.check()) + daemon.log.count("Traceback")
@@ -232,5 +258,5 @@ if __name__ == "__main__":
     results = Counter()
     results.update(kills(given.kills, given.calm_seconds) if given.kills else {})
     results.update(corruptions(given.corruptions, given.at_once) if given.corruptions else {})
-    failures = ("wrong hits", "flushed and lost", "hangs", "not repaired", "problems at the end")
+    failures = ("wrong hits", "flushed and lost", "hangs", "not erased", "not repaired", "problems at the end")
     sys.exit(any(results[name] for name in failures) or not results["hits"])
