@@ -42,7 +42,9 @@ class Ask:
         if self.hang_up_after is None:
             return server.answer(self.messages, **self.options())
         with server.create(self.messages, stream=True, **self.options() | {"max_tokens": 10**6}) as chunks:
-            return "".join(next(chunks).choices[0].delta.content or "" for _ in range(self.hang_up_after))
+            # A slow server sends keepalives too. Were they counted, the chat would go on otherwise each time.
+            texts = (chunk.choices[0].delta.content for chunk in iter(lambda: next(chunks), None))
+            return "".join(itertools.islice((text for text in texts if text is not None), self.hang_up_after))
 
 
 class Chat:
