@@ -10,7 +10,7 @@ from kvstore.admin.identifying import Identifier
 from kvstore.admin.names import ModelNames
 from kvstore.admin.outdated import Outdated
 from kvstore.admin.quotas import QuotaSetter
-from kvstore.engine.latest import latest_conversation
+from kvstore.engine.latest import LatestConversations
 from kvstore.engine.store import Store
 from kvstore.format.layout import check_model
 from kvstore.v1 import kvstore_pb2 as pb
@@ -127,7 +127,13 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         recency=store.recency,
         disk_thread=store.disk_thread,
     )
-    read_stats = stats_reader(store)
+    read_stats, latest = stats_reader(store), LatestConversations(store.tiers, store.evictions)
+
+    def evict(request: pb.EvictRequest) -> pb.EvictResponse:
+        try:
+            return evictor.evict(request)
+        finally:
+            latest.forget_predictions()
 
     def read_ahead(request: pb.ReadAheadRequest) -> pb.ReadAheadResponse:
         status.note_worker(request.worker, request.model)
@@ -165,10 +171,11 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Identify": unary(pb.IdentifyRequest, identifier.identify),
         "Outdated": unary(pb.Model, Outdated(store.registry.ids, store.tiers, store.pins, pin).prompts),
         "ReadAhead": unary(pb.ReadAheadRequest, read_ahead),
-        "Latest": unary(pb.Model, partial(latest_conversation, tiers=store.tiers)),
+        "Latest": unary(pb.Model, latest.latest),
+        "LeavePrediction": unary(pb.LeavePredictionRequest, latest.leave_prediction),
         "Report": unary(pb.ReportRequest, report),
         "Shrink": unary(pb.ShrinkRequest, shrink),
-        "Evict": unary(pb.EvictRequest, partial(identifier.under_each_id, evictor.evict)),
+        "Evict": unary(pb.EvictRequest, partial(identifier.under_each_id, evict)),
         "PreviewEvict": unary(pb.EvictRequest, partial(identifier.under_each_id, evictor.preview)),
         "Evictions": unary(pb.EvictionsRequest, store.evictions.describe),
         "Flush": unary(pb.FlushRequest, lambda _: pb.FlushResponse(problem=store.flusher.flush())),

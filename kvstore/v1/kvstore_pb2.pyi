@@ -461,10 +461,26 @@ class ReadAheadResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class LatestResponse(_message.Message):
-    __slots__ = ("tokens",)
+    __slots__ = ("tokens", "predicted")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTED_FIELD_NUMBER: _ClassVar[int]
     tokens: bytes
-    def __init__(self, tokens: _Optional[bytes] = ...) -> None: ...
+    predicted: bytes
+    def __init__(self, tokens: _Optional[bytes] = ..., predicted: _Optional[bytes] = ...) -> None: ...
+
+class LeavePredictionRequest(_message.Message):
+    __slots__ = ("model", "tokens", "evictions_version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: Model
+    tokens: bytes
+    evictions_version: bytes
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., evictions_version: _Optional[bytes] = ...) -> None: ...
+
+class LeavePredictionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used")

@@ -74,6 +74,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.FromString,
                 _registered_method=True)
+        self.LeavePrediction = channel.unary_unary(
+                '/kvstore.v1.KVStore/LeavePrediction',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionResponse.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/kvstore.v1.KVStore/Report',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReportRequest.SerializeToString,
@@ -215,6 +220,13 @@ class KVStoreServicer(object):
 
     def Latest(self, request, context):
         """Gives the tokens of the conversation that a starting worker is likeliest to be asked to go on with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LeavePrediction(self, request, context):
+        """Leaves a predicted prompt that a stopping worker has not computed. The daemon keeps it in memory, for Latest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -380,6 +392,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.Latest,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.Model.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.SerializeToString,
+            ),
+            'LeavePrediction': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeavePrediction,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionResponse.SerializeToString,
             ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
@@ -683,6 +700,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/Latest',
             kvstore_dot_v1_dot_kvstore__pb2.Model.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.LatestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeavePrediction(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.KVStore/LeavePrediction',
+            kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.LeavePredictionResponse.FromString,
             options,
             channel_credentials,
             insecure,

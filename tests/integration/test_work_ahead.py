@@ -7,15 +7,19 @@ import time
 
 import pytest
 
+import caches
 import scripted
 from api_clients import APIS, Chat, Messages, Responses
 from harness import until
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.tokens import as_tokens
 from scripted import say, script, step
 from servers import Server, VlmServer, assistant, user
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ = {"name": "read", "description": "Reads a file.", "parameters": PATH}
 FILE = "A line of the file that was read.\n" * 20
+TOKENS = as_tokens(caches.prompt(80))
 AHEAD = "of the next prompt ahead"
 QUIET_SECONDS = 0.6
 """Longer than a server waits before it works ahead."""
@@ -160,6 +164,32 @@ def test_it_is_counted_apart_and_outlasts_a_restart_with_the_real_checkpoints(da
     talk.history = before_the_answer
     again = talk.reply()
     assert again.prompt_tokens - again.cached_tokens < 8
+
+
+def test_a_server_that_stops_at_once_leaves_its_work_to_the_next(daemon, launch, folder):
+    talk = begin_loop(Chat(launch(folder, "--trust-remote-code", address=daemon.address), "An agent.", [READ]), 2)
+    talk.reply()
+    talk.server.stop()
+    talk.server = launch(folder, "--trust-remote-code", address=daemon.address)
+    until(lambda: AHEAD in talk.server.log or "conversation live" in talk.server.log)
+    assert waited_for(talk.say("Go on.")) < 20
+
+
+def test_a_prediction_that_was_left_goes_with_any_eviction_or_later_turn(store, client):
+    model, link = store.scope.model, client.link
+
+    def leave(version=None):
+        link.evictions.refresh()
+        tokens, version = TOKENS.tobytes(), version or link.evictions.version
+        link.leave_prediction(pb.LeavePredictionRequest(model=model, tokens=tokens, evictions_version=version))
+        return link.latest(model).predicted == tokens
+
+    assert store.put(TOKENS[:40], caches.plain(TOKENS[:40])) and leave()
+    stale = link.evictions.version
+    link.evict(pb.EvictRequest(tenant=pb.EvictRequest.Tenant(salt="another")))
+    assert not link.latest(model).predicted and not leave(stale) and leave()
+    assert store.put(TOKENS[:50], caches.plain(TOKENS[:50]))
+    assert link.latest(model) == pb.LatestResponse(tokens=TOKENS[:50].tobytes())
 
 
 def test_on_mlx_vlm_and_not_with_the_flag(common_daemon, launch, tmp_path):

@@ -71,6 +71,10 @@ class Link:
         response: pb.LatestResponse = self.connection.call(lambda stub: stub.Latest, model)
         return response
 
+    def leave_prediction(self, request: pb.LeavePredictionRequest) -> None:
+        """Leaves the daemon a predicted prompt, for the model's next worker to compute."""
+        self.connection.call(lambda stub: stub.LeavePrediction, request)
+
     def evict(self, request: pb.EvictRequest) -> pb.EvictResponse:
         """Removes what the request selects, and returns how much that was."""
         response: pb.EvictResponse = self.connection.call_patiently(lambda stub: stub.Evict, request)

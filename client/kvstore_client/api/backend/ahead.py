@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import KVStoreError
 from kvstore_client import tokenizing
 from kvstore_client.api.backend.clients import Clients, Habits, gist
@@ -19,6 +20,7 @@ from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.planning import TOKENS_WORTH_A_BRANCH, Prompt
 from kvstore_client.caching.scope import Scope
 from kvstore_client.chat import events
+from kvstore_client.chat.messages import media_of
 from kvstore_client.chat.predicting import Prediction
 from kvstore_client.chat.request import ChatRequest, Message
 from kvstore_client.runtime.ahead import Preparation
@@ -87,7 +89,7 @@ class WorkAhead:
             if came_true or is_followed:
                 self._turns.remove(turn)
         if any(not each.is_transient for each in request.messages) and not request.continues_last_message:
-            self._turns.append(Turn(request, ids, heard, held))
+            self._turns.append(Turn.of_request(request, heard, held))
             self._has_news_of_evictions |= self._evictions.any_since(request.begun_at)
         # Salts are stored only as digests, so a tenant's latest conversation waits for a request that brings its salt.
         if request.salt not in self._restores and len(self._restores) < _MOST_SALTS:
@@ -120,30 +122,50 @@ class WorkAhead:
     def next_job(self) -> Preparation | None:
         """Returns the preparation of the job that is likeliest to be needed next."""
         self._drop_evicted_turns()
-        for turn in reversed(self._turns):
-            # A prompt that was given up before its reply began is not wanted.
-            if turn.request and turn.has_begun_reply:
-                request, reply = turn.request, turn.reply
-                if reply:
-                    request, reply = self._habits(turn).as_returned(request, reply)
-                return functools.partial(self._prepare_prediction, turn, request, reply)
+        if turn := next((each for each in reversed(self._turns) if each.is_due), None):
+            return functools.partial(self._prepare_prediction, turn, self._predictor(turn))
         restore = next((job for job in reversed(self._restores.values()) if job.is_pending), None)
         if restore:
             return functools.partial(self._prepare_restore, restore)
         recompute = next((job for job in self._recomputes if job.is_pending), None)
         return functools.partial(self._prepare_recompute, recompute) if recompute else None
 
+    def leave_to_next_server(self) -> None:
+        """Gives the daemon the prediction of the longest conversation that has work left, since users quit at once."""
+        turn = max((each for each in self._turns if each.is_due), key=lambda each: len(each.ids), default=None)
+        if turn is None or self._habits(turn).rests or (turn.request and media_of(turn.request.messages)):
+            return
+        scope = self._model.scope(turn.salt)
+        scope.link.saver.drain(scope.link.saver.patience)  # The daemon notes which conversation is the latest.
+        self._evictions.refresh()
+        version = self._evictions.version
+        with suppress(Exception):  # Templates raise what they like, and the daemon may be away.
+            prompt, length = self._predictor(turn)()
+            if not turn.is_evicted:
+                tokens = prompt.ids[:length].tobytes()
+                scope.link.leave_prediction(
+                    pb.LeavePredictionRequest(model=scope.model, tokens=tokens, evictions_version=version)
+                )
+
     def _live_of(self, job: Job) -> list[Conversation]:
         return [each for each in self._live.idle() if each.scope.model.salt == (job.salt or "")]
 
-    def _prepare_prediction(
-        self, turn: Turn, request: ChatRequest, reply: Message | None
-    ) -> Callable[[], Sequence | None]:
+    def _predictor(self, turn: Turn) -> Callable[[], Prediction]:
+        """Returns a function that gives a turn's prediction, on any thread."""
+        request, reply, prediction = turn.request, turn.reply, turn.prediction
+        if prediction:
+            return lambda: prediction
+        assert request
+        if reply:
+            request, reply = self._habits(turn).as_returned(request, reply)
+        return functools.partial(self._model.predict, request, reply)
+
+    def _prepare_prediction(self, turn: Turn, predict: Callable[[], Prediction]) -> Callable[[], Sequence | None]:
         self._evictions.refresh()
         if turn.is_evicted:
             return functools.partial(turn.on_end, None)
         try:
-            prediction = turn.prediction or self._model.predict(request, reply)
+            prediction = predict()
         except Exception as error:  # Templates and image decoders raise what they like.
             return functools.partial(turn.on_end, error.with_traceback(None))
         return functools.partial(self._start_prediction, turn, prediction)
@@ -167,16 +189,20 @@ class WorkAhead:
         return self._model.sequence_ahead(prompt, Ahead(length), turn)
 
     def _prepare_restore(self, job: Job) -> Callable[[], Sequence | None]:
-        scope, ids, job.begun_at = self._model.scope(job.salt), np.empty(0, np.int64), now()
+        scope, latest, job.begun_at = self._model.scope(job.salt), pb.LatestResponse(), now()
         self._evictions.refresh()  # Or the first news of old evictions would undo the rehearsal.
         with suppress(KVStoreError):
-            ids = np.frombuffer(scope.link.latest(scope.model).tokens, np.int64)
+            latest = scope.link.latest(scope.model)
+        ids, predicted = np.frombuffer(latest.tokens, np.int64), np.frombuffer(latest.predicted, np.int64)
         with suppress(Exception):  # A request would meet the same error, and be told of it.
-            self._model.rehearse(job.salt, ids)
-        return functools.partial(self._start_restore, job, ids)
+            self._model.rehearse(job.salt, predicted if len(predicted) else ids)
+        return functools.partial(self._start_restore, job, ids, predicted)
 
-    def _start_restore(self, job: Job, ids: Tokens) -> Sequence | None:
+    def _start_restore(self, job: Job, ids: Tokens, predicted: Tokens) -> Sequence | None:
         job.is_pending = False
+        if len(predicted) >= common_length(ids, predicted) + TOKENS_WORTH_A_BRANCH:
+            self._turns.append(Turn.of_earlier_server(job, HeldTokens(self._model.scope(job.salt), ids), predicted))
+            return None
         is_live = any(2 * common_length(each.ids, ids) >= len(ids) for each in self._live_of(job))
         if not len(ids) or is_live or len(self._live) >= self._live.max_size:
             return None

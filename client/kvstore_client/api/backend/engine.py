@@ -137,7 +137,8 @@ class ChatEngine:
 
     def load(self, model: Hashable) -> None:
         assert isinstance(model, ModelPaths)
-        self.paths = self._served = self._work_ahead = None
+        self.end_work_ahead()
+        self.paths = self._served = None
         gc.collect()
         mx.clear_cache()
         load = self._library.LoadedMlxLm if self._flags.engine == MLX_LM else self._library.LoadedMlxVlm
@@ -153,6 +154,12 @@ class ChatEngine:
         self.paths, self._served = model, Served(loaded, store, self.context_length or MAX_TOKENS)
         if self._works_ahead:
             self._work_ahead = WorkAhead(self._served, self._live, self._flags.default_tenant)
+
+    def end_work_ahead(self) -> None:
+        """Leaves what is still to be computed to the model's next server."""
+        if self._work_ahead:
+            self._work_ahead.leave_to_next_server()
+        self._work_ahead = None
 
     def next_job_ahead(self) -> Preparation | None:
         return self._work_ahead.next_job() if self._work_ahead else None

@@ -4,6 +4,7 @@ import logging
 
 from kvstore_client.api.backend.clients import client_of, gist
 from kvstore_client.caching.held import HeldTokens
+from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.resuming import Reuse
 from kvstore_client.chat import events
 from kvstore_client.chat.predicting import Prediction, reply_message
@@ -57,26 +58,42 @@ class Restore(Job):
 class Turn(Job):
     """Holds a request and its reply until their conversation goes on."""
 
-    def __init__(self, request: ChatRequest, ids: Tokens, heard: list[events.Event], held: HeldTokens) -> None:
-        """`heard` is to get the reply's events."""
-        super().__init__(request.salt)
-        self.ids, self.client, self._heard = ids, client_of(request), heard
-        self._held, self.begun_at = held, request.begun_at
-        history = [message for message in request.messages if not message.is_transient]
-        self._last_two = slice(max(len(history) - 2, 0), len(history))
-        self._gists = list(map(gist, history[self._last_two]))
+    def __init__(self, salt: str | None, held: HeldTokens, begun_at: int) -> None:
+        super().__init__(salt)
+        self.ids, self._held, self.begun_at = held.prompt, held, begun_at
+        self.client, self._heard = 0, list[events.Event]()
+        self._last_two, self._gists = slice(0), list[int]()
         # These two may hold images, so they go when the job ends.
-        self.request: ChatRequest | None = request
+        self.request: ChatRequest | None = None
         self.prediction: Prediction | None = None
         self.predicted_ids: Tokens | None = None
+
+    @classmethod
+    def of_request(cls, request: ChatRequest, heard: list[events.Event], held: HeldTokens) -> "Turn":
+        """Returns the turn of a request that has begun. `heard` is to get the reply's events."""
+        turn = cls(request.salt, held, request.begun_at)
+        turn.request, turn.client, turn._heard = request, client_of(request), heard
+        history = [message for message in request.messages if not message.is_transient]
+        turn._last_two = slice(max(len(history) - 2, 0), len(history))
+        turn._gists = list(map(gist, history[turn._last_two]))
+        return turn
+
+    @classmethod
+    def of_earlier_server(cls, restore: Job, held: HeldTokens, predicted: Tokens) -> "Turn":
+        """Returns the turn whose prediction a server has left at its stop. Its messages are not known."""
+        turn = cls(restore.salt, held, restore.begun_at)
+        turn.prediction = Prediction(Prompt(predicted, predicted, len(predicted)), len(predicted))
+        turn.predicted_ids = predicted
+        return turn
 
     @property
     def is_evicted(self) -> bool:
         return self._held.scope.is_evicted(self._held.ids, self.begun_at)
 
     @property
-    def has_begun_reply(self) -> bool:
-        return bool(self._heard)
+    def is_due(self) -> bool:
+        """Whether there is work on it. A prompt that was given up before its reply began is not wanted."""
+        return self.is_pending and bool(self.prediction or self._heard)
 
     @property
     def reply(self) -> Message | None:
@@ -90,7 +107,7 @@ class Turn(Job):
 
     def is_followed_by(self, request: ChatRequest) -> bool:
         """Returns whether a request has this turn's last messages in their places: it goes on, or asks again."""
-        return list(map(gist, request.messages[self._last_two])) == self._gists
+        return bool(self._gists) and list(map(gist, request.messages[self._last_two])) == self._gists
 
     def reply_in(self, request: ChatRequest) -> Message | None:
         """Returns the message that stands in the reply's place, in a request that follows this turn."""

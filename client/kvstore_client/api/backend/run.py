@@ -124,6 +124,7 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
             log.info("Serving at http://%s:%d", flags.host, flags.port)
             loop.run()
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # Another Ctrl-C gives up on the saves.
+            engine.end_work_ahead()
     finally:
         client.link.saver.drain()
         live.save_again()
