@@ -48,13 +48,6 @@ def store_cuts(
 
     A cut that cannot be stored is left out. Its rows are computed again when they are next needed.
     """
-
-    def await_writes() -> None:
-        disk_thread.submit_task(lambda: None, after_writes=True).result()
-
-    if not cuts:
-        return
-    await_writes()  # A block that was written after its cut would replace it.
     for cut in cuts:
         pins.extend(cut.whole.key, cut.kept)
         stored = tiers.tree().find(cut.kept.key)
@@ -62,4 +55,5 @@ def store_cuts(
             uses = {cut.kept.key: LastUse(clock.now())}
             with suppress(Incomplete, Damage):
                 _store(cut, tiers, RecordReceiver(tiers, disk_thread, ssd_writer, [cut.kept], uses, defers_state=False))
-    await_writes()
+    if cuts:
+        disk_thread.await_writes()

@@ -240,6 +240,8 @@ class Evictor:
         spared: list[Record] = []
         for attempt in itertools.count():
             with self._guards.watching() as puts:
+                # Writing one of its blocks removes the shorter ones along it, which the plan may count on keeping.
+                self._disk_thread.await_writes()
                 with self._log.steady():  # No worker adds to the prompt between the plan and the news of it.
                     erasures = self._plan(selection, spared)
                     announce(_notice_of_prompt(selection, erasures))

@@ -97,6 +97,10 @@ class DiskThread:
         sequence = self._tiers.ram.queue.last_sequence() if after_writes else 0
         return self._enqueue(self._tasks, _Work(as_job(task), Future(), sequence))
 
+    def await_writes(self) -> None:
+        """Returns once all that is queued now has been written or refused."""
+        self.submit_task(lambda: None, after_writes=True).result()
+
     def submit_job(self, job: Job[T]) -> "Future[T]":
         """Queues long work, and returns its future.
 

@@ -22,7 +22,9 @@ def test_all_that_was_flushed_survives_kills_among_puts_and_evictions(start_daem
     daemon = start_daemon("--budget", "8M", "--disk-budget", "160M")
     client, chance, flushed, seeds = daemon.client(), random.Random(0), [], iter(range(1000))
     store, scratch = client.for_id("kept"), client.for_id("scratch")
-    for _ in range(10):
+    for num_kills in range(60):
+        if num_kills >= 10 and len(flushed) > 5:  # A slow machine gets less done between two kills.
+            break
         killer = threading.Timer(chance.uniform(0.05, 0.4), daemon.kill)
         killer.start()
         offered = []

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import mlx.core as mx
@@ -214,12 +215,16 @@ def test_a_prompt_that_is_evicted_under_a_reader_is_still_read_whole(lending, mo
     to_ssd(site.client())
 
     def overwrite_first(*args):
-        assert site.store().evict(tokens).records
+        evicting.append(pool.submit(site.store().evict, tokens))  # It returns only once the reader is done.
+        until(lambda: store.lookup(tokens).matched == 10)
         assert site.store("other").put(prompt(2048), noise(2048)) and site.flush()
         return read_files(*args)
 
     monkeypatch.setattr(transfer, "read_files", overwrite_first)
-    assert_hit(store, tokens, heavy(tokens), "ssd")
+    evicting = []
+    with ThreadPoolExecutor(1) as pool:
+        assert_hit(store, tokens, heavy(tokens), "ssd")
+    assert evicting[0].result().records
 
 
 @pytest.mark.parametrize(
