@@ -11,7 +11,7 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.
 # Or each of the tests' many processes would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-mlx-lm test-newest lint bench agents traces soak sweep stock-answers stubs lock bytecode
+.PHONY: demo test test-oldest-mlx-lm test-newest lint bench agents traces soak sweep upgrades stock-answers stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -53,6 +53,11 @@ soak: bytecode
 
 sweep: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
+
+EARLIER := $(addprefix .tools/earlier/,mlx-lm@0.31.3 mlx-lm@0.32.0 mlx-lm@0.32.1 mlx-vlm@0.7.10 mlx-vlm@0.7.12)
+
+upgrades: .venv/.dev $(EARLIER)
+	PYTHONPATH=tests $(BIN)/python -m sweep.upgrades $(EARLIER) $(ARGS)
 
 stock-answers: .venv/.dev
 	$(BIN)/pytest --record-stock-answers $(patsubst %,tests/integration/test_%.py,differential scheduler claims cold_runs)

@@ -1,5 +1,6 @@
 """A model whose code or data has been tampered with shares no rows with a clean one."""
 
+import io
 import os
 import random
 import sys
@@ -9,17 +10,21 @@ import weakref
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import PIL.Image
 import pytest
 from mlx.utils import tree_map
-from mlx_lm import stream_generate
+from mlx_lm import load, stream_generate
 from mlx_lm.models import activations, gated_delta, llama
 from mlx_lm.models import cache as lm
+from mlx_lm.processors.muse_spark import Processor
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import tiny
 from caches import prompt
-from kvstore_client.identity import memos
+from kvstore_client.identity import memos, packages
 from kvstore_client.identity.digest import ModelDigest
+from kvstore_client.models.mlx_lm import MlxLmChatModel
+from kvstore_client.models.options import Media
 from sweep.architectures import MLX_VLM, Architecture
 from sweep.checks import without_compiling
 
@@ -98,8 +103,8 @@ def rare(x):
 
 def patch(gate, x, bias=0.0):
     if x.shape[1] > 1000:
-        import identity_helper
-        x = identity_helper.rare(getattr(nn, "softsign")(x))
+        from identity_helper import rare
+        x = rare(getattr(nn, "softsign")(x))
     return gain.of(gate) * x * GAINS["mlp"] * float(os.environ.get("IDENTITY_GAIN", 1)) + bias
 """
 
@@ -129,7 +134,7 @@ def test_all_that_a_patch_can_reach_counts_from_the_next_call(monkeypatch):
         assert watched.current() not in seen, number
         assert watched.value == digest(model)
         seen.append(watched.value)
-    helper.unused = 1
+    helper.unused = helper.shape = 1
     monkeypatch.setattr(llama.Model, "sanitize", lambda self, weights: weights)
     assert watched.current() == seen[-1]
 
@@ -182,6 +187,27 @@ def test_code_that_was_edited_after_its_import_is_not_taken_for_the_edit(tmp_pat
         monkeypatch.setattr(llama, "swiglu", namespace["patch"])
         digests.append(digest(tiny.model("llama")))
     assert digests[0] != digests[1]
+
+
+def test_code_that_cannot_be_followed_counts_by_the_engines_version(monkeypatch):
+    def on_two_versions():
+        for version in ("1", "2"):
+            monkeypatch.setattr(packages, "release_with_edits", lambda engine, version=version: version)
+            yield digest(tiny.model("llama"))
+
+    assert len(set(on_two_versions())) == 1
+    monkeypatch.setattr(llama, "swiglu", lambda gate, x: __import__("operator").mul(gate, x))
+    assert len(set(on_two_versions())) == 2
+
+
+def test_another_image_processor_gives_an_image_other_ids(tmp_path):
+    tokenizer, picture = load(str(tiny.save_vision_model(tmp_path / "model")), trust_remote_code=True)[1], io.BytesIO()
+    PIL.Image.new("RGB", (28, 28), "red").save(picture, "PNG")
+    first, same, other = (
+        MlxLmChatModel(tokenizer, None, processor).encode("a<|patch|>", [Media("image", picture.getvalue())], {}, True)
+        for processor in (Processor(), Processor(), Processor(image_mean=(0.4, 0.4, 0.4)))
+    )
+    assert first.ids.tolist() == same.ids.tolist() != other.ids.tolist()
 
 
 def test_under_dropout_nothing_is_stored(daemon):

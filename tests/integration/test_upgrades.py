@@ -23,7 +23,8 @@ from kvstore_client.identity.released import ReleasedDigest, released_id
 from kvstore_client.identity.weights import Weights
 from released_models import TOKENS, build
 from servers import Server, user
-from sweep.architectures import MLX_VLM, Architecture
+from sweep import samples, upgrades
+from sweep.architectures import MLX_LM, MLX_VLM, Architecture
 from sweep.checks import without_compiling
 
 
@@ -88,6 +89,14 @@ def test_a_new_release_starts_cold_only_the_models_whose_code_it_changes(in_proc
     assert {name: length for name, (length, _) in found.items()} == dict(zip(families, [20, 20, 0, 0], strict=True))
     assert found["falcon_h1"][1].endswith(f"since mlx-lm {mlx_lm.__version__}: mlx_lm.models.ssm.ssm_attn")
     assert "mlx_lm.models.gemma3_text.Attention.__call__" in site.cli("misses").stdout
+
+
+def test_the_comparison_of_releases_finds_a_stale_hit_and_a_function_that_is_not_counted(monkeypatch):
+    old = samples.sample(Architecture(MLX_LM, "llama"))
+    assert (old["missed"], old["patch"], upgrades.stale_hits({"llama": old}, {"llama": old})) == ([], None, [])
+    assert upgrades.stale_hits({"llama": old}, {"llama": old | {"rows": "other"}}) == ["llama"]
+    monkeypatch.setattr(reach, "_NEVER_COMPUTES", {"__call__"})
+    assert "Attention.__call__" in samples.sample(Architecture(MLX_LM, "llama"))["missed"]
 
 
 def negated(function):
@@ -194,6 +203,13 @@ def test_another_version_of_mlx_does_not_take_it_again(released, monkeypatch):
     assert released.client().for_model(build("llama")).get(TOKENS)
     monkeypatch.setattr(reach, "version_behind", lambda module: "99" if module.startswith("mlx") else "")
     assert "the version of mlx" in released.client().for_model(build("llama")).get(TOKENS).reason
+
+
+def test_a_worker_that_started_without_the_daemon_finds_it(released):
+    released.stop()
+    store = released.client().for_model(build("llama"))
+    released.start()
+    assert_warm(store)
 
 
 def test_its_files_load_and_import(released, in_process):

@@ -122,36 +122,51 @@ def _built_again(model: Any) -> Any:
     """Returns a model of the same configuration. Its weights stay lazy, and the caller's seed as it was."""
     key = copy.copy(mx.random.state[0])  # type: ignore[index]
     try:
-        return type(model)(copy.deepcopy(model.config))
+        return type(model)(copy.deepcopy(model.config)).train(model.training)
     finally:
         mx.random.state[0][:] = key  # type: ignore[index]
 
 
-def _pairs(value: Any, twin: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
-    """Yields each object in a model with the one in the same place of another model, or with None."""
+def _is_private(owner: Any, key: Any) -> bool:
+    return hides_private_members(owner) and str(key).startswith("_")
+
+
+def _public_pairs(value: Any, twin: Any, found: dict[int, tuple[Any, Any]]) -> None:
+    """Pairs each object that the release's id covered with the one in the same place of another model, or with None."""
     if isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _pairs(item, twin[index] if isinstance(twin, list | tuple) and index < len(twin) else None, seen)
-    elif id(value) not in seen and (isinstance(value, dict) or hides_private_members(value)):
-        seen.add(id(value))
-        yield value, twin
+            _public_pairs(item, twin[index] if isinstance(twin, list | tuple) and index < len(twin) else None, found)
+    elif id(value) not in found and (isinstance(value, dict) or hides_private_members(value)):
+        found[id(value)] = value, twin
         theirs = members_of(twin) if type(twin) is type(value) else {}
         for key, member in members_of(value).items():
-            yield from _pairs(member, theirs.get(key), seen)
+            if not _is_private(value, key):
+                _public_pairs(member, theirs.get(key), found)
 
 
 def _changed_private_members(model: nn.Module, reading: Reading) -> Iterator[str]:
     """Yields the private members of mlx-vlm's objects that differ from those of a model that has just been built."""
-    survey = reading.new_survey()
-    records = []
-    for value, twin in _pairs(model, _built_again(model), set()):
+    public: dict[int, tuple[Any, Any]] = {}
+    _public_pairs(model, _built_again(model), public)
+    survey, records, pairs, seen = reading.new_survey(), [], list(public.values()), set(public)
+    for value, twin in pairs:
         if keeps_experts_on_disk(getattr(value, "__dict__", {})):
             yield "its experts on disk"
-        elif hides_private_members(value):
-            is_scratch, theirs = reading.scratch.test_for(type(value)), members_of(twin)
-            for key, member in members_of(value).items():
-                if key[:1] == "_" and key not in {*IGNORED, "_training"} and not (is_scratch and is_scratch(key)):
-                    records.append((key, survey.record(member), survey.record(theirs.get(key))))
+        is_scratch, theirs = reading.scratch.test_for(type(value)), members_of(twin)
+        for key, member in members_of(value).items():
+            is_hidden = id(value) not in public or _is_private(value, key)
+            if (
+                not is_hidden
+                or key in (*IGNORED, "_training")
+                or (is_scratch and is_scratch(key))
+                or id(member) in seen
+            ):
+                continue
+            if isinstance(member, nn.Module) and type(member) is type(theirs.get(key)):  # It may share public layers.
+                seen.add(id(member))
+                pairs.append((member, theirs[key]))
+            else:
+                records.append((key, survey.record(member), survey.record(theirs.get(key))))
     survey.finish()
     yield from (key for key, ours, theirs in records if survey.digest(ours, name_of) != survey.digest(theirs, name_of))
 

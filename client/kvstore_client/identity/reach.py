@@ -62,7 +62,8 @@ def _is_the_librarys_own(library: str, name: str, value: Any) -> bool:
     """Returns True for a member that its library's version stands for. A patch is not one."""
     if library.startswith(_COMPILED_CORE):
         native = value.fget if isinstance(value, property) else value
-        return type(native).__module__ == "nanobind" and getattr(native, "__name__", None) in (name, "")
+        is_native = type(native).__module__ == "nanobind" or isinstance(native, types.WrapperDescriptorType)
+        return is_native and getattr(native, "__name__", None) in (name, "")
     if is_followed(library):
         return False
     scope = getattr(value, "__globals__", None)
@@ -198,10 +199,11 @@ class Reach:
         self.codes.append(function.__code__)
         self._found.note(function)
         self.names |= code.names | {part for string in code.strings for part in string.split(".")}
-        namespace.wanted |= code.names
-        namespace.is_open |= "globals" in code.names
+        # A script's globals are often called `cache` or `keys`, as attributes are, and change all the time.
+        namespace.wanted |= code.names if is_stock(module) else source.globals_read(function.__code__)
         if "globals" in code.names:
-            namespace.wanted |= {name for name, value in namespace.members.items() if isinstance(value, type)}
+            namespace.is_open = True
+            namespace.wanted |= {name for name, value in list(namespace.members.items()) if isinstance(value, type)}
         if code.builds_names:
             self._fragments |= {string for string in code.strings if string.startswith("_") or string.endswith("_")}
         if code.names & {"environ", "getenv"}:
@@ -227,7 +229,7 @@ class Reach:
 
     def _due(self, namespace: Namespace) -> set[str]:
         """Returns the members of a namespace that count, by what has been reached so far."""
-        members, cls = namespace.members.keys(), namespace.cls
+        members, cls = set(namespace.members), namespace.cls
         due = namespace.wanted & members
         if namespace.is_open:
             due |= self.names & members

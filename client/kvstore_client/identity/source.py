@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _UNCOUNTED_FIELDS = frozenset({"annotation", "returns", "type_comment", "type_params", "ctx", "kind"})
 _MUTATORS = frozenset({"append", "clear", "extend", "move_to_end", "pop", "popitem", "setdefault"})
+_LOADS_OF_GLOBALS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
@@ -235,3 +236,10 @@ def _read(code: types.CodeType, path: str) -> Code:
 def read(code: types.CodeType) -> Code:
     """Describes a function's code. Without its source, as in a REPL, the digest is that of its bytecode."""
     return _read(code, code.co_filename)  # Equal code from two files may have other decorators.
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_read(code: types.CodeType) -> frozenset[str]:
+    """Returns those of a function's names that are globals. This is slow, beside `read`."""
+    steps = (step for each in _with_nested(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in _LOADS_OF_GLOBALS)
