@@ -96,7 +96,9 @@ class Pruner:
 
     def note_checkpoint(self, key: bytes, was_put: bool = True) -> None:
         """Has a checkpoint's conversation pruned, once all that is queued now has been written."""
-        self._new_checkpoints.append((key, self._tiers.ram.queue.last_sequence(), self._recency.now() if was_put else 0))
+        self._new_checkpoints.append(
+            (key, self._tiers.ram.queue.last_sequence(), self._recency.now() if was_put else 0)
+        )
 
     @property
     def backlog(self) -> int:
