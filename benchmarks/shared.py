@@ -129,6 +129,7 @@ def _first_hits(weed, tokens, cache, rounds, cpu):
             url = weed.new_url()
             daemon = stack.enter_context(_daemon(weed, url, form, "2G"))
             assert daemon.store().put(tokens, cache) and daemon.flush()
+            checked(getter(daemon.store(), tokens, "ram"))  # Or the first contender would pay for filling MLX's pool.
             daemon.stop()
             contenders[form] = functools.partial(first_hit, form, daemon)
         num_bytes = sum(layer.nbytes for layer in cache)
