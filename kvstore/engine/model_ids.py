@@ -11,6 +11,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 
 _MAX_MAKEUPS = 32
 _NAMED_PARTS = 3
+_NAME_CHARS = 200
 
 
 class Makeup(NamedTuple):
@@ -47,7 +48,7 @@ def _changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
         old.keys() ^ new.keys()
     )
     more = f" and {len(names) - _NAMED_PARTS} more" if len(names) > _NAMED_PARTS else ""
-    return ", ".join(names[:_NAMED_PARTS]) + more
+    return ", ".join(name[:_NAME_CHARS] for name in names[:_NAMED_PARTS]) + more
 
 
 class ModelIds:

@@ -148,24 +148,15 @@ def _changed_private_members(model: nn.Module, reading: Reading) -> Iterator[str
     """Yields the private members of mlx-vlm's objects that differ from those of a model that has just been built."""
     public: dict[int, tuple[Any, Any]] = {}
     _public_pairs(model, _built_again(model), public)
-    survey, records, pairs, seen = reading.new_survey(), [], list(public.values()), set(public)
-    for value, twin in pairs:
+    survey, records = reading.new_survey(), []
+    # A private member may refer to these, whose weights differ between the two.
+    survey.pass_over(each for pair in public.values() for each in pair if isinstance(each, nn.Module))
+    for value, twin in public.values():
         if keeps_experts_on_disk(getattr(value, "__dict__", {})):
             yield "its experts on disk"
         is_scratch, theirs = reading.scratch.test_for(type(value)), members_of(twin)
         for key, member in members_of(value).items():
-            is_hidden = id(value) not in public or _is_private(value, key)
-            if (
-                not is_hidden
-                or key in (*IGNORED, "_training")
-                or (is_scratch and is_scratch(key))
-                or id(member) in seen
-            ):
-                continue
-            if isinstance(member, nn.Module) and type(member) is type(theirs.get(key)):  # It may share public layers.
-                seen.add(id(member))
-                pairs.append((member, theirs[key]))
-            else:
+            if _is_private(value, key) and key not in (*IGNORED, "_training") and not (is_scratch and is_scratch(key)):
                 records.append((key, survey.record(member), survey.record(theirs.get(key))))
     survey.finish()
     yield from (key for key, ours, theirs in records if survey.digest(ours, name_of) != survey.digest(theirs, name_of))

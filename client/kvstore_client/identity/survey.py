@@ -7,7 +7,7 @@ import operator
 import os
 import re
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -133,6 +133,10 @@ class Survey:
             elif kind not in PLAIN_TYPES:
                 members[key] = self._record_object(member) if isinstance(member, nn.Module) else self.record(member)
         return (number,)
+
+    def pass_over(self, layers: Iterable[nn.Module]) -> None:
+        """Has the walk stop at these layers, and record nothing of them."""
+        self.objects |= {id(layer): (nn.Module, {}) for layer in layers}
 
     def finish(self) -> None:
         """Hashes the arrays that are new, and lets go of all that it met."""
