@@ -231,6 +231,8 @@ def test_the_users_providers_and_proxies_are_kept_out_and_their_preferences_kept
     arguments, variables = AGENTS["claude"].invocation(endpoint, ["--permission-mode=plan"], theirs)
     assert "theirs" not in variables.values() and arguments == ["--permission-mode=plan"]
     assert (variables["API_TIMEOUT_MS"], variables["no_proxy"]) == ("5", "lan,127.0.0.1")
+    _, variables = AGENTS["claude"].invocation(endpoint, [], {"no_proxy": "lan", "NO_PROXY": "office"})
+    assert (variables["no_proxy"], variables["NO_PROXY"]) == ("lan,127.0.0.1", "office,127.0.0.1")
 
     arguments, _ = AGENTS["codex"].invocation(endpoint, ["exec", "-c", "model_context_window=9000", "Go."], {})
     assert arguments[:2] == ["exec", "-c"] and arguments[-3:] == ["-c", "model_context_window=9000", "Go."]

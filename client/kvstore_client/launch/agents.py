@@ -134,9 +134,11 @@ def _opencodes_config(environment: Environment) -> dict[str, Any]:
 
 def _past_proxies(endpoint: Endpoint, environment: Environment) -> dict[str, str]:
     """Returns the environment with the server exempt from any proxy, which would otherwise be sent the prompts."""
-    exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
-    hosts = "*" if exempt == "*" else ",".join(filter(None, [exempt, urlsplit(endpoint.url).hostname]))
-    return {**environment, "no_proxy": hosts, "NO_PROXY": hosts}
+    variables = dict(environment)
+    for name, other in itertools.permutations(("no_proxy", "NO_PROXY")):  # Programs differ in which they read first.
+        exempt = environment.get(name) or environment.get(other)
+        variables[name] = "*" if exempt == "*" else ",".join(filter(None, [exempt, urlsplit(endpoint.url).hostname]))
+    return variables
 
 
 class Agent(NamedTuple):
