@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -101,6 +102,21 @@ def test_it_goes_on_after_a_request_that_does_not_match_which_waits_for_none_of_
     assert runtime.job.computed == [range(length), range(length, PREDICTED)]
 
 
+def test_it_goes_on_after_a_request_that_came_while_its_cache_was_being_opened(client, monkeypatch):
+    runtime, may_restore = Idle(client, tiny.build("llama")), threading.Event()
+
+    def restore(link, query, *args, real=transfer.restore):
+        may_restore.wait(60 * query.is_ahead)
+        return real(link, query, *args)
+
+    monkeypatch.setattr(transfer, "restore", restore)
+    runtime.idle_until(lambda: runtime.seq and runtime.seq.stage == Stage.OPENING)
+    runtime.finish(runtime.request(OTHER))
+    may_restore.set()
+    runtime.idle_until(lambda: not runtime.job.is_pending)
+    assert sum(map(len, runtime.job.computed)) == PREDICTED
+
+
 def test_its_steps_follow_the_models_speed():
     work = Ahead(10**6)
     for tokens_per_second, expected in ((1000, 100), (100, 16), (50, 9), (2, 1)):
@@ -156,6 +172,13 @@ def test_it_rests_while_the_machine_is_strained(client, monkeypatch, strain):
     battery.percent = 60
     runtime.idle_until(lambda: not runtime.job.is_pending)
     assert sum(map(len, runtime.job.computed)) == PREDICTED
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError, RuntimeError])
+def test_a_battery_that_cannot_be_read_is_not_low(monkeypatch, error):
+    monkeypatch.setattr(psutil, "sensors_battery", Mock(side_effect=error))
+    monkeypatch.setattr(memory, "under_pressure", lambda: False)
+    assert not ahead.machine_is_strained()
 
 
 def test_no_live_cache_goes_to_make_room_for_it(client, monkeypatch):

@@ -21,7 +21,10 @@ _LOW_BATTERY_PERCENT = 20
 
 def machine_is_strained() -> bool:
     """Returns True under memory pressure, and on a battery that is low."""
-    battery = psutil.sensors_battery()
+    try:
+        battery = psutil.sensors_battery()
+    except (OSError, RuntimeError):  # Linux may have no folder for power supplies, and macOS's query may fail.
+        battery = None
     is_low = battery is not None and not battery.power_plugged and battery.percent <= _LOW_BATTERY_PERCENT
     return is_low or memory.under_pressure()
 
@@ -56,7 +59,8 @@ class IdleWorker:
         """Ends the running job where it stands. Its cache stays live, so a request that matches goes on from there."""
         self._is_preparation_stale = True
         if self._seq and self._seq.ahead and self._seq.stage == Stage.OPENING:
-            self._seq.ahead.length = 0  # The request may need what is being restored.
+            # The request may need what is being restored.
+            self._seq.ahead.length, self._seq.ahead.has_given_way = 0, True
         else:
             self.cancel()
 

@@ -235,6 +235,8 @@ class Scheduler:
         if seq.options:
             seq.stage = Stage.DECODING
             self._decoder.add(seq)
+        elif seq.ahead and seq.ahead.has_given_way:
+            self.cancel([seq])
         else:
             self._finish({seq: 0})
 

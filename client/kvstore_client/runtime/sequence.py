@@ -67,6 +67,8 @@ class Ahead:
     """Of the checkpoint at `length`. Like a reply, a prediction is what the next turn may keep or drop."""
     step_tokens: int = 2
     is_paused: bool = False
+    has_given_way: bool = False
+    """A request came while its cache was being opened. It is cancelled once that is open, so its job is not done."""
 
     def note_step(self, num_tokens: int, seconds: float) -> None:
         """Sizes the next step by the last, since tokens take longer as the prompt grows."""
