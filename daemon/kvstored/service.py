@@ -148,6 +148,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         check_model(request.model)
         store.registry.take_report(request)
         store.activity.note_report(request)
+        store.accounting.count_not_ready(request)
         return pb.ReportResponse()
 
     def shrink(request: pb.ShrinkRequest) -> pb.ShrinkResponse:

@@ -77,3 +77,17 @@ class GetAccounting:
         lost = max(min(computed, asked) - miss.restored, 0)
         shown = Divergence() if query.leaves_no_excerpt else divergence
         self._misses.add(model_id(model), miss, shown, lost, takes_checkpoints=query.is_reported)
+
+    def count_not_ready(self, report: pb.ReportRequest) -> None:
+        """Records as misses the prompts that came while a worker was computing them ahead."""
+        for each in report.not_ready:
+            miss = pb.StatsResponse.Miss(
+                time=time.time(),
+                model=report.model.name or report.model.id,
+                asked=each.asked,
+                restored=each.restored,
+                kind="not_ready",
+                text="the request came before work ahead had finished",
+            )
+            self._activity.note_miss(miss)
+            self._misses.add(model_id(report.model), miss, Divergence(), each.lost, takes_checkpoints=True)

@@ -147,6 +147,7 @@ class Store:
 
     def _build_verbs(self) -> None:
         self.activity, self.misses, self.claims = Activity(), Misses(), Claims(self.tiers.tree)
+        self.accounting = GetAccounting(self.tiers, self.registry, self.activity, self.misses)
         # More threads than cores, since each waits for the disk part of the time.
         self._loaders = ThreadPoolExecutor(min(6 + (os.cpu_count() or 1), 14), "kvstore-load")
         self.budgets = Budgets(self.tiers, self.ssd_manager, self.disk_thread, self.pins, self._governor)
@@ -158,7 +159,7 @@ class Store:
             prefetcher=self.prefetcher,
             requests=self.requests,
             loaders=self._loaders,
-            accounting=GetAccounting(self.tiers, self.registry, self.activity, self.misses),
+            accounting=self.accounting,
             model_ids=self.registry.ids,
             hurry=self.disk_thread.wake,
         )

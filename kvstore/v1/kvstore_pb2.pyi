@@ -483,7 +483,7 @@ class LeavePredictionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used")
+    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used", "not_ready")
     class Prefill(_message.Message):
         __slots__ = ("tokens", "seconds")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -491,6 +491,15 @@ class ReportRequest(_message.Message):
         tokens: int
         seconds: float
         def __init__(self, tokens: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    class NotReady(_message.Message):
+        __slots__ = ("asked", "restored", "lost")
+        ASKED_FIELD_NUMBER: _ClassVar[int]
+        RESTORED_FIELD_NUMBER: _ClassVar[int]
+        LOST_FIELD_NUMBER: _ClassVar[int]
+        asked: int
+        restored: int
+        lost: int
+        def __init__(self, asked: _Optional[int] = ..., restored: _Optional[int] = ..., lost: _Optional[int] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
@@ -501,6 +510,7 @@ class ReportRequest(_message.Message):
     LATE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENS_AHEAD_USED_FIELD_NUMBER: _ClassVar[int]
+    NOT_READY_FIELD_NUMBER: _ClassVar[int]
     model: Model
     worker: Worker
     tokens_asked: int
@@ -511,7 +521,8 @@ class ReportRequest(_message.Message):
     late: ReportRequest.Prefill
     tokens_ahead: int
     tokens_ahead_used: int
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ...) -> None: ...
+    not_ready: _containers.RepeatedCompositeFieldContainer[ReportRequest.NotReady]
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ..., not_ready: _Optional[_Iterable[_Union[ReportRequest.NotReady, _Mapping]]] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ()

@@ -12,6 +12,7 @@ import scripted
 from api_clients import APIS, Chat, Messages, Responses
 from harness import until
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.insight.misses import explained_misses
 from kvstore_client.tokens import as_tokens
 from scripted import say, script, step
 from servers import Server, VlmServer, assistant, user
@@ -134,6 +135,25 @@ def test_it_rests_for_a_client_whose_predictions_go_unused_until_one_would_have_
     turn = reply_and_pause(talk.say(say("Yes. " * 9, "Hm.")))
     assert turn.prompt_tokens - turn.cached_tokens > 120
     assert waited_for(talk.say("Go on.")) < 20
+
+
+def test_misses_shows_what_a_request_waited_for_that_work_ahead_had_not_reached(daemon, launch, folder):
+    server = launch(folder, "--trust-remote-code", "--prefill-step-size", 8, address=daemon.address)
+    talk = talk_to(server).say(say(reasoning="Look.", calls=[("read", {})]))
+    talk.reply()
+    talk.answer_calls(FILE * 8)
+    with daemon.client() as client:
+        talk.reply()
+        before, deadline = client.link.stats().tokens_ahead, time.monotonic() + 30
+        while client.link.stats().tokens_ahead < before + 50:
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+        turn = talk.say("Go on.").reply()
+        waited = turn.prompt_tokens - turn.cached_tokens
+        assert waited > 150
+        (row,) = until(lambda: explained_misses(client, 9), 5)
+    assert (row["kind"], row["restored"], row["count"]) == ("not_ready", turn.cached_tokens, 1)
+    assert waited - 20 < row["tokens_lost"] < waited and "idle" in row["advice"]
 
 
 def test_it_is_counted_apart_and_outlasts_a_restart_with_the_real_checkpoints(daemon, launch, folder):

@@ -56,6 +56,10 @@ _FOR_REASON = {
     "no_checkpoint": "Put the cache where prompts part, or use stream_generate, which takes checkpoints by itself.",
     "damaged": "The next put repairs it. If it recurs, run `kvstore-cli check` and look at the disk.",
     "evicted": "Raise --disk-budget or the model's quota, pin the prompt, or give other models a quota.",
+    "not_ready": (
+        "The template or the client lays the last turn out anew, and the server computes that while it is idle. "
+        "A longer pause hides it. So does a model whose template keeps earlier reasoning, such as Qwen3.6."
+    ),
     "busy": "Raise --budget, or run fewer transfers at once.",
 }
 _CHECKPOINT_TAKEN = "This model resumes only at checkpoints, and had none here. One is taken for next time."

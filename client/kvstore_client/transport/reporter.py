@@ -9,6 +9,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.transport.connection import Connection, this_worker
 
 _MAX_MODELS = 64
+_MAX_UNSENT_MISSES = 100
 _SUMS = ("tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "tokens_ahead", "tokens_ahead_used")
 _reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
 
@@ -54,12 +55,20 @@ class Reporter:
         """Queues a report of tokens that were computed ahead, or of such tokens that a request has reused."""
         self._send_soon(pb.ReportRequest(model=model, tokens_ahead=computed, tokens_ahead_used=used))
 
+    def note_not_ready(self, model: pb.Model, asked: int, reused: int, lost: int) -> None:
+        """Queues a report of a prompt that waited for tokens which work ahead had yet to reach."""
+        miss = pb.ReportRequest.NotReady(asked=asked, restored=reused, lost=lost)
+        self._send_soon(pb.ReportRequest(model=model, not_ready=[miss]))
+
     def _add(self, report: pb.ReportRequest) -> None:
         if earlier := self._unsent.pop(report.model.id, None):
             for name in _SUMS:
                 setattr(report, name, getattr(report, name) + getattr(earlier, name))
             for total, part in ((report.early, earlier.early), (report.late, earlier.late)):
                 total.tokens, total.seconds = total.tokens + part.tokens, total.seconds + part.seconds
+            misses = [*earlier.not_ready, *report.not_ready][-_MAX_UNSENT_MISSES:]
+            del report.not_ready[:]
+            report.not_ready.extend(misses)
         self._unsent[report.model.id] = report
         if len(self._unsent) > _MAX_MODELS:
             del self._unsent[next(iter(self._unsent))]

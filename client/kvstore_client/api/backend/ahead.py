@@ -18,6 +18,7 @@ from kvstore_client.caching.conversation import Conversation
 from kvstore_client.caching.held import HeldTokens
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.planning import TOKENS_WORTH_A_BRANCH, Prompt
+from kvstore_client.caching.resuming import Reuse
 from kvstore_client.caching.scope import Scope
 from kvstore_client.chat import events
 from kvstore_client.chat.messages import media_of
@@ -30,6 +31,8 @@ from kvstore_client.transport.evictions import now
 
 _MOST_TURNS = 8
 _MOST_SALTS = 256
+_TOKENS_WORTH_A_MISS = 128
+"""A healthy tool loop may come back before its call has been computed as the template lays it out."""
 
 
 class ServedModel(Protocol):
@@ -78,12 +81,15 @@ class WorkAhead:
     # ---- Requests ----
 
     def note_request(
-        self, request: ChatRequest, ids: Tokens, reused: int, heard: list[events.Event], held: HeldTokens
+        self, request: ChatRequest, ids: Tokens, reuse: Reuse, heard: list[events.Event], held: HeldTokens
     ) -> None:
         """Settles the turns that a request follows, and notes its own. `heard` is to get its reply's events."""
         self._drop_evicted_turns()
-        for turn in [each for each in self._turns if each.salt == request.salt]:
-            came_true, is_followed = self._count_use(turn, ids, reused), turn.is_followed_by(request)
+        turns = [each for each in self._turns if each.salt == request.salt]
+        if not reuse.reason.is_miss:
+            self._report_unfinished(turns, ids, reuse.length, held.scope)
+        for turn in turns:
+            came_true, is_followed = self._count_use(turn, ids, reuse.length), turn.is_followed_by(request)
             if is_followed:
                 self._learn(turn, request)
             if came_true or is_followed:
@@ -98,6 +104,13 @@ class WorkAhead:
 
     def _habits(self, turn: Turn) -> Habits:
         return self._clients.habits(turn.client, turn.reply)
+
+    def _report_unfinished(self, turns: list[Turn], ids: Tokens, reused: int, scope: Scope) -> None:
+        """Reports the rest of a job that a prompt takes over. The daemon would take those tokens for new ones."""
+        begun = (each.predicted_ids for each in turns if each.is_pending and each.computed)
+        lost = max((common_length(each, ids) for each in begun if each is not None), default=0) - reused
+        if lost >= _TOKENS_WORTH_A_MISS:
+            scope.link.reporter.note_not_ready(scope.model, len(ids), reused, lost)
 
     def _count_use(self, turn: Turn, ids: Tokens, reused: int) -> bool:
         """Reports the tokens computed ahead that a prompt has reused. Returns whether the prediction came true."""

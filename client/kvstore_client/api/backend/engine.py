@@ -68,7 +68,7 @@ def _as_request_error(error: Exception, is_the_callers: bool) -> RequestError:
 
 
 class _Listener:
-    def __init__(self, request: Request, reply: Reply, held: HeldTokens, note_start: Callable[[int], None]) -> None:
+    def __init__(self, request: Request, reply: Reply, held: HeldTokens, note_start: Callable[[Reuse], None]) -> None:
         self._request, self._reply, self._held, self._note_start = request, reply, held, note_start
         self._num_tokens = len(held.prompt)
         self.seq: Callable[[], Sequence | None] = lambda: None
@@ -82,7 +82,7 @@ class _Listener:
         if seq := self.seq():  # Only its model knows under which ids a prompt with media is stored.
             self._held.prompt = seq.prompt.ids
         self._request.send(events.Started(reuse.length))
-        self._note_start(reuse.length)
+        self._note_start(reuse)
 
     def on_token(self, token: Token) -> bool:
         self._held.reply.append(token.id)
@@ -214,9 +214,9 @@ class ChatEngine:
             heard.append(event)
             request.send(event)
 
-        def note_start(reused: int) -> None:
+        def note_start(reuse: Reuse) -> None:
             if work_ahead and chat.cache_write:
-                work_ahead.note_request(chat, prompt.ids, reused, heard, held)
+                work_ahead.note_request(chat, prompt.ids, reuse, heard, held)
 
         listener = _Listener(request, Reply(chat, loaded, prompt, send, max_tokens, is_bound), held, note_start)
         constraints = make_processors(chat, loaded, prompt)
