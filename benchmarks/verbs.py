@@ -8,7 +8,6 @@ from mlx_lm.models import cache as lm
 
 from common import MIB, interleave, plain_layer, table, timed, tokens_for
 from harness import Daemon
-from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import StorePromptCache
 
 SALTS, PROMPTS, PINNED_BLOCKS = 250, 500, 3200
@@ -69,9 +68,6 @@ class Filled:
     def pin_and_unpin(self):
         assert self.chats.pin(self.stored[-1]) == self.chats.unpin(self.stored[-1]) > 0
 
-    def evict_a_prompt(self):
-        assert self.chats.evict(self.stored.pop(0)).records
-
     def stats(self):
         assert len(self.client.stats()["models"]) == 2
 
@@ -80,12 +76,6 @@ class Filled:
 
     def check(self):
         assert self.daemon.check() == []
-
-    def evict_a_model(self):
-        seconds, evicted = timed(lambda: self.daemon.evict(pb.EvictRequest(target=pb.Target(name="salted"))))
-        assert evicted.records == 4 * SALTS * self.scale
-        self.fill_salts()
-        return seconds
 
 
 def _row(name, times):
@@ -118,13 +108,11 @@ def _beside_pins():
 def verbs():
     with Daemon() as few, Daemon() as many:
         stores, rows = [Filled(few, 1), Filled(many, 10)], []
-        for verb in ("get", "lookup", "put", "put_and_flush", "chat_turn", "pin_and_unpin", "evict_a_prompt", "stats"):
+        for verb in ("get", "lookup", "put", "put_and_flush", "chat_turn", "pin_and_unpin", "stats"):
             contenders = {store: lambda call=getattr(store, verb): timed(call)[0] for store in stores}  # noqa: B008
             rows.append(_row(verb.replace("_", " ").capitalize(), interleave(contenders, rounds=21)))
         for name, verb in (("`kvstore-cli ls` of the salted model", Filled.ls), ("Check", Filled.check)):
             contenders = {store: lambda store=store, verb=verb: timed(lambda: verb(store))[0] for store in stores}
             rows.append(_row(name, interleave(contenders, rounds=3, warmups=0)))
-        contenders = {store: store.evict_a_model for store in stores}
-        rows.append(_row("Evict the salted model", interleave(contenders, rounds=3, warmups=0)))
     rows.append(_beside_pins())
     table("Each verb as the store grows, in ms", ["", "Usual size", "Ten times that", "Ratio"], rows)
