@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -55,7 +56,14 @@ class Contender:
             self._process = subprocess.Popen(self._command, cwd=self._root, env=env, stdout=log, stderr=log)
         until(self._is_ready, 300)
 
+    def suspend(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
+
     def stop(self):
+        self.resume()
         self._process.terminate()
         self._process.wait(120)
         if self.daemon:

@@ -44,8 +44,9 @@ def _covered(spans):
 
 class Desk:
     def __init__(self, root, agent, contender, speed):
+        self._uses_launch = contender.name == OURS and not speed  # It would wake a suspended server; see `pause`.
         self.root, self.agent, self.driver, self.contender = root, agent, DRIVERS[agent], contender
-        self.relay, self.home = Relay(contender.port), root / "home"
+        self.relay, self.home = Relay(contender.port, contender.resume), root / "home"
         self.variables = {"HOME": str(self.home), "PATH": f"{root}/bin:/usr/bin:/bin", "TZ": "Etc/GMT+12"}
         for folder in (self.home, root / "bin"):
             folder.mkdir()
@@ -87,9 +88,12 @@ class Desk:
             (folder / f"request-{number:02}-{self.waits([exchange])[0]}-tokens.json").write_bytes(exchange.body)
 
     def pause(self, seconds):
-        """Waits that long; or, given None, until the model has been idle for a while."""
-        time.sleep(seconds or _QUIET_SECONDS)
-        if not seconds:
+        """Lets the server idle that long after its last reply; or, given None, until the model has nothing to do."""
+        if seconds:
+            time.sleep(max(0, self.relay.exchanges[-1].ended + seconds - time.time()))
+            self.contender.suspend()  # Until the next request, or the agent's start would lengthen the pause.
+        else:
+            time.sleep(_QUIET_SECONDS)
             until(lambda: time.time() - self._steps_file.stat().st_mtime > _QUIET_SECONDS, _STEP_SECONDS)
 
     def _start(self, arguments, window, through_launch, is_talked_to):
@@ -98,7 +102,7 @@ class Desk:
         if self.agent not in AGENTS:
             self.driver.configure(endpoint, self.home)
             command = [self.agent, *arguments]
-        elif self.contender.name == OURS and through_launch:
+        elif self._uses_launch and through_launch:
             flags = ["--address", self.contender.daemon.address, "--port", self.relay.port, "--max-context", window]
             command = [BIN / "kvstore-cli", "launch", self.agent, *flags, "--", *arguments]
         else:

@@ -29,6 +29,7 @@ class _Handler(socketserver.StreamRequestHandler):
         """Passes on one request, and ends the connection with its response. A hang-up is passed on too."""
         if not (first_line := self.rfile.readline()):
             return
+        self.server.on_request()
         headers = parse_headers(self.rfile)
         exchange = Exchange(self.rfile.read(int(headers.get("Content-Length", 0))))
         if first_line.split()[1].partition(b"?")[0].endswith(_ASKS_FOR_A_REPLY):
@@ -46,7 +47,8 @@ class _Handler(socketserver.StreamRequestHandler):
 class Relay(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
-    def __init__(self, target_port):
+    def __init__(self, target_port, on_request):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port, self.target_port, self.exchanges = self.server_address[1], target_port, []
+        self.on_request = on_request
         threading.Thread(target=self.serve_forever, daemon=True).start()
