@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 
-from kvstore.format.records import model_id, scope_key, tenant_digest, tenant_of
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import TOKEN_BYTES
 
@@ -26,6 +25,9 @@ def exactly(tokens: bytes) -> pb.Eviction.Prefix:
 
 def covers(eviction: pb.Eviction, model: pb.Model, get_tokens: Callable[[], bytes]) -> bool:
     """Returns True if an eviction names these tokens of this model and salt, whenever they were used."""
+    # That module imports NumPy, which would slow the start of every command.
+    from kvstore.format.records import model_id, scope_key, tenant_digest, tenant_of
+
     if eviction.model_id and eviction.model_id != model_id(model):
         return False
     if eviction.scope and eviction.scope != scope_key(model):
