@@ -295,7 +295,8 @@ DROPS_REASONING = (
 @pytest.mark.parametrize("starts_cold", [False, True])
 def test_the_last_user_turn_outlasts_a_tool_loop(daemon, launch, saved, starts_cold):
     flags = (saved("qwen3_next"), "--chat-template", DROPS_REASONING)
-    ours, stock, history = launch(*flags, address=daemon.address), launch(*flags, *COLD, stock=True), []
+    ours = launch(*flags, "--no-work-ahead", address=daemon.address)  # That would hide the loss of the checkpoint.
+    stock, history = launch(*flags, *COLD, stock=True), []
     for seed in range(10):
         history += [assistant(letters(60, seed + 50)) | {"reasoning": "so"}] if history else []
         history += [user(letters(90, seed))]

@@ -115,7 +115,8 @@ def test_an_agents_next_turn_is_cached_after_a_restart_and_is_the_stock_one(daem
         histories.append(length + len(text))
     server.stop()
     daemon.restart()
-    server = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer)
+    # A restore ahead would not count among the tokens served.
+    server = launch(models["llama"], *FLAGS, "--no-work-ahead", address=daemon.address, kind=VlmServer)
     for chat, history in zip(chats, histories, strict=True):
         (text, length, cached), cold = chat.ask(server), chat.ask(stock)
         assert (text, length, 0) == cold
