@@ -54,7 +54,7 @@ def interruptions():
         with saved_model(**LAYOUTS[name][0]) as (folder, _):
             cases[name] = _delays(folder, text_of(FIRST, 0), 0.2, *flags_of({}))
     rows = [
-        [name, alone, beside, len(beside), f"{(max(beside) - alone.median) * 1e3:.0f}"]
+        [name, alone, beside or "-", len(beside), f"{(max(beside, default=0) - alone.median) * 1e3:.0f}"]
         for name, (alone, beside) in cases.items()
     ]
     header = ["Model", "Alone", "During work ahead", "Requests", "Longest delay"]

@@ -127,7 +127,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         recency=store.recency,
         disk_thread=store.disk_thread,
     )
-    read_stats, latest = stats_reader(store), LatestConversations(store.tiers, store.evictions)
+    read_stats, latest = stats_reader(store), LatestConversations(store.tiers, store.evictions, store.clock)
 
     def evict(request: pb.EvictRequest) -> pb.EvictResponse:
         try:

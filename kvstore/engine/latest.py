@@ -2,9 +2,11 @@
 
 import heapq
 import itertools
+from typing import NamedTuple
 
 from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.tiers import LocalTiers
+from kvstore.format.clock import Clock
 from kvstore.format.layout import check_model, check_tokens
 from kvstore.format.records import Kind, common_tokens, scope_key
 from kvstore.matching.planner import chains_of
@@ -18,8 +20,14 @@ _MOST_PREDICTIONS = 8
 _LEAST_SHARE_OF_THE_LONGEST = 0.25
 
 
-def _latest_tokens(model: pb.Model, tiers: LocalTiers) -> bytes:
-    """Returns the tokens of a model's latest conversation that can be restored.
+class _Latest(NamedTuple):
+    tokens: bytes = b""
+    created: int = 0
+    """The stamp at which its last record was stored."""
+
+
+def _latest(model: pb.Model, tiers: LocalTiers) -> _Latest:
+    """Returns a model's latest conversation that can be restored.
 
     One that is far shorter than another of the latest is passed over, as agents send small requests on the side.
     """
@@ -35,31 +43,31 @@ def _latest_tokens(model: pb.Model, tiers: LocalTiers) -> bytes:
     for end in latest:
         prompt = prompt_of(tree, end) if end.end >= shortest else None
         if prompt and (length := prompt.longest(1, prompt.length)):
-            return prompt.tokens[: length * TOKEN_BYTES]
-    return b""
+            return _Latest(prompt.tokens[: length * TOKEN_BYTES], end.created)
+    return _Latest()
 
 
 class LatestConversations:
     """Answers Latest, and keeps the predictions that stopping workers leave. The log's `steady` guards those."""
 
-    def __init__(self, tiers: LocalTiers, log: EvictionLog) -> None:
-        self._tiers, self._log = tiers, log
+    def __init__(self, tiers: LocalTiers, log: EvictionLog, clock: Clock) -> None:
+        self._tiers, self._log, self._clock = tiers, log, clock
         self._predictions: dict[bytes, tuple[int, bytes]] = {}
-        """By scope: a hash of the conversation that was the latest, and the tokens that are predicted to follow it."""
+        """By scope: the stamp at which a prediction was left, and its tokens."""
 
     def latest(self, model: pb.Model) -> pb.LatestResponse:
-        """Returns the latest conversation, and its prediction unless the conversation has changed since."""
-        tokens = _latest_tokens(model, self._tiers)
-        follows, predicted = self._predictions.get(scope_key(model), (None, b""))
-        return pb.LatestResponse(tokens=tokens, predicted=predicted if follows == hash(tokens) else b"")
+        """Returns the latest conversation, and any prediction that was left after that was stored."""
+        latest = _latest(model, self._tiers)
+        left_at, predicted = self._predictions.get(scope_key(model), (0, b""))
+        return pb.LatestResponse(tokens=latest.tokens, predicted=predicted if latest.created <= left_at else b"")
 
     def leave_prediction(self, request: pb.LeavePredictionRequest) -> pb.LeavePredictionResponse:
         """Keeps a prediction, if it shares anything with the latest conversation."""
         check_tokens(request.tokens)
-        tokens = _latest_tokens(request.model, self._tiers)
+        tokens = _latest(request.model, self._tiers).tokens
         with self._log.steady() as version:
             if version == request.evictions_version and common_tokens(tokens, request.tokens):
-                kept = [*self._predictions.items(), (scope_key(request.model), (hash(tokens), request.tokens))]
+                kept = [*self._predictions.items(), (scope_key(request.model), (self._clock.now(), request.tokens))]
                 self._predictions = dict(kept[-_MOST_PREDICTIONS:])
         return pb.LeavePredictionResponse()
 

@@ -181,6 +181,13 @@ def test_a_battery_that_cannot_be_read_is_not_low(monkeypatch, error):
     assert not ahead.machine_is_strained()
 
 
+def test_a_job_that_fails_ends_work_ahead_and_no_request(client, caplog):
+    runtime = Idle(client, tiny.build("llama"))
+    runtime._sequence = lambda: 1 / 0
+    runtime.idle_until(lambda: "work ahead has failed" in caplog.text)
+    assert runtime.finish(runtime.request(OTHER)).reply == cold(runtime.model, OTHER, 6)
+
+
 def test_no_live_cache_goes_to_make_room_for_it(client, monkeypatch):
     runtime = Idle(client, tiny.build("llama"))
     runtime.finish(runtime.add(OTHER))

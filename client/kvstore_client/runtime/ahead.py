@@ -1,5 +1,6 @@
 """Decides when the model may work ahead, on what nobody has asked for yet."""
 
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -9,6 +10,8 @@ import psutil
 from kvstore.ram import memory
 from kvstore_client.runtime.scheduler import Scheduler
 from kvstore_client.runtime.sequence import Sequence, Stage
+
+log = logging.getLogger("kvstore_client")
 
 Preparation = Callable[[], Callable[[], Sequence | None]]
 """Does a job's slow part, on any thread. The model's thread calls the result, for what is to run."""
@@ -38,7 +41,7 @@ class IdleWorker:
         self._is_preparation_stale = False
         self._seq: Sequence | None = None
         self._not_before = self._check_at = 0.0
-        self._is_strained = False
+        self._is_strained = self._has_failed = False
 
     @property
     def has_job(self) -> bool:
@@ -50,8 +53,12 @@ class IdleWorker:
             self._seq = None
         if not is_idle:
             self._not_before = time.monotonic() + _IDLE_SECONDS
-        elif self._seq or time.monotonic() >= self._not_before:
-            self._go_on()
+        elif not self._has_failed and (self._seq or time.monotonic() >= self._not_before):
+            try:
+                self._go_on()
+            except Exception as error:  # The same job would be offered again, and requests must go on.
+                log.error("work ahead has failed, and rests until a model is loaded: %s", type(error).__name__)
+                self._has_failed = True
         if self._seq and self._seq.ahead:
             self._seq.ahead.is_paused = not is_idle
 
@@ -74,7 +81,7 @@ class IdleWorker:
         self.cancel()
         if self._preparing:
             wait([self._preparing])
-        self._preparing = None
+        self._preparing, self._has_failed = None, False
 
     def _must_rest(self) -> bool:
         if time.monotonic() >= self._check_at:

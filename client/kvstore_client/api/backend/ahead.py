@@ -199,6 +199,10 @@ class WorkAhead:
         for conversation in conversations:
             if common_length(conversation.ids, turn.ids) == len(turn.ids):
                 conversation.kept_by_next_turn = known
+        takes_over = any(each.is_continued_by(prompt.ids) and not each.saves.has_failed for each in conversations)
+        if not takes_over and 0 < self._live.max_size <= len(self._live):  # It would push another conversation out.
+            turn.on_end(None)
+            return None
         return self._model.sequence_ahead(prompt, Ahead(length), turn)
 
     def _prepare_restore(self, job: Job) -> Callable[[], Sequence | None]:
