@@ -13,6 +13,7 @@ from growth import Agent, save_model
 from harness import Daemon
 from servers import Server, user
 
+_TOKENS_PER_SECOND = 2000  # Without arithmetic, a job would be over before the first request.
 _ROUNDS, _RESTARTS, _SECONDS_AFTER_THE_START = 12, 3, 4
 # It lays the last message out otherwise than the history, so all of that message is computed again.
 _TEMPLATE = tiny.TEMPLATE.replace("[{{ m.role }}]", "[{{ m.role }}{{ '!' * loop.last }}]")
@@ -51,7 +52,7 @@ def _delays(model, text, longest_pause, *flags):
 def interruptions():
     cases = {"SmolLM2": _delays(MODEL, "Tell a long story. " * 60, 0.6, *flags_of({}))}
     for name in ("plain", "window", "hybrid"):
-        with saved_model(**LAYOUTS[name][0]) as (folder, _):
+        with saved_model(**LAYOUTS[name][0], tokens_per_second=_TOKENS_PER_SECOND) as (folder, _):
             cases[name] = _delays(folder, text_of(FIRST, 0), 0.2, *flags_of({}))
     rows = [
         [name, alone, beside or "-", len(beside), f"{(max(beside, default=0) - alone.median) * 1e3:.0f}"]

@@ -239,7 +239,8 @@ class CacheLifecycle:
         if len(ids) < self._shortest_reusable:
             conversation.reusable_length = 0  # A draft's round was taken back after it had been quantized.
         conversation.cache = cache_at(len(ids), state_of(conversation.cache), conversation.cache)
-        give_back_room(conversation.cache)
+        if not self.scope.is_ahead:  # That will go on, and a request is waiting for it to give way.
+            give_back_room(conversation.cache)
         layers.evaluate(conversation.cache)
         device.synchronize()
         for checkpoint in self._reply_checkpoints if was_cancelled else ():
