@@ -142,7 +142,8 @@ class Space:
         """Returns the least budget under which nothing would be evicted or moved."""
         overhead = self._overhead_bytes()
         with_a_move = (self._volume_bytes() + overhead) * _VOLUMES // (_VOLUMES - 1)
-        return max(int(self._all_live_bytes() / _FILL) + overhead, with_a_move) + 1
+        live = self._all_live_bytes() if self._files.index else self._volume_bytes()  # Until a rebuild has counted.
+        return max(int(live / _FILL) + overhead, with_a_move) + 1
 
     @property
     def _usual_volume_bytes(self) -> int:

@@ -106,6 +106,18 @@ def test_a_store_that_is_over_its_share_neither_grows_nor_dwindles(in_process, d
     assert site.disk_bytes() <= budget
 
 
+def test_a_start_without_its_index_still_has_room_for_what_is_held(in_process, disk):
+    site = in_process(disk_budget=None)
+    fill(site, pinned=0)
+    disk.leave_free(site, 30 * MIB)
+    site.stop()
+    for path in site.dir.glob("index-*"):
+        path.unlink()
+    site.start()
+    assert site.store().put([1], noise(1)) and site.flush()
+    assert sum(stored(site)) >= len(PROMPTS) - 1
+
+
 def test_a_write_near_the_end_of_the_disk_evicts_nothing_while_it_fits(in_process, disk):
     site = in_process(disk_budget=150 * MIB)
     store = fill(site)
