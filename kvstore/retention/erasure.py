@@ -9,6 +9,7 @@ from kvstore.format.records import Chain, Kind, Record, common_tokens
 from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.retention import rules
 from kvstore.retention.pruning import Removal, branches_of, point_of
+from kvstore.retention.renderings import other_renderings
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
@@ -22,13 +23,16 @@ class Cut(NamedTuple):
 
 
 def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
-    """Collects the prompt's checkpoints and replies, and the records that only they need."""
+    """Collects the prompt's checkpoints, replies and other renderings, and the records that only they need."""
+    line = [point_of(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
+    renderings = {point.key: point for point in other_renderings(prompt, line, others)}
 
     def as_asked_for(point: rules.Point) -> rules.Point:
         return point._replace(role=pb.Checkpoint.PUT) if point.key in others else point
 
     def branches(start: int, end: int) -> Iterator[rules.Branch]:
-        return (each._replace(points=map(as_asked_for, each.points)) for each in branches_of(prompt, start, end))
+        for branch in branches_of(prompt, start, end):
+            yield branch._replace(points=(as_asked_for(each) for each in branch.points if each.key not in renderings))
 
     def dead_ends() -> Iterator[rules.Point]:
         """Yields the replies whose checkpoints were never written, back to where another conversation leaves."""
@@ -40,8 +44,7 @@ def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
                 elif any(each != pb.Checkpoint.REPLY for each in itertools.chain([role], roles)):
                     return
 
-    line = [point_of(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
-    points = rules.owned(line, prompt.length, prompt.matched, branches)
+    points = [*renderings.values(), *rules.owned(line, prompt.length, prompt.matched, branches)]
     if prompt.chain.geometry.has_state:
         points += (point for point in dead_ends() if point.key not in others)
     removal = Removal(prompt.tree)
