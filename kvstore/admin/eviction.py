@@ -137,6 +137,8 @@ class Evictor:
 
     def evict(self, request: pb.EvictRequest) -> pb.EvictResponse:
         """Removes what a request names, gives its space back, and returns how much that was."""
+        # A task waits for the rebuild after a crash, which may find chains that the old index lacks.
+        self._disk_thread.submit_task(lambda: None).result()
         subject, before = self._resolve(request)
         if request.ram_only:
             self._prefetcher.forget_all()

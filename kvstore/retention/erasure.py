@@ -47,6 +47,9 @@ def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
     points = [*renderings.values(), *rules.owned(line, prompt.length, prompt.matched, branches)]
     if prompt.chain.geometry.has_state:
         points += (point for point in dead_ends() if point.key not in others)
+    # A checkpoint in the first cell that is lacking may have outlived its block.
+    end_of_cell = (prompt.matched // BLOCK_TOKENS + 1) * BLOCK_TOKENS
+    points += map(point_of, prompt.checkpoints(prompt.matched, min(prompt.length, end_of_cell)))
     removal = Removal(prompt.tree)
     removal.add_checkpoints(points)
     removal.add_unneeded_rows(prompt)
@@ -83,6 +86,8 @@ class Erasure:
         for block in self.records:
             if _is_topmost_block(block, self._gone):
                 self._cut_windows(block.parent, block.tokens)
+        for parent, tokens in sorted(self._removal.last_cells):  # Window rows may have outlived their block.
+            self._cut_windows(parent, tokens)
 
     @property
     def records(self) -> list[Record]:

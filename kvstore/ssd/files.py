@@ -24,7 +24,7 @@ from kvstore.ssd.directory import Directory
 from kvstore.ssd.gate import ReaderGate
 from kvstore.ssd.index import Edit, Index
 from kvstore.ssd.rebuild import as_lost, batches
-from kvstore.ssd.volume import OpenVolumes, Placed, Volume
+from kvstore.ssd.volume import OpenVolumes, Placed, Volume, is_state
 from kvstore.wire.errors import Damage
 
 log = logging.getLogger(__name__)
@@ -331,8 +331,10 @@ class Files:
         by_volume = defaultdict(list)
         for placed in removed:
             by_volume[placed.volume].append(placed)
-        # Whole volumes go first: on a full file system, that makes room for the deletes in the others.
-        for number in sorted(by_volume.keys() & self.volumes.keys(), key=self.live.__contains__):
+        # State goes before rows. After a crash between the two, a rebuild would find state that no listing shows.
+        # Otherwise whole volumes go first: on a full file system, that makes room for the deletes in the others.
+        with_rows = {placed.volume for placed in removed if not is_state(placed.record)}
+        for number in sorted(by_volume.keys() & self.volumes.keys(), key=lambda n: (n in with_rows, n in self.live)):
             volume = self.volumes[number]
             if number not in self.live:
                 self.drop_volume(volume)

@@ -10,7 +10,9 @@ import pytest
 import caches
 from caches import assert_hit, noise, prompt, to_ssd
 from harness import EVERYTHING, MIB, InProcess, until
+from kvstore.format.records import Kind
 from kvstore.ssd import scrub
+from kvstore.ssd.rebuild import Rebuild
 from kvstore.ssd.volume import Volume
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Unavailable
@@ -254,3 +256,49 @@ def test_both_renderings_go_from_a_chat_that(site, what):
     assert store.evict(second).records
     assert [remains(site.dir, each, start=130) for each in (first, second)] == [set(), set()]
     assert all(store.lookup(other).longest == len(other) for other in others)
+
+
+def beside_another(site, make):
+    """Stores a secret in the first cell of another prompt, and returns it with the keys of its own blocks."""
+    store, other = site.store(), prompt(100)
+    secret = other + prompt(100, 1)
+    assert store.put(other, make(other)) and site.flush()
+    before = {entry.record.key for entry in site.core.ram.entries()}
+    assert store.put(secret, make(secret)) and store.put([*other, 1], make([*other, 1])) and site.flush()
+    records = [entry.record for entry in site.core.ram.entries() if entry.record.key not in before]
+    return secret, [each.key for each in records if each.kind == Kind.BLOCK and each.end == len(secret)]
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_state_that_has_outlived_its_block_goes_too(site, kind):
+    secret, blocks = beside_another(site, MAKERS[kind])
+    site.core.disk_thread.call(lambda: site.core.tiers.ssd.remove(blocks))
+    site.core.ram.drop(blocks)
+    assert site.store().lookup(secret).matched == 100 and remains(site.dir, secret, start=100)
+    assert site.store().evict(secret).problem is None
+    assert remains(site.dir, secret, start=100) == set()
+
+
+def test_state_leaves_its_volumes_before_the_rows_by_which_it_is_listed(site, monkeypatch):
+    secret, _ = beside_another(site, MAKERS["windowed"])
+    order, delete = [], Volume.delete
+    monkeypatch.setattr(Volume, "delete", lambda each, items: (order.append(each.is_for_state()), delete(each, items)))
+    assert site.store().evict(secret).records
+    assert order == [True, False]
+
+
+def test_an_evict_right_after_a_crash_finds_what_only_the_volumes_had(site, monkeypatch):
+    store, secret, ssd, run = site.store(), prompt(300, 1), site.core.tiers.ssd, Rebuild.run
+    assert store.put(secret, marked(secret)) and site.flush()
+
+    def crash_in_an_evict():
+        with ssd._files.edit() as edit:
+            assert list(edit.remove_subtree(*ssd.chain_roots()))
+        site.core.ram.drop([entry.record.key for entry in site.core.ram.entries()])
+        ssd._files.needs_rebuild = True
+
+    monkeypatch.setattr(Rebuild, "run", lambda rebuild: (time.sleep(0.3), run(rebuild))[1])
+    site.core.disk_thread.call(crash_in_an_evict)
+    assert reach(store, secret) == 0
+    assert store.evict(secret).problem is None
+    assert remains(site.dir, secret) == set()
