@@ -208,8 +208,20 @@ def test_a_prediction_that_was_left_goes_with_any_eviction_or_later_turn(store, 
     stale = link.evictions.version
     link.evict(pb.EvictRequest(tenant=pb.EvictRequest.Tenant(salt="another")))
     assert not link.latest(model).predicted and not leave(stale) and leave()
+    assert store.put(TOKENS[::-1], caches.plain(TOKENS[::-1])) and store.get(TOKENS[:41]).length and leave()
+    assert store.get(TOKENS[::-1]).length and link.latest(model).predicted  # A hit only changes which is the latest.
     assert store.put(TOKENS[:50], caches.plain(TOKENS[:50]))
     assert link.latest(model) == pb.LatestResponse(tokens=TOKENS[:50].tobytes())
+
+
+def test_a_prediction_pushes_no_other_conversation_out(common_daemon, launch, folder):
+    server = launch(folder, "--trust-remote-code", "--prompt-cache-size", 1, address=common_daemon.address)
+    older, newer = begin_loop(talk_to(server), 1), begin_loop(talk_to(server), 1)
+    older.reply()
+    reply_and_pause(newer)
+    time.sleep(QUIET_SECONDS)
+    newer.say("Go on.").reply()
+    assert "(live in this worker" in server.log.rpartition("reused ")[2]
 
 
 def test_on_mlx_vlm_and_not_with_the_flag(common_daemon, launch, tmp_path):
