@@ -1,7 +1,7 @@
 """What each model's id is made of, and which ids of the first release stand for which of today's."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -10,6 +10,7 @@ import zstandard
 from kvstore.v1 import kvstore_pb2 as pb
 
 _MAX_MAKEUPS = 32
+_MAX_LIBRARIES = 32
 _NAMED_PARTS = 3
 _NAME_CHARS = 200
 
@@ -21,6 +22,8 @@ class Makeup(NamedTuple):
     vocabulary: str
     libraries: str
     packed_parts: bytes
+    all_libraries: Sequence[str] = ()
+    """Each `libraries` on which a model has had this id; the latest last."""
 
     @classmethod
     def of(cls, request: pb.IdentifyRequest) -> "Makeup":
@@ -111,7 +114,11 @@ class ModelIds:
         """Records what an id is made of. When there are too many, one with nothing stored goes first."""
         with self._lock:
             old = self._makeups.pop(used_id, None)
-            makeup = makeup._replace(vocabulary=makeup.vocabulary or (old.vocabulary if old else ""))
+            earlier = [each for each in (old or makeup).all_libraries if each != makeup.libraries]
+            makeup = makeup._replace(
+                vocabulary=makeup.vocabulary or (old or makeup).vocabulary,
+                all_libraries=[*earlier, makeup.libraries][-_MAX_LIBRARIES:],
+            )
             self._makeups[used_id] = makeup
             self.has_changed |= makeup != old
             others = list(self._makeups)[:-1]
@@ -129,10 +136,15 @@ class ModelIds:
         ]
 
     def before_upgrades(self, used_id: str) -> list[tuple[str, Makeup]]:
-        """Returns those of `of_same_weights` that were last opened on other versions of libraries."""
+        """Returns those of `of_same_weights` that were last opened on libraries on which no model has had this id.
+
+        Two ids on the same libraries are two models, such as one with its context extended and one without.
+        """
         own = self.makeup(used_id)
         return [
-            (other, each) for other, each in self.of_same_weights(used_id) if own and each.libraries != own.libraries
+            (other, each)
+            for other, each in self.of_same_weights(used_id)
+            if own and each.libraries not in own.all_libraries
         ]
 
     def difference(self, used_id: str, other_id: str) -> str:

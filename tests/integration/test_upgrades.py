@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+import types
 import weakref
 from pathlib import Path
 
@@ -119,6 +120,34 @@ def test_what_an_upgrade_has_outdated_leaves_first(in_process, monkeypatch):
     assert site.flush()
     evicted = site.core.disk_thread.call(lambda: site.core.tiers.ssd.evict(lambda record: True))
     assert evicted[0].root in site.core.usage_by_model.roots(model_id(old.scope.model))
+
+
+def open_with_tokenizer(site, model, folder):
+    store = site.client().for_model(model)
+    store.identity.note_tokenizer(types.SimpleNamespace(name_or_path=folder))
+    return store, site.client().link.outdated(store.current_scope().model).prompts
+
+
+def test_a_model_that_stays_warm_takes_no_pins_from_another_of_its_weights(in_process, saved, monkeypatch):
+    site, models = in_process(), [tiny.model("llama"), tiny.build("llama", rope_theta=5e5)]
+    for model in models:
+        store, _ = open_with_tokenizer(site, model, saved("llama"))
+        assert store.prefill(prompt(20))
+    assert store.pin(prompt(20))
+    site.stop()
+    site.start()
+    monkeypatch.setattr(mlx_lm, "__version__", "99.0.0")
+    open_with_tokenizer(site, models[0], saved("llama"))
+    assert any(each.pinned for each in site.client().link.list(model_id(store.scope.model)).prompts)
+
+
+def test_the_other_engine_is_no_upgrade(in_process, saved):
+    site, folder = in_process(), saved("llama")
+    store, _ = open_with_tokenizer(site, mlx_lm.load(str(folder))[0], folder)
+    assert store.prefill(prompt(20)) and store.pin(prompt(20))
+    other, outdated = open_with_tokenizer(site, pytest.importorskip("mlx_vlm.utils").load_model(folder), folder)
+    assert not outdated
+    assert "changed" not in other.get(prompt(20)).reason
 
 
 # ---- What release 0.1.0 stored ----

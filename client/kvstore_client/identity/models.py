@@ -105,7 +105,8 @@ class ModelIdentity(Identity):
         request = pb.IdentifyRequest(
             model=pb.Model(id=own_id),
             former_id=former_id,
-            weights=self._of_this_rank(digest.of_weights()),
+            # The same weights on the other engine are another model, and not this one before an upgrade.
+            weights=self._of_this_rank(f"{engine_of(self.model)} {digest.of_weights()}"),
             parts={
                 name: hashlib.sha256(part.encode()).hexdigest()[:_PART_CHARS] for name, part in digest.parts.items()
             },
