@@ -148,6 +148,66 @@ def test_a_patch_that_a_compiled_function_may_remember_keeps_the_process_to_itse
     assert len({clean, patched, digest(model)}) == 3
 
 
+def patch_from(path, text, monkeypatch):
+    module = types.ModuleType("a_patch")
+    path.write_text(text)
+    module.__file__ = str(path)
+    exec(compile(text, path, "exec"), vars(module))
+    monkeypatch.setattr(llama, "swiglu", module.patch)
+    return module
+
+
+_GAINS = {
+    "a named tuple": "class Gain(typing.NamedTuple):\n    def __call__(self): return {}\ngain = Gain()",
+    "a list": "class Gain(list):\n    def __call__(self): return {}\ngain = Gain()",
+    "an enum": "class Gain(enum.Enum):\n    A = 1\n    def __call__(self): return {}\ngain = Gain.A",
+    "a variable named in a global": "NAME = 'GAIN'\ndef gain(): return int(os.environ[NAME])",
+    "a variable named to a helper": "def env(name): return int(os.getenv(name))\ndef gain(): return env('GAIN')",
+    "a dictionary's default": "gains = collections.defaultdict(lambda: {})\ndef gain(): return gains.copy()[0]",
+    "a library's array": "import pandas\ngains = pandas.Series([{}])\ndef gain(): return int(gains.sum())",
+    "an array of Python's": "gains = array.array('f', [{}])\ndef gain(): return gains[0]",
+    "a kernel in a closure": """
+def make():
+    kernel = mx.fast.metal_kernel(name="k", input_names=["a"], output_names=["b"], source="b[0] = a[0] * {};")
+    return lambda gate, x: kernel and x
+patch = make()""",
+    "a file, read once": "@functools.cache\ndef gain(): return int(Path(__file__).with_name('gain').read_text())",
+}
+
+
+@pytest.mark.parametrize("kind", _GAINS)
+def test_what_a_patch_gets_at_second_hand_counts(tmp_path, monkeypatch, kind):
+    if "pandas" in _GAINS[kind]:
+        pytest.importorskip("pandas")
+    imports = "import array, collections, enum, functools, os, typing, mlx.core as mx\nfrom pathlib import Path"
+    digests = []
+    for gain in "23":
+        monkeypatch.setattr(memos, "_THIS_PROCESS", gain)
+        monkeypatch.setattr(memos, "_kernels", {})
+        monkeypatch.setenv("GAIN", gain)
+        (tmp_path / "gain").write_text(gain)
+        text = f"{imports}\ndef patch(gate, x): return gate * x * gain()\n{_GAINS[kind].format(gain)}"
+        patch_from(tmp_path / f"{gain}.py", text, monkeypatch)
+        digests.append(digest(tiny.model("llama")))
+    assert digests[0] != digests[1]
+
+
+def test_a_large_library_that_a_patch_logs_through_counts_as_a_whole(tmp_path, monkeypatch):
+    text = "from tqdm import tqdm\ndef patch(gate, x):\n    if x.shape[1] > 1000: tqdm.write('long')\n    return x"
+    patch_from(tmp_path / "patch.py", text, monkeypatch)
+    parts = ModelDigest(tiny.model("llama")).parts
+    assert [name for name in parts if "tqdm" in name] == ["the version of tqdm", "a_patch.tqdm"]
+
+
+def test_loading_another_model_changes_no_identity():
+    layers = pytest.importorskip("mlx_vlm.models.switch_layers")
+    model, digests = Architecture(MLX_VLM, "lfm2_vl").build(), set()
+    for is_training in (True, False):
+        layers.SwitchGLU(8, 8, 2).train(is_training)  # Its activation is a default argument.
+        digests.add(digest(model))
+    assert len(digests) == 1
+
+
 def test_a_metal_kernel_counts_by_the_code_that_makes_it(tmp_path, monkeypatch):
     source = """
 import mlx.core as mx
@@ -162,12 +222,7 @@ def patch(gate, x):
 """
 
     def identity(name, text):
-        module, path = types.ModuleType("kernels"), tmp_path / f"{name}.py"
-        path.write_text(text)
-        module.__file__ = str(path)
-        exec(compile(text, path, "exec"), vars(module))
-        monkeypatch.setattr(llama, "swiglu", module.patch)
-        return module, ModelDigest(tiny.model("llama"))
+        return patch_from(tmp_path / f"{name}.py", text, monkeypatch), ModelDigest(tiny.model("llama"))
 
     edited = identity("edited", source.replace("* 2", "* 3"))[1].value
     copied = identity("copied", f"# A copy.\n{source}")[1].value

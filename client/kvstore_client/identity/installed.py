@@ -107,7 +107,7 @@ def _patched_names(reading: Reading, counted: Collection[Place]) -> Iterator[str
     for namespace in reading.reach.namespaces.values():
         for name, record in namespace.records.items():
             if is_stock(namespace.module):
-                has_custom = any(is_custom(each) and each != "nanobind" for each in _modules_in(record, survey, set()))
+                has_custom = any(map(is_custom, _modules_in(record, survey, set())))
                 is_known = not has_custom and _is_bound_as_written(namespace.module, namespace.cls, name)
             else:
                 value = namespace.members[name]

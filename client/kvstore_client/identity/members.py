@@ -8,14 +8,15 @@ import logging
 import os
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import xxhash
 
-from kvstore_client.identity.packages import is_followed, package_of
+from kvstore_client.identity.packages import is_followed, is_stock, package_of
 
 TRANSFORMED: type = type(mx.vmap(lambda x: x))
 """The type of what `mx.compile`, `mx.vmap` and the like return."""
@@ -81,14 +82,20 @@ def keeps_experts_on_disk(attributes: Mapping[str, Any]) -> bool:
     return "_paths" in attributes and "num_experts" in attributes
 
 
+def _default(value: Any, module: str | None) -> Any:
+    """Models share a layer that is a default of the engine's, so loading any of them changes its training mode."""
+    return type(value) if isinstance(value, nn.Module) and is_stock(module) else value
+
+
 def _function_members(function: types.FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     members: dict[str, Any] = {f"closure {name}": cell for name, cell in cells if name != "__class__"}
     if not is_followed(module := function.__globals__.get("__name__")):
         return members | {"name": f"{package_of(module)}.{function.__code__.co_name}"}
-    members |= {f"default {name}": value for name, value in (function.__kwdefaults__ or {}).items()}
+    members |= {f"default {name}": _default(value, module) for name, value in (function.__kwdefaults__ or {}).items()}
+    defaults = function.__defaults__ and tuple(_default(value, module) for value in function.__defaults__)
     members |= {name: value for name, value in vars(function).items() if not name.startswith("__")}
-    return members | {"code": function.__code__, "module": module, "defaults": function.__defaults__}
+    return members | {"code": function.__code__, "module": module, "defaults": defaults}
 
 
 def _wrapped(wrapper: Any) -> dict[str, Any]:
@@ -136,6 +143,8 @@ def members_of(value: Any) -> dict[str, Any]:
         members |= {"func": value.func, "args": value.args, "keywords": value.keywords}
     elif isinstance(value, Mapping):
         members |= {key if type(key) is str else f"key {key!r}": item for key, item in value.items()}
-    elif isinstance(value, deque):
+        if isinstance(value, defaultdict):
+            members["default factory"] = value.default_factory
+    elif isinstance(value, list | tuple | deque):
         members["items"] = list(value)
     return members

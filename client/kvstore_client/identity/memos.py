@@ -1,8 +1,9 @@
 """Changes of which this process keeps a trace that no digest can see.
 
 `mx.compile` and `functools.cache` keep what a function gave when it was first called. If what it calls has since
-been patched, or a patch undone, it may run either version. A Metal kernel that replaces another looks just like it.
-A model that reaches such a function or kernel shares no rows with any other process.
+been patched, or a patch undone, it may run either version. Nor is it known what a file held when such a function
+read it. A Metal kernel that replaces another looks just like it. A model that reaches such a function or kernel
+shares no rows with any other process.
 """
 
 import threading
@@ -15,10 +16,12 @@ import mlx.core as mx
 
 from kvstore_client.identity import source
 from kvstore_client.identity.members import MEMOIZED, TRANSFORMED, members_of
+from kvstore_client.identity.packages import is_custom
 from kvstore_client.identity.reach import Reach
 from kvstore_client.identity.survey import Place
 
 _THIS_PROCESS = uuid.uuid4().hex
+_READS_A_FILE = frozenset({"fromfile", "load", "load_file", "loadtxt", "read", "read_bytes", "read_text", "safe_open"})
 _lock = threading.Lock()
 _called: "weakref.WeakKeyDictionary[types.FunctionType, set[frozenset[tuple[Place, str]]]]" = (
     weakref.WeakKeyDictionary()
@@ -54,6 +57,11 @@ def _calls(function: types.FunctionType, reach: Reach, digests: dict[str, str]) 
     return frozenset(found.items())
 
 
+def _reads_a_file(function: types.FunctionType) -> bool:
+    is_the_users = is_custom(function.__globals__.get("__name__"))
+    return is_the_users and not _READS_A_FILE.isdisjoint(source.read(function.__code__).names)
+
+
 def doubts(reach: Reach, digests: dict[str, str]) -> dict[str, str]:
     """Returns a mark of this process for each memoized function or kernel that has changed under it, by name."""
     found = {}
@@ -64,8 +72,8 @@ def doubts(reach: Reach, digests: dict[str, str]) -> dict[str, str]:
                 if isinstance(value, TRANSFORMED | MEMOIZED) and (function := _function_in(value)):
                     versions = _called.setdefault(function, set())
                     versions.add(_calls(function, reach, digests))
-                    if len(versions) > 1:
-                        found[f"what {namespace.label}.{name} remembers"] = _THIS_PROCESS
+                    if len(versions) > 1 or _reads_a_file(function):
+                        found[f"what {namespace.label}.{name} remembers"] = f"{_THIS_PROCESS} {id(function)}"
         for place, kernels in reach.kernels.items():
             seen, numbers = _kernels.setdefault(place, [kernels]), list(map(id, kernels))
             if numbers != list(map(id, seen[0])):

@@ -4,16 +4,19 @@ import base64
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import sys
 from pathlib import Path
 
 import mlx.core as mx
+import xxhash
 
 _STOCK = frozenset({"mlx", "mlx_lm", "mlx_vlm", "mlx_audio"})
 # These are large and partly compiled, and a model's own arithmetic is not in them.
 _LIBRARIES = frozenset({"numpy", "scipy", "torch", "transformers", "tokenizers", "huggingface_hub", "PIL", "cv2"})
 # Our own steps are meant to give the rows that the engine's would. A release that mends them retires the old rows.
-_UNCOUNTED = sys.stdlib_module_names | {"kvstore", "kvstore_client"}
+_UNCOUNTED = sys.stdlib_module_names | {"kvstore", "kvstore_client", "nanobind"}  # The last has MLX's native types.
+_LARGE_PACKAGE_BYTES = 100_000
 
 
 def package_of(module: str | None) -> str:
@@ -26,10 +29,38 @@ def is_stock(module: str | None) -> bool:
     return package_of(module) in _STOCK
 
 
+def _installed_sources(package: str) -> list[Path]:
+    """Returns the Python files of a package, without importing it. There are none unless an installer put it there."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):  # A script, or a module that a program made.
+        return []
+    places = [Path(each) for each in spec.submodule_search_locations or [spec.origin or ""]] if spec else []
+    installed = [each for each in places if each.parent.name in ("site-packages", "dist-packages")]
+    return [path for each in installed for path in (sorted(each.rglob("*.py")) if each.is_dir() else [each])]
+
+
+@functools.cache
+def _hash_of_library(package: str) -> str:
+    """Returns a hash of a large installed package that does not use MLX, such as pandas. It is empty for any other.
+
+    A patch may log or draw through one, and following that takes many seconds.
+    """
+    total, size = xxhash.xxh3_128(), 0
+    for path in filter(Path.is_file, [] if package in _STOCK else _installed_sources(package)):
+        text = path.read_bytes()
+        if b"import mlx" in text or b"from mlx" in text:
+            return ""
+        total.update(text)
+        size += len(text)
+    return total.hexdigest() if size > _LARGE_PACKAGE_BYTES else ""
+
+
 @functools.cache
 def is_followed(module: str | None) -> bool:
     """Returns True if the module's Python code counts by its source."""
-    return package_of(module) not in _UNCOUNTED and package_of(module) not in _LIBRARIES
+    package = package_of(module)
+    return not (package in _UNCOUNTED or package in _LIBRARIES or _hash_of_library(package))
 
 
 def is_custom(module: str | None) -> bool:
@@ -47,6 +78,8 @@ def version_behind(module: str) -> str:
         return str(mx.__version__)  # type: ignore[attr-defined]
     if package in _LIBRARIES:
         return str(getattr(sys.modules.get(package), "__version__", ""))
+    if library := _hash_of_library(package):
+        return library
     # An extension of the user's may be rebuilt under one version.
     while module and not getattr(sys.modules.get(module), "__file__", None):
         module = module.rpartition(".")[0]
@@ -65,6 +98,11 @@ def libraries_under(engine: str) -> str:
 
 def _hash_of(path: Path) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).rstrip(b"=").decode()
+
+
+def hash_of_file(path: str | None) -> str:
+    """Returns a hash of a module's file. It is empty if there is none, as in a REPL."""
+    return _hash_of(Path(path)) if path and Path(path).is_file() else ""
 
 
 @functools.cache

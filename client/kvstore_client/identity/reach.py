@@ -20,7 +20,7 @@ import mlx.core as mx
 
 from kvstore_client.identity import source
 from kvstore_client.identity.members import is_kernel, is_opaque
-from kvstore_client.identity.packages import is_custom, is_followed, is_stock, package_of, version_behind
+from kvstore_client.identity.packages import hash_of_file, is_custom, is_followed, is_stock, package_of, version_behind
 from kvstore_client.identity.scratch import Scratch
 from kvstore_client.identity.survey import Place, Survey, name_of
 
@@ -106,6 +106,7 @@ class Reach:
         self.is_incomplete = False
         """There is code that cannot be followed."""
         self._fragments: set[str] = set()
+        self._strings: set[str] = set()
         self._labels: Counter[str] = Counter()
         self._num_taken = 0
         self._explained: set[int] = set()
@@ -127,6 +128,8 @@ class Reach:
         while has_grown:
             size = self._size()
             self._take_new()
+            if environment := self.namespaces.get(id(os.environ)):  # A helper may be handed a variable's name.
+                environment.wanted.update(filter(str.isupper, self._strings))
             for namespace in list(self.namespaces.values()):
                 for name in sorted(self._due(namespace) - namespace.seen):
                     self._record(namespace, name)
@@ -134,7 +137,7 @@ class Reach:
 
     def _size(self) -> tuple[int, ...]:
         wanted = sum(len(each.wanted) for each in self.namespaces.values())
-        return self._num_taken, len(self.survey.met), len(self.names), len(self.namespaces), wanted
+        return self._num_taken, len(self.survey.met), len(self.names), len(self._strings), len(self.namespaces), wanted
 
     # ---- What the survey has met ----
 
@@ -157,10 +160,14 @@ class Reach:
 
     def _take_instance(self, value: Any) -> None:
         self._open_class(type(value))
-        settings = self.survey.objects[id(value)][1].values()
-        self.names.update([each for each in settings if type(each) is str])  # It may name a method or an activation.
+        self._take_strings([each for each in self.survey.objects[id(value)][1].values() if type(each) is str])
         if is_opaque(value) and id(value) not in self._explained:
             self.is_incomplete = True
+
+    def _take_strings(self, strings: Collection[str]) -> None:
+        """Each may name a method, an activation or an environment variable."""
+        self.names.update(strings)
+        self._strings.update(strings)
 
     def _note_version(self, module: str) -> None:
         if version := version_behind(module):
@@ -180,7 +187,7 @@ class Reach:
         """Reaches a class and its bases. What a constructor did to the model is in the survey, so it may not count."""
         if id(cls) in self.namespaces and (cls in self._constructed or not is_constructed):
             return
-        if not is_followed(cls.__module__) or cls.__module__ == "nanobind":
+        if not is_followed(cls.__module__):
             self._note_version(cls.__module__)
             return
         namespace = self._namespace(name_of(cls), vars(cls), cls)
@@ -198,7 +205,8 @@ class Reach:
         code, namespace = source.read(function.__code__), self._globals(function.__globals__)
         self.codes.append(function.__code__)
         self._found.note(function)
-        self.names |= code.names | {part for string in code.strings for part in string.split(".")}
+        self.names |= code.names
+        self._take_strings([part for string in code.strings for part in string.split(".")])
         # A script's globals are often called `cache` or `keys`, as attributes are, and change all the time.
         namespace.wanted |= code.names if is_stock(module) else source.globals_read(function.__code__)
         if "globals" in code.names:
@@ -255,13 +263,20 @@ class Reach:
             return
         start = len(self.survey.met)
         record = namespace.records[name] = self.survey.record(value)
-        kernels = [each for each in self.survey.met[start:] if is_kernel(each)]
+        if type(value) is str and namespace.members is not os.environ:
+            self._take_strings([value])
+        met = self.survey.met[start:]
+        kernels = [each for each in met if is_kernel(each)]
         # Without Metal, a kernel's global is None. Its source counts all the same, as it would on a Mac.
         might_be_a_kernel = value is None and namespace.cls is None and is_stock(namespace.module)
         if (kernels or might_be_a_kernel) and (statements := self._origin(namespace, name)):
             namespace.records[name] = [record, statements]
             self.kernels[place] = kernels
-            self._explained.update(map(id, kernels))
+            # The statements do not show where the kernel in a patch's closure came from.
+            if not any(
+                type(each) is types.FunctionType and is_custom(each.__globals__.get("__name__")) for each in met
+            ):
+                self._explained.update(map(id, kernels))
 
     def _origin(self, namespace: Namespace, name: str) -> str | None:
         """Reaches the statements that make a global, and returns their digest. None if there are none to be found."""
@@ -286,4 +301,6 @@ class Reach:
             if cls := namespace.cls:
                 shape = [*cls.__bases__, *getattr(cls, "_fields", ()), self._constructed.get(cls)]
                 digests[namespace.label] = self.survey.digest(shape, self.label)
+            elif self.is_incomplete and is_custom(namespace.module):  # No engine's version stands for this code.
+                digests[f"the file of {namespace.label}"] = hash_of_file(namespace.members.get("__file__"))
         return digests

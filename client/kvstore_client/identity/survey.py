@@ -1,5 +1,6 @@
 """One walk over values: their arrays, their settings, and the functions and classes that they refer to."""
 
+import array
 import dataclasses
 import enum
 import hashlib
@@ -8,6 +9,7 @@ import os
 import re
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -28,7 +30,8 @@ IGNORED = frozenset({"_no_grad", "_name_or_path", "name_or_path", "model_path", 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 SCALARS = (bool, int, float, str, bytes, enum.Enum, mx.Dtype, np.generic)
 _GETTERS = (operator.attrgetter, operator.itemgetter)
-_TOLD_BY_REPR = (*SCALARS, *_GETTERS, complex, range, slice, re.Pattern, bytearray, np.dtype, mx.Device)
+_NUMBERS = (complex, Decimal, range, slice, bytearray, array.array)
+_TOLD_BY_REPR = (*SCALARS, *_GETTERS, *_NUMBERS, re.Pattern, np.dtype, mx.Device)
 
 
 class _Text(NamedTuple):
@@ -53,6 +56,14 @@ def name_of(code: Any) -> str:
 def numpy_text(array: Any) -> str:
     """Returns the text that stands for a NumPy array's type, shape and bits."""
     return f"numpy {array.dtype}{array.shape} {xxhash.xxh3_128_hexdigest(array.tobytes())}"
+
+
+def _foreign_array_text(value: Any) -> str:
+    """Returns the text for a library's array, such as PyTorch's, which keeps its numbers in no attribute."""
+    try:
+        return numpy_text(np.asarray(value))
+    except Exception:  # It may be on a GPU, or of a type that NumPy lacks.
+        return f"an unreadable array {os.urandom(16).hex()}"
 
 
 class Survey:
@@ -83,13 +94,15 @@ class Survey:
             return self._record_object(value)
         if cls in PLAIN_TYPES or cls is types.CodeType:
             return value
-        if isinstance(value, list | tuple):
+        if cls is list or cls is tuple:  # A subclass may have methods, so it is an object.
             return [item if type(item) in PLAIN_TYPES else self.record(item) for item in value]
         if cls is dict or cls is types.FunctionType or id(value) in self.objects:
             return self._record_object(value)
         return self._record_rarer(value)
 
     def _record_rarer(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum) and is_followed(type(value).__module__):  # It may have methods.
+            return [self.record(type(value)), _Text(repr(value))]
         if isinstance(value, _TOLD_BY_REPR):
             return _Text(repr(value))
         if value is dataclasses.MISSING:
@@ -102,6 +115,8 @@ class Survey:
             return _Text(numpy_text(value))
         if isinstance(value, mx.array):
             return self.weights.of(value)
+        if hasattr(type(value), "__array__") and not is_followed(type(value).__module__):
+            return _Text(_foreign_array_text(value))
         if isinstance(value, os.PathLike):
             return _Text("a path")
         if isinstance(value, set | frozenset):
