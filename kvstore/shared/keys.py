@@ -61,6 +61,11 @@ class KeyFile:
             file.write(f"{key.hex()}\n")
             file.flush()
             os.fsync(file.fileno())
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # Or a power cut could take the file's name, and with it the only copy of the key.
+        finally:
+            os.close(folder)
 
     def settle_drafts(self, accepted_id: str) -> bool:
         """Makes the draft with that id the key, and deletes the others. Returns True if there was such a draft."""
