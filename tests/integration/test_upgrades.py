@@ -15,15 +15,17 @@ from mlx_lm.models import gated_delta, llama
 
 import released_models
 import tiny
-from caches import prompt
+from caches import prompt, quantized
 from harness import TESTS, InProcess, python, until
 from kvstore.format.records import model_id
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.identity import memos, reach
 from kvstore_client.identity.released import ReleasedDigest, released_id
 from kvstore_client.identity.weights import Weights
+from kvstore_client.tensors.snapshot import Snapshot
+from kvstore_client.tokens import as_tokens
 from released_models import TOKENS, build
-from servers import Server, user
+from servers import Server, VlmServer, user
 from sweep import samples, upgrades
 from sweep.architectures import MLX_LM, MLX_VLM, Architecture
 from sweep.checks import without_compiling
@@ -67,7 +69,7 @@ _EDITS = {
 }
 _ON_THE_OTHER_RELEASE = """
 import json, sys, mlx.core as mx, tiny
-from caches import prompt
+from caches import prompt, quantized
 from kvstore_client import Client
 
 mx.disable_compile()
@@ -315,3 +317,25 @@ def test_serve_computes_outdated_pinned_prompts_and_system_prompts_again(common_
         assert len(system["content"]) < cached < len(system["content"]) + 30
         assert server.chat([system, user("Another question.")], cache_salt="cold")[::2] == (words, 0)
         assert not new.with_salt("a tenant").lookup(tokenizer.apply_chat_template([system])).matched
+
+
+def test_mlx_vlms_server_computes_a_pinned_quantized_prompt_again(common_daemon, tmp_path, monkeypatch):
+    mlx_vlm = pytest.importorskip("mlx_vlm")
+    import tiny_vlm
+
+    folder, client, document = tiny_vlm.save("llama", tmp_path / "model"), common_daemon.client(), prompt(150)
+    with monkeypatch.context() as patch:
+        upgrade(patch)
+        patch.setattr(mlx_vlm, "__version__", "99.0.0")
+        model, tokenizer = mlx_vlm.load(str(folder))
+        old = client.for_model(model)
+        old.identity.note_tokenizer(tokenizer)
+        old.settle()
+        scope = old.scope
+        scope.model.settings = "kv_bits=8 kv_group_size=32"
+        assert scope.send(as_tokens(document), Snapshot(scope.describe(quantized(document), len(document))))
+        client.link.pin(pb.PinRequest(target=pb.Target(model=scope.model), seconds=3600))
+    flags = ("--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0)
+    with VlmServer(folder, *flags, address=common_daemon.address) as server:
+        until(lambda: "again after the upgrade" in server.log)
+        assert server.complete([*map(int, document), 5]).cached_tokens == len(document)

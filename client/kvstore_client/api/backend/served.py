@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
+from kvstore.wire.limits import MAX_TOKENS
 from kvstore_client.api.backend.jobs import Job
 from kvstore_client.api.backend.outdated import Recompute, user_header
 from kvstore_client.caching.lifecycle import CacheSpec
@@ -65,7 +66,14 @@ class Served:
         def header() -> Tokens:
             return user_header(lambda request: prepare_prompt(request, self.loaded).ids)
 
-        return job.next_prompt(self.scope(job.salt), header)
+        # On mlx-vlm, a long prompt's cache may be quantized, and so be stored under other settings than a short one's.
+        scopes = {}
+        for num_tokens in (1, MAX_TOKENS):
+            scope = self.scope(job.salt)
+            if own := self.loaded.cache_format(num_tokens):
+                scope.model.settings = own[1]
+            scopes[scope.model.settings] = scope
+        return next(filter(None, (job.next_prompt(scope, header) for scope in scopes.values())), None)
 
     def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
         spec = self.cache_spec(job.salt, len(prompt.ids)).for_request(job.begun_at)
