@@ -483,7 +483,7 @@ class LeavePredictionResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used", "not_ready")
+    __slots__ = ("model", "worker", "tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "early", "late", "tokens_ahead", "tokens_ahead_used", "not_ready", "running")
     class Prefill(_message.Message):
         __slots__ = ("tokens", "seconds")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -511,6 +511,7 @@ class ReportRequest(_message.Message):
     TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     TOKENS_AHEAD_USED_FIELD_NUMBER: _ClassVar[int]
     NOT_READY_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
     model: Model
     worker: Worker
     tokens_asked: int
@@ -522,7 +523,64 @@ class ReportRequest(_message.Message):
     tokens_ahead: int
     tokens_ahead_used: int
     not_ready: _containers.RepeatedCompositeFieldContainer[ReportRequest.NotReady]
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ..., not_ready: _Optional[_Iterable[_Union[ReportRequest.NotReady, _Mapping]]] = ...) -> None: ...
+    running: RunningRequests
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., worker: _Optional[_Union[Worker, _Mapping]] = ..., tokens_asked: _Optional[int] = ..., tokens_reused: _Optional[int] = ..., tokens_live: _Optional[int] = ..., restore_seconds: _Optional[float] = ..., early: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., late: _Optional[_Union[ReportRequest.Prefill, _Mapping]] = ..., tokens_ahead: _Optional[int] = ..., tokens_ahead_used: _Optional[int] = ..., not_ready: _Optional[_Iterable[_Union[ReportRequest.NotReady, _Mapping]]] = ..., running: _Optional[_Union[RunningRequests, _Mapping]] = ...) -> None: ...
+
+class RunningRequests(_message.Message):
+    __slots__ = ("requests", "left_out")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[RunningRequest]
+    left_out: int
+    def __init__(self, requests: _Optional[_Iterable[_Union[RunningRequest, _Mapping]]] = ..., left_out: _Optional[int] = ...) -> None: ...
+
+class RunningRequest(_message.Message):
+    __slots__ = ("state", "model", "is_ahead", "seconds", "prompt_tokens", "reused_tokens", "done_tokens", "step_tokens", "reply_tokens")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        QUEUED: _ClassVar[RunningRequest.State]
+        LOADING: _ClassVar[RunningRequest.State]
+        SWAP: _ClassVar[RunningRequest.State]
+        TOKENIZING: _ClassVar[RunningRequest.State]
+        SLOT: _ClassVar[RunningRequest.State]
+        LEADER: _ClassVar[RunningRequest.State]
+        CLAIM: _ClassVar[RunningRequest.State]
+        MEMORY: _ClassVar[RunningRequest.State]
+        SAVES: _ClassVar[RunningRequest.State]
+        RESTORE: _ClassVar[RunningRequest.State]
+        PREFILL: _ClassVar[RunningRequest.State]
+        DECODE: _ClassVar[RunningRequest.State]
+    QUEUED: RunningRequest.State
+    LOADING: RunningRequest.State
+    SWAP: RunningRequest.State
+    TOKENIZING: RunningRequest.State
+    SLOT: RunningRequest.State
+    LEADER: RunningRequest.State
+    CLAIM: RunningRequest.State
+    MEMORY: RunningRequest.State
+    SAVES: RunningRequest.State
+    RESTORE: RunningRequest.State
+    PREFILL: RunningRequest.State
+    DECODE: RunningRequest.State
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REUSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    state: RunningRequest.State
+    model: str
+    is_ahead: bool
+    seconds: float
+    prompt_tokens: int
+    reused_tokens: int
+    done_tokens: int
+    step_tokens: int
+    reply_tokens: int
+    def __init__(self, state: _Optional[_Union[RunningRequest.State, str]] = ..., model: _Optional[str] = ..., is_ahead: bool = ..., seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., reused_tokens: _Optional[int] = ..., done_tokens: _Optional[int] = ..., step_tokens: _Optional[int] = ..., reply_tokens: _Optional[int] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ()
@@ -882,7 +940,7 @@ class MissesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class MissesResponse(_message.Message):
-    __slots__ = ("groups",)
+    __slots__ = ("groups", "erased")
     class Group(_message.Message):
         __slots__ = ("latest", "model_id", "count", "tokens_lost", "matched", "before", "asked", "stored", "rejoins", "asked_recurs", "stored_recurs", "tokenizers", "ending", "takes_checkpoints")
         LATEST_FIELD_NUMBER: _ClassVar[int]
@@ -915,8 +973,10 @@ class MissesResponse(_message.Message):
         takes_checkpoints: bool
         def __init__(self, latest: _Optional[_Union[StatsResponse.Miss, _Mapping]] = ..., model_id: _Optional[str] = ..., count: _Optional[int] = ..., tokens_lost: _Optional[int] = ..., matched: _Optional[int] = ..., before: _Optional[bytes] = ..., asked: _Optional[bytes] = ..., stored: _Optional[bytes] = ..., rejoins: bool = ..., asked_recurs: bool = ..., stored_recurs: bool = ..., tokenizers: _Optional[_Iterable[str]] = ..., ending: _Optional[bytes] = ..., takes_checkpoints: bool = ...) -> None: ...
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ERASED_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[MissesResponse.Group]
-    def __init__(self, groups: _Optional[_Iterable[_Union[MissesResponse.Group, _Mapping]]] = ...) -> None: ...
+    erased: int
+    def __init__(self, groups: _Optional[_Iterable[_Union[MissesResponse.Group, _Mapping]]] = ..., erased: _Optional[int] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -925,14 +985,16 @@ class StatusRequest(_message.Message):
 class StatusResponse(_message.Message):
     __slots__ = ("pid", "host", "version", "directory", "addresses", "log_file", "workers")
     class Seen(_message.Message):
-        __slots__ = ("worker", "model", "last_seen")
+        __slots__ = ("worker", "model", "last_seen", "running")
         WORKER_FIELD_NUMBER: _ClassVar[int]
         MODEL_FIELD_NUMBER: _ClassVar[int]
         LAST_SEEN_FIELD_NUMBER: _ClassVar[int]
+        RUNNING_FIELD_NUMBER: _ClassVar[int]
         worker: Worker
         model: str
         last_seen: float
-        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., model: _Optional[str] = ..., last_seen: _Optional[float] = ...) -> None: ...
+        running: RunningRequests
+        def __init__(self, worker: _Optional[_Union[Worker, _Mapping]] = ..., model: _Optional[str] = ..., last_seen: _Optional[float] = ..., running: _Optional[_Union[RunningRequests, _Mapping]] = ...) -> None: ...
     PID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]

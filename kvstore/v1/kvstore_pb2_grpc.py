@@ -233,7 +233,7 @@ class KVStoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """Tells the daemon what only a worker knows: hits on its own live caches, and how fast it prefills.
+        """Tells the daemon what only a worker knows: hits on its own live caches, how fast it prefills, and its requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -281,7 +281,7 @@ class KVStoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Describes the daemon's process and its workers.
+        """Describes the daemon's process, its workers, and the requests that they are working on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
