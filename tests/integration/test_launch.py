@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pty
+import select
 import shutil
 import signal
 import subprocess
@@ -27,8 +28,15 @@ KEY = "a-key-that-must-not-show"
 STATE = "Library/Application Support" if sys.platform == "darwin" else ".local/state"
 # It prints what it was given, and then obeys each line of its input.
 STAND_IN = f"""#!{sys.executable} -IS
-import json, os, signal, sys
-signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+import json, os, signal, sys, threading
+signals, wakeup = os.pipe()  # A handler would not run for a signal that comes just before a read.
+os.set_blocking(wakeup, False)
+signal.set_wakeup_fd(wakeup)
+signal.signal(signal.SIGINT, lambda *_: None)
+def tell_of_signals():
+    while os.read(signals, 1):
+        os.write(1, b"interrupted\\n")
+threading.Thread(target=tell_of_signals, daemon=True).start()
 print(json.dumps({{"arguments": sys.argv[1:], "environment": dict(os.environ), "pid": os.getpid()}}), flush=True)
 for line in sys.stdin:
     exec(line)
@@ -203,6 +211,7 @@ def test_ctrl_c_and_ctrl_z_reach_the_agent_as_if_the_shell_had_started_it(home):
     def type_and_see(keys, expected):
         os.write(keyboard, keys.encode())
         while expected.encode() not in seen:
+            assert select.select([keyboard], [], [], 60)[0], f"{expected!r} did not follow {keys!r}: {seen.decode()}"
             seen.extend(os.read(keyboard, 65536))
         before, _, after = seen.partition(expected.encode())
         seen[:] = after
@@ -216,7 +225,11 @@ def test_ctrl_c_and_ctrl_z_reach_the_agent_as_if_the_shell_had_started_it(home):
             for suspend in ("\x1a", "os.kill(os.getpid(), signal.SIGSTOP)\n"):
                 type_and_see(suspend, "Stopped")
                 type_and_see("fg\nprint(6 * 7, flush=True)\n", "42\r")
-            type_and_see("sys.exit(5)\n", "bash-")
+            # The shell must not take the keyboard from an agent that has not stopped.
+            type_and_see("signal.signal(signal.SIGTSTP, lambda *_: None); print(6 * 7, flush=True)\n", "42\r")
+            assert "Stopped" not in type_and_see("\x1a", "interrupted")
+            assert "Stopped" not in type_and_see("print(6 * 7, flush=True)\n", "42\r")
+            assert "Stopped" not in type_and_see("sys.exit(5)\n", "bash-")
             type_and_see("echo code $?\n", "code 5")
         finally:
             shell.send_signal(signal.SIGHUP)
