@@ -69,7 +69,7 @@ def stats(
 
 def list_misses(misses: Misses, registry: ModelRegistry) -> pb.MissesResponse:
     """Returns the latest groups of misses, each with its model's name and tokenizers."""
-    response = pb.MissesResponse(groups=misses.groups())
+    response = pb.MissesResponse(groups=misses.groups(), erased=misses.num_erased)
     for group in response.groups:
         known = registry.known(group.model_id)
         group.latest.model = known.name or group.latest.model

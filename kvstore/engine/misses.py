@@ -112,6 +112,8 @@ class Misses:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._groups: list[_Group] = []
+        self.num_erased = 0
+        """The misses that lost tokens, and went with their text."""
 
     def add(
         self,
@@ -140,9 +142,13 @@ class Misses:
         What has been evicted on purpose is not to be read here either.
         """
         with self._lock:
-            self._groups = [
-                group for group in self._groups if not (group.divergence.asked and model_id in (None, group.model_id))
-            ]
+            kept = []
+            for group in self._groups:
+                if not (group.divergence.asked and model_id in (None, group.model_id)):
+                    kept.append(group)
+                elif group.tokens_lost:
+                    self.num_erased += group.count
+            self._groups = kept
 
     def groups(self) -> list[pb.MissesResponse.Group]:
         """Returns the groups, with those that lost the most tokens first."""

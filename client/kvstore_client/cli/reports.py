@@ -64,9 +64,14 @@ def ls(model: str | None, tokenizer: str | None, as_json: bool) -> None:
 @json_option
 def misses(count: int, tokenizer: str | None, as_json: bool) -> None:
     """Show the misses that cost most, and the text behind them."""
-    from kvstore_client.insight.misses import explained_misses
+    from kvstore_client.insight.misses import about_the_rest, explain_all
 
-    _show(as_json, explained_misses(connect(), count, tokenizer), "misses")
+    response = connect().link.miss_groups()
+    rows = explain_all(response, tokenizer)
+    _show(as_json, rows[:count], "misses")
+    more = f"And {len(rows) - count:,} more; see --count." if len(rows) > count else ""
+    for note in () if as_json else filter(None, (more, about_the_rest(response, bool(rows)))):
+        click.echo(f"\n{note}" if rows else note)
 
 
 @click.command()

@@ -73,7 +73,20 @@ def _merged(rows: list[Row]) -> list[Row]:
     return list(merged.values())
 
 
+def explain_all(response: pb.MissesResponse, tokenizer: str | None = None) -> list[Row]:
+    """Returns the groups of misses with their causes and advice, those that lost most tokens first."""
+    rows = [row for group in response.groups if (row := _explain(group, tokenizer))]
+    return sorted(_merged(rows), key=lambda row: -row["tokens_lost"])
+
+
+def about_the_rest(response: pb.MissesResponse, has_rows: bool) -> str:
+    """Returns a sentence on the misses that evictions took, or on why there are no rows. It may be empty."""
+    if response.erased:
+        went = "1 miss went" if response.erased == 1 else f"{response.erased:,} misses went"
+        return f"{'' if has_rows else 'None to show. '}{went} with an eviction, to leave none of its text here."
+    return "" if has_rows else "No costly misses since the daemon started."
+
+
 def explained_misses(client: Client, count: int, tokenizer: str | None = None) -> list[Row]:
-    """Returns up to `count` groups of misses with their causes and advice, those that lost most tokens first."""
-    rows = [row for group in client.link.miss_groups().groups if (row := _explain(group, tokenizer))]
-    return sorted(_merged(rows), key=lambda row: -row["tokens_lost"])[:count]
+    """Returns the daemon's `count` costliest groups of misses, explained."""
+    return explain_all(client.link.miss_groups(), tokenizer)[:count]

@@ -1,7 +1,9 @@
 """Tokens as text, with a tokenizer that is on this machine already. It downloads nothing, and runs no model's code."""
 
+import codecs
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +13,8 @@ from kvstore.wire.errors import InvalidInput
 
 _FILE = "tokenizer.json"
 _MAX_TOKEN_ID = 2**32 - 1
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_MOST_BYTES_OF_A_PART = 3
 
 
 def _file_at(place: str) -> Path | None:
@@ -38,6 +42,23 @@ def _load(path: Path) -> Any:
         return None
 
 
+def _whole_characters(tokenizer: Any, ids: list[int]) -> str:
+    """Decodes an excerpt, and leaves out a character that its start or its end cuts through."""
+
+    def as_bytes(some: list[int]) -> bytes:
+        found = (_BYTE_TOKEN.fullmatch(tokenizer.id_to_token(each) or "") for each in some)
+        return b"".join(bytes.fromhex(byte[1]) if byte else b" " for byte in found)
+
+    # SentencePiece spells rare characters in byte tokens, and spoils a whole run of those if one is incomplete.
+    first, last = as_bytes(ids[:_MOST_BYTES_OF_A_PART]), as_bytes(ids[-_MOST_BYTES_OF_A_PART:])
+    start = len(first) - len(first.lstrip(bytes(range(0x80, 0xC0))))
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(last)
+    end = len(ids) - len(decoder.getstate()[0])
+    text: str = tokenizer.decode(ids[start:end], skip_special_tokens=False)
+    return text.strip("\N{REPLACEMENT CHARACTER}")  # A byte-level tokenizer leaves these for the parts.
+
+
 class Detokenizer:
     """Turns token ids into text with a local tokenizer; without one, it gives the ids."""
 
@@ -61,5 +82,5 @@ class Detokenizer:
             elif self._tokenizer is None:
                 pieces.append("".join(f"{each} " for each in group))
             else:
-                pieces.append(self._tokenizer.decode(list(group), skip_special_tokens=False))
+                pieces.append(_whole_characters(self._tokenizer, list(group)))
         return "".join(pieces)
