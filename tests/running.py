@@ -10,6 +10,7 @@ from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.planning import Prompt
 from kvstore_client.models.mlx_lm import MlxLmModel
 from kvstore_client.ranks import Ranks
+from kvstore_client.runtime import progress
 from kvstore_client.runtime.sampling import Sampler
 from kvstore_client.runtime.scheduler import Limits, Scheduler
 from kvstore_client.runtime.sequence import DecodeOptions, Sequence, Stage
@@ -42,6 +43,12 @@ class Job:
     @property
     def has_ended(self):
         return self.seq.stage == Stage.ENDED
+
+    @property
+    def shown(self):
+        """The state and the tokens done, as `status` has them."""
+        row = progress.describe(self.seq)
+        return row.State.Name(row.state).lower(), row.done_tokens
 
     @property
     def waiting_for(self):

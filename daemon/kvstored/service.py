@@ -145,6 +145,9 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
 
     def report(request: pb.ReportRequest) -> pb.ReportResponse:
         status.note_worker(request.worker, request.model)
+        if request.HasField("running"):
+            status.note_requests(request.worker, request.running)
+            return pb.ReportResponse()
         check_model(request.model)
         store.registry.take_report(request)
         store.activity.note_report(request)

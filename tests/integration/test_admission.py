@@ -84,6 +84,7 @@ def test_a_prompt_waits_for_a_running_request_while_small_ones_pass(daemon, mode
     small = runtime.finish(runtime.add(prompt(20, 2), 30))
     runtime.step_until(lambda: len(stream.reply) > 40)
     assert (small.error, large.waiting_for) == (None, WaitingFor.MEMORY)
+    runtime.step_until(lambda: large.shown == ("memory", 0))
     runtime.cancel(stream)
     assert (runtime.finish(large).error, len(large.reply)) == (None, 2)
 

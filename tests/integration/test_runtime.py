@@ -78,6 +78,7 @@ def test_a_restore_parks_its_request_and_no_other(client, slow_restores):
     parked, cancelled = runtime.add(tokens), runtime.add(prompt(300, 1))
     assert runtime.finish(runtime.add(prompt(20, 2), 40)).reply == cold(runtime.model, prompt(20, 2), 40)
     assert parked.waiting_for == cancelled.waiting_for == WaitingFor.RESTORE
+    assert parked.shown == ("restore", 0)
     runtime.cancel(cancelled)
     slow_restores.set()
     assert (runtime.finish(parked).reused, parked.reply) == (299, cold(runtime.model, tokens, 6))

@@ -68,6 +68,12 @@ class Task:
         self.waiting_for: WaitingFor | None = None
         self.result: Any = None
 
+    @property
+    def has_finished_work(self) -> bool:
+        """Whether its work on another thread is done, so that it only waits to be advanced."""
+        work = self._work
+        return work is not None and work.done()
+
     def advance(self) -> bool:
         """Returns True once the code has ended. Raises what the code or its work raises."""
         value = None

@@ -178,11 +178,24 @@ def misses(rows: list[dict[str, Any]]) -> RenderableType:
         lines += [Text(title, "bold"), _grid(details), ""]
     if any(row["fork"] and not row["fork"]["is_text"] for row in rows):
         lines += [_NO_TOKENIZER, ""]
-    return Group(*lines[:-1]) if rows else "No tokens were lost since the daemon started."
+    return Group(*lines[:-1])
+
+
+def _worker(worker: dict[str, Any], host: str) -> list[tuple[str, RenderableType]]:
+    where = "" if worker["host"] == host else f" on {worker['host']}"
+    about = f"{worker['program']} (pid {worker['pid']}{where})", worker["model"], f"seen {_ago(worker['last_seen'])}"
+    rows: list[tuple[str, RenderableType]] = [("Worker", printable(", ".join(filter(None, about))))]
+    for request in worker["requests"]:
+        model = "" if request["model"] == worker["model"] else f"for {request['model']}"
+        details = ", ".join(filter(None, (request["counts"], model, f"{_duration(request['seconds'])} so far")))
+        rows.append(("  Request", printable(f"{request['text']}: {details}")))
+    if worker["requests_left_out"]:
+        rows.append(("", f"and {worker['requests_left_out']:,} more"))
+    return rows
 
 
 def status(facts: dict[str, Any]) -> RenderableType:
-    """Renders the daemon's process, paths, tiers, workers and problems."""
+    """Renders the daemon's process, paths, tiers, workers with their requests, and problems."""
     rows: list[tuple[str, RenderableType]] = [
         ("Daemon", f"pid {facts['pid']}, version {printable(facts['version'])}, up {_span(facts['uptime_seconds'])}"),
         ("Folder", printable(facts["directory"])),
@@ -195,9 +208,7 @@ def status(facts: dict[str, Any]) -> RenderableType:
     if reason := facts["ssd"]["budget_reason"]:
         rows.append(("Disk budget", f"{format_size(facts['ssd']['budget_bytes'])}, {printable(reason)}"))
     for each in facts["workers"]:
-        where = "" if each["host"] == facts["host"] else f" on {each['host']}"
-        about = f"{each['program']} (pid {each['pid']}{where}), {each['model']}, seen {_ago(each['last_seen'])}"
-        rows.append(("Worker", printable(about)))
+        rows += _worker(each, facts["host"])
     if not facts["workers"]:
         rows.append(("Workers", "none"))
     return _grid([*rows, *(_problems(facts["problems"]) or [("Problems", "none")])])

@@ -4,6 +4,7 @@ import importlib.metadata
 from typing import Any
 
 from kvstore_client.client import Client, as_dict
+from kvstore_client.insight.requests import workers_in
 
 
 def problems_in(stats: dict[str, Any]) -> list[str]:
@@ -28,9 +29,10 @@ def about_shared_key(shared: dict[str, Any] | None) -> str | None:
 
 
 def daemon_status(client: Client) -> dict[str, Any]:
-    """Returns the daemon's process, workers, tiers and problems, as plain values."""
-    facts, stats = as_dict(client.link.status()), client.stats()
-    facts["workers"] = [seen.pop("worker") | seen for seen in facts["workers"]]
+    """Returns the daemon's process, workers and their requests, tiers and problems, as plain values."""
+    status, stats = client.link.status(), client.stats()
+    facts = as_dict(status)
+    facts["workers"] = workers_in(status)
     facts |= {name: stats[name] for name in ("uptime_seconds", "ram", "ssd", "shared")}
     facts["problems"] = problems_in(stats)
     if facts["version"] != (installed := importlib.metadata.version("mlx-kvstore")):

@@ -47,6 +47,11 @@ class IdleWorker:
     def has_job(self) -> bool:
         return bool(self._preparing or self._seq)
 
+    @property
+    def seq(self) -> Sequence | None:
+        """The running job's sequence."""
+        return self._seq
+
     def before_step(self, is_idle: bool) -> None:
         """Starts a job or lets it go on. It is paused while a request is being tokenized."""
         if self._seq and self._seq.stage == Stage.ENDED:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Request:
     number: int = field(default_factory=lambda: next(_numbers))
     deliver: Callable[[Any], None] | None = None
     """None on the ranks that have no connection."""
+    arrived_at: float = field(default_factory=time.monotonic)
 
     def send(self, event: Any) -> None:
         """Passes an event to the connection."""
@@ -80,6 +82,11 @@ class Inbox:
         with self._changed:
             self._is_woken = True
             self._changed.notify()
+
+    def peek(self) -> InboxBatch:
+        """Returns what has come in, and leaves it there."""
+        with self._changed:
+            return InboxBatch(self._requests.copy(), self._cancelled.copy(), self.is_stopping)
 
     def receive(self, timeout: float) -> InboxBatch:
         """Returns what has come in, after waiting up to `timeout` to be woken. Every rank gets the same."""

@@ -1,5 +1,6 @@
 """All that a sequence waits for before its first step."""
 
+import functools
 import logging
 
 from kvstore_client.caching.conversation import Conversation
@@ -32,6 +33,11 @@ def _is_restoring_for(seq: Sequence, other: Sequence) -> bool:
     if seq.ahead or not other.ahead or other.life.scope.key != seq.life.scope.key:
         return False
     return 2 * common_length(seq.prompt.ids, other.prompt.ids) >= len(other.prompt.ids)
+
+
+def _note_progress_of_other(seq: Sequence, done: int) -> None:
+    seq.progress.done_by_other = done
+    seq.listener.on_progress(done)
 
 
 class Opener:
@@ -67,18 +73,19 @@ class Opener:
         yield from Admission(seq, self._live, self._admitted, self.running_bytes).wait()
         while self._must_wait_for_all(seq):  # Another may have passed it meanwhile.
             yield Pause(WaitingFor.SLOT)
-        seq.stage = Stage.OPENING
+        seq.stage, seq.progress.done_by_other = Stage.OPENING, None
         # What it has waited for comes straight from its leader, before that can move into a batch.
         has_it_here = bool(led_to) and seq.life.scope.ranks.all(self._reach(seq) >= led_to)
         reuse = yield from seq.life.open(
             seq.prefill_end,
             self.running,
-            seq.listener.on_progress,
+            functools.partial(_note_progress_of_other, seq),
             lambda: measure_speed(seq),
             asks_daemon=not has_it_here,
             log_level=self._log_level,
         )
         attach_models(seq)
+        seq.progress.reused = seq.progress.done = seq.progress.step_end = seq.length
         seq.stage = Stage.PREFILLING
         if not seq.has_started:
             seq.has_started = True
@@ -120,6 +127,6 @@ class Opener:
         reported = 0
         while leader.life is life and leader.stage in _BEFORE_DECODING and leader.length < shared:
             if leader.length > reported:
-                seq.listener.on_progress(reported := leader.length)
+                _note_progress_of_other(seq, reported := leader.length)
             yield Pause(WaitingFor.LEADER)
         return shared

@@ -126,10 +126,12 @@ def prefill_step(seq: Sequence) -> Parkable[None]:
     will_quantize = life.is_due_for_quantizing(seq.prefill_end)
     room = max(seq.cold.float_end or 0, end) if will_quantize else len(seq.prompt.ids)
     inputs = seq.inputs(start, end)
+    seq.progress.step_end = end
     forward(seq, inputs, room)
     if seq.draft_feed:
         forward_draft(seq, inputs, room)
     life.prefill.complete_step(end)
+    seq.progress.done = end
     seconds = time.monotonic() - started
     life.scope.note_prefill(start, end, seconds)
     if seq.ahead:

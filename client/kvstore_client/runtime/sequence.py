@@ -1,6 +1,7 @@
 """A request in the scheduler's hands. It is data: the scheduler and its steps act on it."""
 
 import enum
+import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -87,6 +88,20 @@ class Stage(enum.Enum):
     ENDED = enum.auto()
 
 
+@dataclass
+class Progress:
+    """Counts a prompt's tokens for whoever is watching. The scheduler decides nothing by it."""
+
+    made_at: float = field(default_factory=time.monotonic)
+    reused: int | None = None
+    """None until the cache is open."""
+    done: int = 0
+    """Unlike a sequence's length, it leaves out a step that has been traced and is still being computed."""
+    step_end: int = 0
+    done_by_other: int | None = None
+    """How far the leader or the other worker has got; None while it waits for neither."""
+
+
 class Drawn(NamedTuple):
     """Holds a token that has been sampled and not yet fed to the model. Both arrays may still be lazy."""
 
@@ -117,6 +132,7 @@ class Sequence:
     ahead: Ahead | None = None
 
     stage: Stage = Stage.QUEUED
+    progress: Progress = field(default_factory=Progress)
     task: Task | None = None
     """What it must finish before its next step."""
     cold: ColdRun = field(init=False)

@@ -2,15 +2,18 @@
 
 import functools
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Unavailable
 from kvstore_client.caching.live import LiveCaches
 from kvstore_client.caching.parking import POLL_SECONDS
 from kvstore_client.ranks import Ranks
+from kvstore_client.runtime import progress
 from kvstore_client.runtime.ahead import IdleWorker, Preparation
 from kvstore_client.runtime.inbox import STOPPING, Inbox, Request
 from kvstore_client.runtime.scheduler import Limits, Scheduler
@@ -29,6 +32,9 @@ class Engine(Protocol):
 
     def load(self, model: Hashable) -> None:
         """Frees the model that is loaded, and loads this one."""
+
+    def name_of(self, model: Hashable) -> str:
+        """Returns what a model is called, on any thread."""
 
     def prepare(self, request: Request) -> Callable[[], Sequence | None]:
         """Renders and tokenizes a request, on any thread. The model's thread calls the result, for what is to run."""
@@ -92,6 +98,44 @@ class ServingLoop:
             self._engine.refuse(request, Unavailable(STOPPING))
         self._queued, self._tokenizing, self._running = deque(), {}, {}
 
+    @property
+    def model_name(self) -> str:
+        """The name of the model that is loaded; empty if none is."""
+        model = self._model
+        return "" if model is None else self._engine.name_of(model)
+
+    def describe_requests(self) -> list[pb.RunningRequest]:
+        """Returns where each request stands, oldest first, and then any work ahead. Any thread may call it."""
+        # A request enters its next place before it leaves the last, so copies taken in this order miss none.
+        inbox, queued = self._inbox.peek(), self._queued.copy()
+        tokenizing, running, loaded = self._tokenizing.copy(), self._running.copy(), self._model
+        is_full, awaits_swap, rows = len(tokenizing) + len(running) >= self._max_requests, False, []
+        for request in sorted({*inbox.requests, *queued, *tokenizing, *running}, key=lambda each: each.number):
+            seq = running.get(request)
+            # A step goes on to its end, though its client has gone.
+            if (seq and seq.stage == Stage.ENDED) or (
+                request.number in inbox.cancelled and not (seq and seq.is_in_step)
+            ):
+                continue
+            row = progress.describe(seq) if seq else pb.RunningRequest(state=pb.RunningRequest.QUEUED)
+            if seq is None and request in tokenizing:
+                if not tokenizing[request].done():
+                    row.state = pb.RunningRequest.TOKENIZING
+            elif seq is None:
+                awaits_swap |= request.model != loaded
+                if loaded is None:
+                    row.state = pb.RunningRequest.LOADING
+                elif awaits_swap:
+                    row.state = pb.RunningRequest.SWAP
+                elif is_full:
+                    row.state = pb.RunningRequest.SLOT
+            row.model, row.seconds = self._engine.name_of(request.model), time.monotonic() - request.arrived_at
+            rows.append(row)
+        if (job := self._idle_worker.seq) and job.stage != Stage.ENDED:
+            rows.append(progress.describe(job))
+            rows[-1].model = self.model_name
+        return rows
+
     def _skips_inbox(self, num_steps: int) -> bool:
         only_decodes = bool(self._running) and all(seq.stage == Stage.DECODING for seq in self._running.values())
         return self._ranks.size > 1 and only_decodes and num_steps % _STEPS_BETWEEN_RANKS_INBOX > 0
@@ -119,22 +163,22 @@ class ServingLoop:
         while self._queued and len(self._running) + len(self._tokenizing) < self._max_requests:
             if self._queued[0].model != self._model and (self._running or self._tokenizing):
                 return  # It needs a swap. Later requests stay behind it, or it might wait for ever.
-            request = self._queued.popleft()
+            request = self._queued[0]
             try:
                 if request.model != self._model:
                     self.load(request.model)
             except Exception as error:
                 log.warning("%s", error)
                 self._engine.refuse(request, error)
-                continue
-            self._tokenizing[request] = self._scheduler.submit(functools.partial(self._engine.prepare, request))
+            else:
+                self._tokenizing[request] = self._scheduler.submit(functools.partial(self._engine.prepare, request))
+            self._queued.popleft()
         self._scheduler.await_quick_work()
 
     def _add_tokenized(self) -> None:
         for request, work in list(self._tokenizing.items()):
             if not self._ranks.all(work.done()):
                 continue
-            del self._tokenizing[request]
             try:
                 if seq := work.result()():
                     self._idle_worker.give_way()
@@ -142,3 +186,4 @@ class ServingLoop:
                     self._running[request] = seq
             except Exception as error:  # Templates and image decoders raise what they like.
                 self._engine.refuse(request, error)
+            del self._tokenizing[request]

@@ -135,6 +135,10 @@ class ChatEngine:
         except (OSError, ValueError):
             return None
 
+    def name_of(self, model: Hashable) -> str:
+        assert isinstance(model, ModelPaths)
+        return " + ".join(filter(None, (model.model, model.adapter)))
+
     def load(self, model: Hashable) -> None:
         assert isinstance(model, ModelPaths)
         self.end_work_ahead()
@@ -146,8 +150,7 @@ class ChatEngine:
             loaded: LoadedModel = load(model, self._flags)
         except Exception as error:  # As above.
             raise _cannot_load(model, error) from None
-        name = " + ".join(filter(None, (model.model, model.adapter)))
-        store = self._client.for_model(loaded.model.module, name=name, **loaded.store_options)
+        store = self._client.for_model(loaded.model.module, name=self.name_of(model), **loaded.store_options)
         store.identity.note_tokenizer(loaded.tokenizer)
         store.settle()  # The daemon learns of the tokenizer.
         self.context_length = self._flags.max_context or loaded.context_length

@@ -28,6 +28,7 @@ from kvstore_client.ranks import Ranks
 from kvstore_client.runtime.inbox import Inbox
 from kvstore_client.runtime.scheduler import Limits
 from kvstore_client.runtime.serving import ServingLoop
+from kvstore_client.transport.heartbeat import reporting_requests
 
 log = logging.getLogger("kvstore_client")
 
@@ -111,6 +112,8 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
         with ExitStack() as stack:
             if ranks.rank == 0:
                 stack.enter_context(_serving_http(flags, create_app(service, options, client.link.evictions)))
+                connection = client.link.connection
+                stack.enter_context(reporting_requests(connection, loop.describe_requests, lambda: loop.model_name))
             stack.callback(loop.refuse_all)
             if flags.model:
                 loop.load(ModelPaths(flags.model, flags.adapter_path, flags.draft_model))
