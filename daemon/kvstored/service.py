@@ -6,6 +6,7 @@ import grpc
 
 from kvstore.admin import checking, cutting, eviction, listing, loading, pinning, saving, stats
 from kvstore.admin.catalog import Catalog
+from kvstore.admin.conversations import Conversations
 from kvstore.admin.identifying import Identifier
 from kvstore.admin.names import ModelNames
 from kvstore.admin.outdated import Outdated
@@ -43,7 +44,8 @@ def stats_reader(store: Store) -> "partial[pb.StatsResponse]":
 def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpcHandler:
     """Returns the handler of all the service's methods, with each verb bound to the components that it needs."""
     names = ModelNames(store.usage_by_model, store.registry)
-    catalog = Catalog(store.tiers, store.shared, store.usage_by_model, names)
+    conversations = Conversations(store.tiers, store.usage_by_model, store.pins, store.evictions)
+    catalog = Catalog(store.tiers, store.shared, store.usage_by_model, names, conversations)
     save = partial(saving.save, catalog=catalog, tiers=store.tiers)
     load = partial(
         loading.load,
@@ -89,15 +91,7 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         store_cuts=store_cuts,
         clock=store.clock,
     )
-    list_prompts = partial(
-        listing.prompts,
-        tiers=store.tiers,
-        names=names,
-        usage_by_model=store.usage_by_model,
-        registry=store.registry,
-        clock=store.clock,
-        pins=store.pins,
-    )
+    lister = listing.Lister(catalog, conversations, store.tiers, store.registry, store.clock)
     pin = partial(
         pinning.pin,
         catalog=catalog,
@@ -187,7 +181,10 @@ def service(store: Store, sessions: Sessions, status: Status) -> grpc.GenericRpc
         "Status": unary(pb.StatusRequest, lambda _: status.describe()),
         "Logs": unary(pb.LogsRequest, read_log),
         "Misses": unary(pb.MissesRequest, lambda _: stats.list_misses(store.misses, store.registry)),
-        "List": unary(pb.ListRequest, list_prompts),
+        "List": unary(pb.ListRequest, lister.list),
+        "ReadTokens": streaming(
+            pb.ReadTokensRequest, lambda requests, _: lister.read_tokens(next(requests, pb.ReadTokensRequest()))
+        ),
         "Pin": unary(pb.PinRequest, partial(identifier.under_each_id, pin)),
         "Quota": unary(pb.QuotaRequest, quota_setter.quota),
         "Resize": unary(pb.ResizeRequest, resize),

@@ -1,18 +1,21 @@
 """What the target of a request stands for."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvstore.admin.conversations import Conversation, Conversations, Owner, Tip
 from kvstore.admin.names import ModelNames
 from kvstore.engine.tiers import LocalTiers
 from kvstore.engine.usage_by_model import UsageByModel
 from kvstore.format.layout import check_model, check_tokens
-from kvstore.format.records import ID_BYTES, Chain, label_of, model_id, scope_key, tenant_label, tenant_of
+from kvstore.format.records import Chain, label_of, model_id, scope_key, tenant_label, tenant_of
+from kvstore.matching.conversations import tips_answering
 from kvstore.matching.planner import chains_of
-from kvstore.matching.prompt import prompt_of
+from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.matching.tree import Tree
+from kvstore.retention import pin_names
 from kvstore.shared.tier import SharedTier
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Damage, InvalidInput
@@ -26,45 +29,49 @@ def chains_at(tree: Tree, roots: Iterable[bytes]) -> Iterator[Chain]:
                 yield Chain.of(root)
 
 
+@dataclass(frozen=True)
 class Selection:
-    """Resolves a target to its chains, and to the tokens of one prompt in them if it names one."""
+    """Holds what a target stands for: a model's chains, and perhaps some tokens or one conversation in them."""
 
+    tree: Tree
+    model_id: str
     roots: list[bytes]
-    scope: bytes | None
+    scope: bytes | None = None
     """None: the model under every salt."""
+    model: pb.Model | None = None
+    """As its worker describes it, if the target did."""
+    tokens: bytes = b""
+    """For a conversation, those of its latest turn."""
+    conversation: Conversation | None = None
 
-    def __init__(self, target: pb.Target, tiers: LocalTiers, usage_by_model: UsageByModel, names: ModelNames) -> None:
-        self._tiers, self.tokens = tiers, target.tokens
-        self.model = target.model if target.HasField("model") else None
-        if self.model is not None and not (target.name or target.prompt):
-            check_model(self.model)
-            check_tokens(self.tokens)
-            self.model_id, self.scope = model_id(self.model), scope_key(self.model)
-            self.roots = [chain.root.key for chain in chains_of(tiers.tree(), self.model)]
-        elif target.name and self.model is None and not self.tokens:
-            self.model_id, self.scope = names.model_named(target.name), None
-            if target.prompt:
-                self._narrow(target.prompt)
-            else:
-                self.roots = usage_by_model.roots(self.model_id)
-        else:
-            raise InvalidInput("a target is a model, with or without tokens; or a name, with or without a prompt")
-        self.pin_name = hashlib.sha256((self.scope or self.model_id.encode()) + self.tokens).digest()
+    @property
+    def pin_name(self) -> bytes:
+        if self.conversation:
+            return pin_names.for_conversation(self.conversation.id)
+        return pin_names.for_tokens(self.model_id, self.scope, self.tokens)
 
     def chains(self) -> Iterator[Chain]:
         """Yields the target's chains that are still stored."""
-        return chains_at(self._tiers.tree(), self.roots)
+        return chains_at(self.tree, self.roots)
 
-    def _narrow(self, prompt_id: str) -> None:
-        tiers, prompt = self._tiers, None
-        with suppress(ValueError, Damage):
-            listed_id = bytes.fromhex(prompt_id)
-            for tier in (tiers.ram, tiers.ssd):
-                if prompt is None and tier and len(listed_id) == ID_BYTES and (tip := tier.block_with_id(listed_id)):
-                    prompt = prompt_of(tiers.tree(), tip)
-        if prompt is None or prompt.chain.model_id != self.model_id:
-            raise InvalidInput(f"that model has no prompt {prompt_id[:80]!r}; `kvstore-cli ls MODEL` lists them")
-        self.roots, self.scope, self.tokens = [prompt.chain.root.key], prompt.chain.root.parent, prompt.tokens
+    def prompts(self) -> Iterator[Prompt]:
+        """Yields its tokens in each of its chains; nothing for a whole model."""
+        return (Prompt(self.tree, chain, self.tokens) for chain in self.chains() if self.tokens)
+
+    def latest_prompts(self) -> Iterator[Prompt]:
+        """Yields what a next turn would go on from."""
+        return _prompts_to(self.tree, self.conversation.latest_turn) if self.conversation else self.prompts()
+
+    def all_prompts(self) -> Iterator[Prompt]:
+        """Yields that, and the branches that a conversation has left behind."""
+        return _prompts_to(self.tree, self.conversation.tips) if self.conversation else self.prompts()
+
+
+def _prompts_to(tree: Tree, tips: Iterable[Tip]) -> Iterator[Prompt]:
+    for tip in tips:
+        with suppress(Damage):
+            if (block := tree.find(tip.key)) and (prompt := prompt_of(tree, block)):
+                yield prompt
 
 
 class StoredScope(NamedTuple):
@@ -89,16 +96,57 @@ class Catalog:
     """Finds what the target or the tenant of a request stands for."""
 
     def __init__(
-        self, tiers: LocalTiers, shared: SharedTier | None, usage_by_model: UsageByModel, names: ModelNames
+        self,
+        tiers: LocalTiers,
+        shared: SharedTier | None,
+        usage_by_model: UsageByModel,
+        names: ModelNames,
+        conversations: Conversations,
     ) -> None:
+        self._conversations = conversations
         self._tiers = tiers
         self._shared = shared
         self._usage_by_model = usage_by_model
         self._names = names
 
     def select(self, target: pb.Target) -> Selection:
-        """Resolves a target. Raises InvalidInput if it is malformed, or names no stored model or prompt."""
-        return Selection(target, self._tiers, self._usage_by_model, self._names)
+        """Resolves a target. Raises InvalidInput if it is malformed, or names no stored model or conversation."""
+        tree, model = self._tiers.tree(), target.model
+        if target.HasField("model") and not (target.name or target.prompt):
+            check_model(model)
+            check_tokens(target.tokens)
+            roots = [chain.root.key for chain in chains_of(tree, model)]
+            return Selection(tree, model_id(model), roots, scope_key(model), model, target.tokens)
+        if not target.name or target.HasField("model") or target.tokens:
+            raise InvalidInput("a target is a model, with or without tokens; or a name, with or without a prompt")
+        listed_id = self._names.model_named(target.name)
+        if not target.prompt:
+            return Selection(tree, listed_id, self._usage_by_model.roots(listed_id))
+        conversation = self._conversations.named(listed_id, target.prompt)
+        if (latest := next(_prompts_to(tree, conversation.tips), None)) is None:
+            raise InvalidInput("that conversation has just been evicted")
+        roots = list(dict.fromkeys(tip.root for tip in conversation.tips))
+        return Selection(tree, listed_id, roots, conversation.owner.scope, None, latest.tokens, conversation)
+
+    def conversations_of(self, selection: Selection) -> list[Conversation]:
+        """Returns the conversation that a target names, or those whose latest request or reply its tokens are."""
+        if selection.conversation:
+            return [selection.conversation]
+        tips = {tip.key for prompt in selection.prompts() for tip in tips_answering(prompt)}
+        conversations = self._conversations.of(selection.model_id) if tips else []
+        return [each for each in conversations if any(tip.key in tips for tip in each.latest_turn)]
+
+    def unsalted(self, listed_id: str) -> Owner:
+        """Returns how a model's chains without a salt are marked."""
+        return Owner(scope_key(pb.Model(id=self._full_id(listed_id))), tenant_label(listed_id, ""))
+
+    def scopes_of_salt(self, listed_id: str, salt: str) -> Container[bytes]:
+        """Returns a model's scopes under a salt, and under those that have it as their first line."""
+        return self._scopes_of_tenant(listed_id, self._full_id(listed_id), salt)[0]
+
+    def _full_id(self, listed_id: str) -> str | None:
+        name = next((each.name for each in self._usage_by_model.models() if each.id == listed_id), listed_id)
+        return self._names.full_id(listed_id, name)
 
     def tenant(self, request: pb.EvictRequest) -> Tenant:
         """Finds what a tenant has stored: under its own salt, and under those that have it as their first line."""

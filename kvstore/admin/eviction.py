@@ -1,10 +1,11 @@
 """Evictions that someone asked for. When one returns, neither the files nor the workers have what it removed."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from kvstore.admin.catalog import Catalog, Selection
+from kvstore.admin.prompt_eviction import PromptEviction
 from kvstore.admin.removing import Remover, count
 from kvstore.engine.disk_thread import DiskThread, Job
 from kvstore.engine.eviction_log import EvictionLog
@@ -21,7 +22,7 @@ from kvstore.format.records import Record, tenant_digest
 from kvstore.matching.planner import chains_of
 from kvstore.matching.prompt import Prompt
 from kvstore.ram import memory
-from kvstore.retention.erasure import Cut, Erasure, own_records
+from kvstore.retention.erasure import Cut, Erasure
 from kvstore.retention.pins import Pins
 from kvstore.retention.put_guards import PutGuards
 from kvstore.shared import names
@@ -50,10 +51,10 @@ def _check(request: pb.EvictRequest, has_shared_tier: bool) -> None:
 class _Subject:
     """Resolves a request to its chains, its folders in the bucket, and the words in which workers hear of it."""
 
-    def __init__(self, request: pb.EvictRequest, catalog: Catalog, usage_by_model: UsageByModel) -> None:
+    def __init__(self, request: pb.EvictRequest, catalog: Catalog, usage_by_model: UsageByModel, pins: Pins) -> None:
         self._request, self._catalog, self._usage_by_model = request, catalog, usage_by_model
         self.response, self.notice = pb.EvictResponse(), pb.Eviction(idle_seconds=request.idle_seconds)
-        self.prompt: Selection | None = None
+        self.prompt: PromptEviction | None = None
         self.folders = [names.TOP]
         self._selection: Selection | None = None
         if request.HasField("tenant"):
@@ -62,7 +63,7 @@ class _Subject:
             self._find_tenant()
         elif request.HasField("target"):
             self._selection = selection = catalog.select(request.target)
-            self.prompt = selection if selection.tokens else None
+            self.prompt = PromptEviction(selection, catalog, pins) if selection.tokens else None
             self.notice.model_id, self.notice.scope = selection.model_id, selection.scope or b""
             if selection.scope:
                 self.folders = [names.scope_folder(selection.model_id, selection.scope)]
@@ -117,7 +118,7 @@ class Evictor:
         _check(request, self._shared is not None)
         if not request.ram_only:
             self._ssd_manager.check_present()
-        subject = _Subject(request, self._catalog, self._usage_by_model)
+        subject = _Subject(request, self._catalog, self._usage_by_model, self._pins)
         subject.response.has_shared_tier = self._shared is not None
         return subject, self._clock.now() - request.idle_seconds * 10**9
 
@@ -127,7 +128,7 @@ class Evictor:
         if request.ram_only:
             records: Iterable[Record] = self._in_ram(subject, before)
         elif subject.prompt:
-            records = (record for erasure in self._plan(subject.prompt) for record in erasure.records)
+            records = (record for erasure in subject.prompt.plan() for record in erasure.records)
         elif request.idle_seconds:
             records = self._remover.idle(subject.roots(), before)
         else:
@@ -159,9 +160,7 @@ class Evictor:
     def _in_ram(self, subject: _Subject, before: int) -> list[Record]:
         if subject.prompt is None:
             return self._remover.idle_in_ram(subject.roots(), before)
-        records = (
-            each for prompt in self._prompts(subject.prompt) for each in own_records(prompt, self._others(prompt))
-        )
+        records = (each for prompt in subject.prompt.selection.prompts() for each in subject.prompt.own_records(prompt))
         return [record for record in records if self._tiers.ram.entry(record.key)]
 
     # ---- Erasing ----
@@ -224,19 +223,8 @@ class Evictor:
 
     # ---- One prompt ----
 
-    def _prompts(self, selection: Selection) -> Iterator[Prompt]:
-        return (Prompt(self._tiers.tree(), chain, selection.tokens) for chain in selection.chains())
-
-    def _others(self, prompt: Prompt) -> Container[bytes]:
-        """Returns the keys that are pinned for other prompts."""
-        tip = prompt.checkpoint_at(prompt.length) or prompt.block_at(prompt.length - 1)
-        return self._pins.apart_from(tip.key if tip else prompt.chain.root.key)
-
-    def _plan(self, selection: Selection, spared: Sequence[Record] = ()) -> list[Erasure]:
-        return [Erasure(prompt, self._others(prompt), spared) for prompt in self._prompts(selection)]
-
     def _remove_prompt(
-        self, selection: Selection, response: pb.EvictResponse, announce: Callable[[pb.Eviction], None]
+        self, subject: PromptEviction, response: pb.EvictResponse, announce: Callable[[pb.Eviction], None]
     ) -> None:
         """Removes a prompt. One that is put meanwhile keeps what the two share, once it is known how much that is."""
         spared: list[Record] = []
@@ -245,11 +233,12 @@ class Evictor:
                 # Writing one of its blocks removes the shorter ones along it, which the plan may count on keeping.
                 self._disk_thread.await_writes()
                 with self._log.steady():  # No worker adds to the prompt between the plan and the news of it.
-                    erasures = self._plan(selection, spared)
-                    announce(_notice_of_prompt(selection, erasures))
+                    erasures = subject.plan(spared)
+                    announce(_notice_of_prompt(subject.selection, erasures))
                 self._scrubber.save_log()
                 self._store_cuts([cut for erasure in erasures for cut in erasure.cuts])
                 records = [record for erasure in erasures for record in erasure.records]
+                subject.release_pins(records)
                 respected = puts if attempt < _ATTEMPTS_THAT_SPARE_PUTS else ()
                 job = self._remover.remove_unguarded(records, respected, response)
                 spared = self._disk_thread.submit_job(job).result()
@@ -261,17 +250,15 @@ class Evictor:
 
     def _delete_from_bucket(self, shared: SharedTier, subject: _Subject) -> int:
         """Deletes the subject from the bucket, and returns the number of objects. Raises Unavailable."""
-        selection = subject.prompt
-        if selection is None:
+        if subject.prompt is None:
             return sum(map(shared.delete_folder, subject.folders))
-        (folder,) = subject.folders
+        (folder,), selection = subject.folders, subject.prompt.selection
         remote = shared.explore(folder)
         chains = selection.chains() if selection.model is None else chains_of(remote.tree, selection.model)
         records = []
         for chain in list(chains):
             remote.add_blocks(chain, selection.tokens)
-            prompt = Prompt(remote.tree, chain, selection.tokens)
-            records += own_records(prompt, self._others(prompt))
+            records += subject.prompt.own_records(Prompt(remote.tree, chain, selection.tokens))
         return shared.delete_records(folder, remote.tree, records)
 
 

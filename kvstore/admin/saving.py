@@ -1,7 +1,7 @@
-"""Turns a stored model, or one of its prompts, into the bytes of a file."""
+"""Turns a stored model, or one of its conversations, into the bytes of a file."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from kvstore.admin.catalog import Catalog, Selection
 from kvstore.engine.tiers import LocalTiers
@@ -27,17 +27,20 @@ def _all_of(tree: Tree, root: Record) -> Iterator[Record]:
                     anchors.append(record.key)
 
 
-def _along(prompt: Prompt) -> list[Record]:
-    """Returns a prompt's rows, and every checkpoint on the way with its windows."""
-    records = {item.use.record.key: item.use.record for item in prompt.rows_to_store() if item.is_stored}
-    for checkpoint in prompt.checkpoints(0, prompt.length):
-        records |= {key: record for key in prompt.state_keys(checkpoint) if (record := prompt.tree.find(key))}
+def _along(prompts: Iterable[Prompt]) -> list[Record]:
+    """Returns the rows of some prompts in one chain, and every checkpoint on the way with its windows."""
+    records: dict[bytes, Record] = {}
+    for prompt in prompts:
+        records |= {item.use.record.key: item.use.record for item in prompt.rows_to_store() if item.is_stored}
+        for checkpoint in prompt.checkpoints(0, prompt.length):
+            records |= {key: record for key in prompt.state_keys(checkpoint) if (record := prompt.tree.find(key))}
     return sorted(records.values(), key=dependency_order)
 
 
 def _records(tree: Tree, selection: Selection) -> Iterator[tuple[Chain, Record]]:
     for chain in selection.chains():
-        records = _along(Prompt(tree, chain, selection.tokens)) if selection.tokens else _all_of(tree, chain.root)
+        prompts = (each for each in selection.all_prompts() if each.chain.root.key == chain.root.key)
+        records = _along(prompts) if selection.tokens else _all_of(tree, chain.root)
         yield from ((chain, record) for record in records)
 
 

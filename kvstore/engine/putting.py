@@ -16,6 +16,7 @@ from kvstore.engine.recency import Recency
 from kvstore.engine.role_changes import RoleChanges
 from kvstore.engine.ssd_writer import SsdWriter
 from kvstore.engine.steps import Heartbeat, Transfer
+from kvstore.engine.tagging import Tagger
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.layout import check_model, check_tokens
 from kvstore.format.priority import Priority
@@ -73,6 +74,7 @@ class Putter:
         self._registry = registry
         self._activity = activity
         self._upload = upload
+        self._tagger = Tagger()
 
     @contextmanager
     def _guarding(self, prompt: Prompt, start: pb.PutStart) -> Iterator[None]:
@@ -145,7 +147,8 @@ class Putter:
             uses = [item.use for item in items]
             on_uses(uses)
             known = [item.use for item in items if item.is_stored]
-            new = [item.use.record for item in items if not item.is_stored]
+            lacking = [item.use.record for item in items if not item.is_stored]
+            new = stack.enter_context(self._tagger.tagging(prompt, start, lacking))
             # What is computed again after an eviction has shown that it is reused.
             is_back = any(record.kind == Kind.BLOCK and record.key in self._ghosts for record in new)
             priority = Priority.REUSED if is_back and not start.is_ahead else Priority.ONCE

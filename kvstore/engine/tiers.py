@@ -41,6 +41,13 @@ class LocalTiers:
         entry, ssd = self.ram.entry(key), self.ssd
         return max(entry.used_at if entry else 0, ssd.last_use(key).stamp if ssd else 0)
 
+    def block_paths(self) -> dict[bytes, bytes]:
+        """Returns the path of every block in either tier, by its key."""
+        # RAM first, since a record reaches the SSD before it leaves RAM.
+        in_ram = {entry.record.key: entry.path for entry in self.ram.entries() if entry.record.kind == Kind.BLOCK}
+        ssd = self.ssd
+        return (ssd.block_paths() if ssd else {}) | in_ram
+
     def _ssd_has(self, key: bytes) -> bool:
         ssd = self.ssd
         return ssd is not None and ssd.has(key)

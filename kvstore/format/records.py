@@ -26,8 +26,10 @@ from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 FORMAT_VERSION = 1
 CELL_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 PARENT_PREFIX_BYTES = 16
+PATH_SUFFIX_BYTES = 9
+"""What follows the fingerprint in a path."""
 ID_BYTES = 6
-"""Listings name a prompt by this much of its last block's key."""
+"""The size of a conversation's id."""
 _SMALL_ROOT_BYTES = 64 * 1024
 _LABEL_BYTES = 16
 
@@ -99,7 +101,7 @@ class Record:
     size: int
     """Of the payload, before compression."""
     info: bytes
-    """A root's description of its chain, or a checkpoint's message."""
+    """A root's description of its chain, a block's tag, or a checkpoint's message."""
     created: int
     """The stamp at which a store first took it in; for a reply's checkpoint in RAM, at which it was last put."""
     lost: bool = False
@@ -115,22 +117,26 @@ class Record:
         return self.kind == Kind.ROOT or (self.kind == Kind.BLOCK and len(self.tokens) == CELL_BYTES)
 
     @property
-    def path(self) -> bytes:
-        """Returns its place in a tier's sorted index."""
-        tokens = self.tokens
+    def path_tokens(self) -> bytes:
+        """Returns the tokens that a prompt must have in this cell for the record to lie along it."""
         if self.kind == Kind.WINDOW:
             # Its rows serve every prompt that reaches the first of them.
-            tokens = tokens[: (self.start - self.cell_start + 1) * TOKEN_BYTES]
-        return path_prefix(self.parent, self.kind, self.track) + fingerprint(tokens) + b"\0" + self.key[:8]
+            return self.tokens[: (self.start - self.cell_start + 1) * TOKEN_BYTES]
+        return self.tokens
+
+    @property
+    def path(self) -> bytes:
+        """Returns its place in a tier's sorted index."""
+        return path_prefix(self.parent, self.kind, self.track) + fingerprint(self.path_tokens) + b"\0" + self.key[:8]
 
     def describes_same_payload(self, other: "Record") -> bool:
-        """Returns True if the two agree in size and description, whatever their roles.
+        """Returns True if the two agree in size and description, whatever their roles and tags.
 
         A key can be evicted and put again with other state, which a plan made before must not read.
         """
         if self.size != other.size:
             return False
-        if not self.size or self.info == other.info:
+        if not self.size or self.kind != Kind.CHECKPOINT or self.info == other.info:
             return True
         return self.with_role(other.checkpoint().role).checkpoint() == other.checkpoint()
 

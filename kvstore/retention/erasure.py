@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kvstore.format.records import Chain, Kind, Record, common_tokens
 from kvstore.matching.prompt import Prompt, prompt_of
 from kvstore.retention import rules
+from kvstore.retention.conversation_ends import ConversationEnds, Evicted
 from kvstore.retention.pruning import Removal, branches_of, point_of
-from kvstore.retention.renderings import other_renderings
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
@@ -22,17 +22,16 @@ class Cut(NamedTuple):
     kept: Record
 
 
-def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
-    """Collects the prompt's checkpoints, replies and other renderings, and the records that only they need."""
+def _points_of_prompt(prompt: Prompt, others: Container[bytes]) -> list[rules.Point]:
+    """Returns the checkpoints of tokens that are no conversation's latest request, and the replies to them."""
     line = [point_of(checkpoint) for checkpoint in prompt.checkpoints(0, prompt.matched)]
-    renderings = {point.key: point for point in other_renderings(prompt, line, others)}
 
     def as_asked_for(point: rules.Point) -> rules.Point:
         return point._replace(role=pb.Checkpoint.PUT) if point.key in others else point
 
     def branches(start: int, end: int) -> Iterator[rules.Branch]:
         for branch in branches_of(prompt, start, end):
-            yield branch._replace(points=(as_asked_for(each) for each in branch.points if each.key not in renderings))
+            yield branch._replace(points=map(as_asked_for, branch.points))
 
     def dead_ends() -> Iterator[rules.Point]:
         """Yields the replies whose checkpoints were never written, back to where another conversation leaves."""
@@ -44,9 +43,14 @@ def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
                 elif any(each != pb.Checkpoint.REPLY for each in itertools.chain([role], roles)):
                     return
 
-    points = [*renderings.values(), *rules.owned(line, prompt.length, prompt.matched, branches)]
+    points = rules.owned(line, prompt.length, prompt.matched, branches)
     if prompt.chain.geometry.has_state:
         points += (point for point in dead_ends() if point.key not in others)
+    return points
+
+
+def _own_removal(prompt: Prompt, evicted: Evicted | None, others: Container[bytes]) -> Removal:
+    points = list(ConversationEnds(prompt, evicted, others).points()) if evicted else _points_of_prompt(prompt, others)
     # A checkpoint in the first cell that is lacking may have outlived its block.
     end_of_cell = (prompt.matched // BLOCK_TOKENS + 1) * BLOCK_TOKENS
     points += map(point_of, prompt.checkpoints(prompt.matched, min(prompt.length, end_of_cell)))
@@ -56,12 +60,12 @@ def _own_removal(prompt: Prompt, others: Container[bytes]) -> Removal:
     return removal
 
 
-def own_records(prompt: Prompt, others: Container[bytes] = ()) -> list[Record]:
-    """Returns the records that only this prompt needs, children first.
+def own_records(prompt: Prompt, evicted: Evicted | None, others: Container[bytes]) -> list[Record]:
+    """Returns the records that only this prompt needs, or only the conversations that it ends; children first.
 
     The keys in `others` are known to be of other prompts, even where they look like replies that this one dropped.
     """
-    return list(_own_removal(prompt, others).gone.values())
+    return list(_own_removal(prompt, evicted, others).gone.values())
 
 
 def _is_topmost_block(record: Record, gone: Container[bytes]) -> bool:
@@ -71,10 +75,12 @@ def _is_topmost_block(record: Record, gone: Container[bytes]) -> bool:
 class Erasure:
     """Plans a prompt's eviction down to the token: a record that it shares in part is cut back to that part."""
 
-    def __init__(self, prompt: Prompt, others: Container[bytes], spared: Iterable[Record] = ()) -> None:
-        """`others` is as for `own_records`. The `spared` records are left over from an earlier attempt."""
+    def __init__(
+        self, prompt: Prompt, evicted: Evicted | None, others: Container[bytes], spared: Iterable[Record] = ()
+    ) -> None:
+        """The first three are as for `own_records`. The `spared` records are left over from an earlier attempt."""
         self._prompt, self._tree, self._chain = prompt, prompt.tree, prompt.chain
-        self._removal = _own_removal(prompt, others)
+        self._removal = _own_removal(prompt, evicted, others)
         self._gone = self._removal.gone
         self.cuts: list[Cut] = []
         for record in spared:

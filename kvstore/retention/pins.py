@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from kvstore.format.interfaces import Metadata
@@ -14,12 +14,14 @@ _MIN_RECORD_BYTES = 16384  # So that the share of the budget bounds their number
 MAX_SECONDS = 366 * 86400
 
 
-class _Pin(NamedTuple):
+class Pin(NamedTuple):
+    """Holds the keys of some records, with their sizes, until a Unix time."""
+
     until: float
     sizes: dict[bytes, int]
 
 
-def _union(pins: Iterable[_Pin]) -> dict[bytes, int]:
+def _union(pins: Iterable[Pin]) -> dict[bytes, int]:
     return {key: size for pin in pins for key, size in pin.sizes.items()}
 
 
@@ -30,9 +32,9 @@ class Pins:
     """
 
     def __init__(self) -> None:
-        self._pins: dict[bytes, _Pin] = {}
+        self._pins: dict[bytes, Pin] = {}
         self._sizes: dict[bytes, int] = {}
-        self.pinned_bytes = self.releases = 0
+        self.pinned_bytes = self.releases = self.changes = 0
         self._metadata: Metadata | None = None
         self._is_saved = True
         self._lock, self._saving = threading.Lock(), threading.Lock()
@@ -40,19 +42,22 @@ class Pins:
     def __contains__(self, key: object) -> bool:
         return key in self._sizes
 
+    def items(self) -> Iterable[tuple[bytes, Pin]]:
+        """Returns the pins as they are now, each with its name."""
+        return self._pins.items()
+
     def attach(self, metadata: Metadata | None) -> None:
         """Takes in the pins of a store that has been opened. None, when it is closed."""
-        stored = {
-            name: _Pin(until, sizes) for name, until, sizes in (metadata and metadata.read_metadata("pins")) or ()
-        }
+        stored = {name: Pin(until, sizes) for name, until, sizes in (metadata and metadata.read_metadata("pins")) or ()}
         with self._lock:
             self._metadata = metadata
             self._replace(stored | self._pins)
             self._is_saved = self._pins == stored
 
-    def _replace(self, pins: dict[bytes, _Pin]) -> None:
+    def _replace(self, pins: dict[bytes, Pin]) -> None:
         earlier, self._pins, self._sizes = self._sizes, pins, _union(pins.values())
         self.pinned_bytes, self._is_saved = sum(self._sizes.values()), False
+        self.changes += 1
         if not earlier.keys() <= self._sizes.keys():
             self.releases += 1
 
@@ -87,7 +92,7 @@ class Pins:
                     f"pins may hold {format_size(limit_bytes)}, half the smaller budget, and this one would "
                     f"pass that ({format_size(sum(others.values()))} is pinned already)"
                 )
-            self._replace(self._pins | {name: _Pin(time.time() + seconds, sizes)})
+            self._replace(self._pins | {name: Pin(time.time() + seconds, sizes)})
         self.save()
         return own_bytes
 
@@ -101,6 +106,20 @@ class Pins:
         self.save()
         return released
 
+    def drop(self, names: Container[bytes]) -> None:
+        """Releases the pins of those names. The caller saves."""
+        with self._lock:
+            if any(name in names for name in self._pins):
+                self._replace({name: pin for name, pin in self._pins.items() if name not in names})
+
+    def narrow(self, name: bytes, kept: Container[bytes]) -> None:
+        """Takes all other keys out of one pin. The caller saves."""
+        with self._lock:
+            pins = dict(self._pins)
+            if (pin := pins.pop(name, None)) and (sizes := {k: size for k, size in pin.sizes.items() if k in kept}):
+                pins[name] = Pin(pin.until, sizes)
+            self._replace(pins)
+
     def forget(self, keys: Iterable[bytes]) -> None:
         """Takes records that were evicted on purpose out of their pins.
 
@@ -113,23 +132,19 @@ class Pins:
         """Returns the Unix time until which a key is pinned; 0 if it is not."""
         return max((pin.until for pin in self._pins.values() if key in pin.sizes), default=0)
 
-    def apart_from(self, key: bytes) -> set[bytes]:
-        """Returns the keys that are held by the pins which do not hold this one."""
-        return set(_union(pin for pin in self._pins.values() if key not in pin.sizes))
-
     def extend(self, key: bytes, successor: Record) -> None:
         """Adds a record to every pin that holds the key. The caller saves."""
         if key in self:
             added = {successor.key: max(successor.size, _MIN_RECORD_BYTES)}
             with self._lock:
                 self._replace(
-                    {n: _Pin(p.until, p.sizes | added) if key in p.sizes else p for n, p in self._pins.items()}
+                    {n: Pin(p.until, p.sizes | added) if key in p.sizes else p for n, p in self._pins.items()}
                 )
 
     def keep_only(self, stays: Callable[[bytes], bool]) -> None:
         """Takes every key that fails the test out of its pins, and drops the pins that are left empty."""
         with self._lock:
-            pins = {n: _Pin(p.until, {k: s for k, s in p.sizes.items() if stays(k)}) for n, p in self._pins.items()}
+            pins = {n: Pin(p.until, {k: s for k, s in p.sizes.items() if stays(k)}) for n, p in self._pins.items()}
             self._replace({name: pin for name, pin in pins.items() if pin.sizes})
 
     def expire(self, limit_bytes: int) -> bool:

@@ -85,7 +85,8 @@ class Removal:
             return True
         checkpoints = self._tree.along(block.parent, block.tokens, Kind.CHECKPOINT)
         left = (checkpoint for checkpoint in checkpoints if checkpoint.key not in self.gone)
-        return any(not self.has_block(block.parent, checkpoint.tokens, but=block.key) for checkpoint in left)
+        # One that ends with a checkpoint holds just that prompt's own rows, and a longer one may yet have to go.
+        return any(each.end == block.end or not self.has_block(block.parent, each.tokens, block.key) for each in left)
 
     def add_unneeded_rows(self, prompt: Prompt) -> None:
         """Adds the rows along the prompt that nothing needs any more, from its tail upwards."""
@@ -107,8 +108,7 @@ class Removal:
     def _add_windows_beside(self, block: Record, tracks: Iterable[int]) -> None:
         for track in tracks:
             for run in self._tree.along(block.parent, block.tokens, Kind.WINDOW, track):
-                first_row = run.tokens[: (run.start - run.cell_start + 1) * TOKEN_BYTES]
-                if not self.has_block(block.parent, first_row):
+                if not self.has_block(block.parent, run.path_tokens):
                     self.gone[run.key] = run
 
 

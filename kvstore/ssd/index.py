@@ -115,9 +115,9 @@ class Index:
         sealed = self.db.get(self.totals, b"c" + root)
         return Totals() if sealed is None else Totals(*unseal(b"c" + root, sealed))
 
-    def with_key_prefix(self, prefix: bytes) -> list[Record]:
-        """Returns the records whose keys begin so."""
-        return [Placed.unpack(key, sealed).record for key, sealed in self.db.scan(self.records, prefix)]
+    def block_paths(self) -> dict[bytes, bytes]:
+        """Returns the path of every block, by its key. It unpacks no record."""
+        return {key: path for path, key in self.db.scan(self.paths) if path[PARENT_PREFIX_BYTES] == Kind.BLOCK}
 
     def latest_leaves(self, count: int) -> list[tuple[bytes, LastUse]]:
         """Returns the keys and uses of childless records that are not stale, the latest used first."""

@@ -87,10 +87,9 @@ class SsdTier:
         """Returns the path and key that sort next after `path`, or next before it."""
         return self._files.ask(lambda index: index.neighbour(path, reverse))
 
-    def block_with_id(self, listed_id: bytes) -> Record | None:
-        """Returns the block whose key begins with a listing's id, or None."""
-        records = self._files.ask(lambda index: index.with_key_prefix(listed_id)) or []
-        return next((record for record in records if record.kind == Kind.BLOCK), None)
+    def block_paths(self) -> dict[bytes, bytes]:
+        """Returns the path of every block, by its key."""
+        return self._files.ask(lambda index: index.block_paths()) or {}
 
     def last_use(self, key: bytes) -> LastUse:
         """Returns a record's stamp and priority, or NEVER_USED if it is not here."""

@@ -587,7 +587,7 @@ class ReportResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PutStart(_message.Message):
-    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id", "is_ahead", "evictions_version")
+    __slots__ = ("model", "tokens", "layout", "checkpoint", "session", "rows_only", "live_id", "is_ahead", "evictions_version", "turn")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -597,6 +597,7 @@ class PutStart(_message.Message):
     LIVE_ID_FIELD_NUMBER: _ClassVar[int]
     IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     model: Model
     tokens: bytes
     layout: Layout
@@ -606,7 +607,36 @@ class PutStart(_message.Message):
     live_id: int
     is_ahead: bool
     evictions_version: bytes
-    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ..., evictions_version: _Optional[bytes] = ...) -> None: ...
+    turn: Turn
+    def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ..., evictions_version: _Optional[bytes] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("prompt_end", "question_end", "messages")
+    PROMPT_END_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_END_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    prompt_end: int
+    question_end: int
+    messages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., messages: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Tag(_message.Message):
+    __slots__ = ("conversation", "branch", "start", "prompt_end", "question_end", "message", "is_ahead")
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_END_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_END_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    conversation: bytes
+    branch: int
+    start: int
+    prompt_end: int
+    question_end: int
+    message: int
+    is_ahead: bool
+    def __init__(self, conversation: _Optional[bytes] = ..., branch: _Optional[int] = ..., start: _Optional[int] = ..., prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., message: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")
@@ -799,10 +829,14 @@ class PinRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., seconds: _Optional[int] = ...) -> None: ...
 
 class PinResponse(_message.Message):
-    __slots__ = ("bytes",)
+    __slots__ = ("bytes", "tokens", "until")
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
     bytes: int
-    def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+    tokens: int
+    until: float
+    def __init__(self, bytes: _Optional[int] = ..., tokens: _Optional[int] = ..., until: _Optional[float] = ...) -> None: ...
 
 class QuotaRequest(_message.Message):
     __slots__ = ("name", "bytes")
@@ -888,19 +922,34 @@ class CheckProgress(_message.Message):
     def __init__(self, checked_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., done: bool = ...) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = ("name", "with_endings", "with_forks")
+    __slots__ = ("name", "with_endings", "limit", "offset", "salt", "tenant", "pinned", "among")
+    class Ids(_message.Message):
+        __slots__ = ("ids",)
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        ids: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     WITH_ENDINGS_FIELD_NUMBER: _ClassVar[int]
-    WITH_FORKS_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    AMONG_FIELD_NUMBER: _ClassVar[int]
     name: str
     with_endings: bool
-    with_forks: int
-    def __init__(self, name: _Optional[str] = ..., with_endings: bool = ..., with_forks: _Optional[int] = ...) -> None: ...
+    limit: int
+    offset: int
+    salt: str
+    tenant: str
+    pinned: bool
+    among: ListRequest.Ids
+    def __init__(self, name: _Optional[str] = ..., with_endings: bool = ..., limit: _Optional[int] = ..., offset: _Optional[int] = ..., salt: _Optional[str] = ..., tenant: _Optional[str] = ..., pinned: bool = ..., among: _Optional[_Union[ListRequest.Ids, _Mapping]] = ...) -> None: ...
 
 class ListResponse(_message.Message):
-    __slots__ = ("prompts", "total", "tokenizers")
+    __slots__ = ("prompts", "total", "tokenizers", "matching", "tenants")
     class Prompt(_message.Message):
-        __slots__ = ("id", "tokens", "bytes", "last_used", "pinned", "settings", "ending", "fork")
+        __slots__ = ("id", "tokens", "bytes", "last_used", "pinned", "settings", "ending", "opening", "opening_is_question", "tenant", "pinned_until", "pinned_tokens", "pin_scope")
         ID_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -908,7 +957,12 @@ class ListResponse(_message.Message):
         PINNED_FIELD_NUMBER: _ClassVar[int]
         SETTINGS_FIELD_NUMBER: _ClassVar[int]
         ENDING_FIELD_NUMBER: _ClassVar[int]
-        FORK_FIELD_NUMBER: _ClassVar[int]
+        OPENING_FIELD_NUMBER: _ClassVar[int]
+        OPENING_IS_QUESTION_FIELD_NUMBER: _ClassVar[int]
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        PINNED_UNTIL_FIELD_NUMBER: _ClassVar[int]
+        PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        PIN_SCOPE_FIELD_NUMBER: _ClassVar[int]
         id: str
         tokens: int
         bytes: int
@@ -916,24 +970,63 @@ class ListResponse(_message.Message):
         pinned: bool
         settings: str
         ending: bytes
-        fork: ListResponse.Fork
-        def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., settings: _Optional[str] = ..., ending: _Optional[bytes] = ..., fork: _Optional[_Union[ListResponse.Fork, _Mapping]] = ...) -> None: ...
-    class Fork(_message.Message):
-        __slots__ = ("parent", "shared", "opening")
-        PARENT_FIELD_NUMBER: _ClassVar[int]
-        SHARED_FIELD_NUMBER: _ClassVar[int]
-        OPENING_FIELD_NUMBER: _ClassVar[int]
-        parent: str
-        shared: int
         opening: bytes
-        def __init__(self, parent: _Optional[str] = ..., shared: _Optional[int] = ..., opening: _Optional[bytes] = ...) -> None: ...
+        opening_is_question: bool
+        tenant: str
+        pinned_until: float
+        pinned_tokens: int
+        pin_scope: str
+        def __init__(self, id: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., last_used: _Optional[float] = ..., pinned: bool = ..., settings: _Optional[str] = ..., ending: _Optional[bytes] = ..., opening: _Optional[bytes] = ..., opening_is_question: bool = ..., tenant: _Optional[str] = ..., pinned_until: _Optional[float] = ..., pinned_tokens: _Optional[int] = ..., pin_scope: _Optional[str] = ...) -> None: ...
+    class Tenant(_message.Message):
+        __slots__ = ("label", "count")
+        LABEL_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        label: str
+        count: int
+        def __init__(self, label: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     TOKENIZERS_FIELD_NUMBER: _ClassVar[int]
+    MATCHING_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[ListResponse.Prompt]
     total: int
     tokenizers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prompts: _Optional[_Iterable[_Union[ListResponse.Prompt, _Mapping]]] = ..., total: _Optional[int] = ..., tokenizers: _Optional[_Iterable[str]] = ...) -> None: ...
+    matching: int
+    tenants: _containers.RepeatedCompositeFieldContainer[ListResponse.Tenant]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[ListResponse.Prompt, _Mapping]]] = ..., total: _Optional[int] = ..., tokenizers: _Optional[_Iterable[str]] = ..., matching: _Optional[int] = ..., tenants: _Optional[_Iterable[_Union[ListResponse.Tenant, _Mapping]]] = ...) -> None: ...
+
+class ReadTokensRequest(_message.Message):
+    __slots__ = ("name", "known")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    known: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., known: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReadTokensResponse(_message.Message):
+    __slots__ = ("blocks", "conversations")
+    class Block(_message.Message):
+        __slots__ = ("parent", "tokens")
+        PARENT_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        parent: int
+        tokens: bytes
+        def __init__(self, parent: _Optional[int] = ..., tokens: _Optional[bytes] = ...) -> None: ...
+    class Conversation(_message.Message):
+        __slots__ = ("id", "version", "tips")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        TIPS_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        version: int
+        tips: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, id: _Optional[str] = ..., version: _Optional[int] = ..., tips: _Optional[_Iterable[int]] = ...) -> None: ...
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CONVERSATIONS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedCompositeFieldContainer[ReadTokensResponse.Block]
+    conversations: _containers.RepeatedCompositeFieldContainer[ReadTokensResponse.Conversation]
+    def __init__(self, blocks: _Optional[_Iterable[_Union[ReadTokensResponse.Block, _Mapping]]] = ..., conversations: _Optional[_Iterable[_Union[ReadTokensResponse.Conversation, _Mapping]]] = ...) -> None: ...
 
 class MissesRequest(_message.Message):
     __slots__ = ()

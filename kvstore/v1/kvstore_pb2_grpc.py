@@ -134,6 +134,11 @@ class KVStoreStub(object):
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ListRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ListResponse.FromString,
                 _registered_method=True)
+        self.ReadTokens = channel.unary_stream(
+                '/kvstore.v1.KVStore/ReadTokens',
+                request_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadTokensRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadTokensResponse.FromString,
+                _registered_method=True)
         self.Pin = channel.unary_unary(
                 '/kvstore.v1.KVStore/Pin',
                 request_serializer=kvstore_dot_v1_dot_kvstore__pb2.PinRequest.SerializeToString,
@@ -302,7 +307,14 @@ class KVStoreServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def List(self, request, context):
-        """Lists the stored prompts of one model.
+        """Lists the stored conversations of one model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadTokens(self, request, context):
+        """Streams the tokens of one model's conversations, for a client that searches their text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -452,6 +464,11 @@ def add_KVStoreServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ListRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ListResponse.SerializeToString,
+            ),
+            'ReadTokens': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadTokens,
+                    request_deserializer=kvstore_dot_v1_dot_kvstore__pb2.ReadTokensRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_kvstore__pb2.ReadTokensResponse.SerializeToString,
             ),
             'Pin': grpc.unary_unary_rpc_method_handler(
                     servicer.Pin,
@@ -1024,6 +1041,33 @@ class KVStore(object):
             '/kvstore.v1.KVStore/List',
             kvstore_dot_v1_dot_kvstore__pb2.ListRequest.SerializeToString,
             kvstore_dot_v1_dot_kvstore__pb2.ListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvstore.v1.KVStore/ReadTokens',
+            kvstore_dot_v1_dot_kvstore__pb2.ReadTokensRequest.SerializeToString,
+            kvstore_dot_v1_dot_kvstore__pb2.ReadTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -30,3 +30,5 @@ MAX_REPORTED_REQUESTS = 64
 
 MIN_BUDGET_BYTES = MIB
 MIN_DISK_BUDGET_BYTES = 4 * MIB
+MAX_LISTED = 1000
+"""The most conversations on one page of a listing."""

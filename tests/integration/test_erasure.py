@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 
@@ -17,7 +16,6 @@ from kvstore.ssd.volume import Volume
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.errors import Unavailable
 from kvstore_client import StorePromptCache
-from kvstore_client.adapters import prompt_cache
 from remains import marked, remains
 
 ALL_FORMS = {"tokens in index", "tokens in volume", "fingerprints in index", "rows in volume"}
@@ -195,67 +193,6 @@ def test_evicting_a_chat_leaves_its_pinned_sibling(site, kind):
     assert remains(site.dir, evicted, start=300) == set()
     assert store.pin() and store.evict(pinned).records  # A pin on the whole model spares nothing.
     assert site.stats()["models"] == []
-
-
-def store_turn(site, make, tokens, cache_type="turn"):
-    client = site.client()
-    with mock.patch.dict(prompt_cache._ROLES, turn=pb.Checkpoint.TURN):
-        StorePromptCache(client.for_id, max_size=0).insert_cache("model", tokens, make(tokens), cache_type=cache_type)
-    assert client.flush()
-
-
-def tool_loop(site, make, message, seed, results, message_type="user"):
-    """Stores a loop that has reasoning before each call. Returns it, and the same without the reasoning."""
-    first = second = message
-    store_turn(site, make, message, message_type)
-    for number, result in enumerate(results):
-        first, second = first + prompt(30, seed + number) + result, second + result
-        store_turn(site, make, first)
-    first += prompt(9, 7)
-    store_turn(site, make, first, "assistant")
-    return first, second
-
-
-@pytest.mark.parametrize("kind", MAKERS)
-@pytest.mark.parametrize("evicted", ["the next turn", "the prediction", "the loop"])
-def test_a_tool_loop_goes_in_both_of_its_renderings_and_another_loop_stays(site, kind, evicted):
-    make, message, results = MAKERS[kind], prompt(100), [prompt(60, 1), prompt(200, 2)]
-    other, _ = tool_loop(site, make, message, 10, [prompt(70, 3)])
-    first, second = tool_loop(site, make, message, 20, results)
-    store_turn(site, make, second)
-    if evicted == "the next turn":
-        second += prompt(20, 4)
-        store_turn(site, make, second, "user")
-    store = site.client().for_id("model")
-    assert store.evict(first if evicted == "the loop" else second).records
-    assert [remains(site.dir, each, start=100) for each in (first, second)] == [set(), set()]
-    assert store.lookup(other).longest == len(other)
-
-
-@pytest.mark.parametrize("why", ["it is pinned", "the user has spoken in it"])
-def test_another_rendering_stays_if(site, why):
-    first, second = tool_loop(site, marked, prompt(100), 20, [prompt(300, 1)])
-    store, is_pinned = site.client().for_id("model"), why == "it is pinned"
-    store_turn(site, marked, second, "turn" if is_pinned else "user")
-    assert not is_pinned or store.pin(second)
-    assert store.evict(first).records
-    assert_hit(store, second, marked(second))
-
-
-@pytest.mark.parametrize("what", ["has lost the checkpoint at its message", "has a sibling that went on"])
-def test_both_renderings_go_from_a_chat_that(site, what):
-    system, has_sibling = prompt(100), what == "has a sibling that went on"
-    message = system + prompt(30, 5)
-    others = [(message if has_sibling else system) + prompt(20, 30 + number) for number in range(10)]
-    store_turn(site, marked, system, "system")
-    for other in others:
-        store_turn(site, marked, other, "user")
-    first, second = tool_loop(site, marked, message, 20, [prompt(300, 1)], "user" if has_sibling else "turn")
-    store_turn(site, marked, second, "user")
-    store = site.client().for_id("model")
-    assert store.evict(second).records
-    assert [remains(site.dir, each, start=130) for each in (first, second)] == [set(), set()]
-    assert all(store.lookup(other).longest == len(other) for other in others)
 
 
 def beside_another(site, make):

@@ -10,7 +10,6 @@ from caches import plain
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.caching.settings import Settings
 from kvstore_client.insight.misses import explained_misses
-from kvstore_client.insight.prompts import previews
 
 RULES = " ".join(f"Rule {number} says {number * 7919 % 1000} times no." for number in range(40))
 TOOLS = [
@@ -109,21 +108,6 @@ def test_without_a_tokenizer_it_shows_ids_and_says_how_to_get_text(daemon, token
     assert ("97 98 │100 33" in text, "--tokenizer" in text) == (True, True)
     assert "ab│d!" in daemon.cli("misses", "--tokenizer", tokenizer).stdout
     assert "no tokenizer.json" in daemon.cli("ls", "model", "--tokenizer", "/no/such/folder").stderr
-
-
-def test_the_tree_says_where_each_prompt_parts(in_process, tokenizer):
-    client = in_process().client()
-    texts = [f"{RULES} left, and on", f"{RULES[:256]}#middle", "Apart", f"{RULES} right"]
-    for text in texts:
-        client.for_id("model").put(list(text.encode()), plain(list(text.encode()), width=2))
-    right, apart, middle, left = previews(client, "model", tokenizer, with_forks=10)["prompts"]
-    assert [(row["parent"], row["shared"], row["opening"][:8]) for row in (right, apart, middle, left)] == [
-        ("", 0, RULES[:8]),
-        ("", 0, "Apart"),
-        (right["id"], 256, "#middle"),
-        (right["id"], len(RULES) + 1, "left, an"),
-    ]
-    assert middle["preview"] == texts[1][-64:]
 
 
 @pytest.mark.parametrize("request_", [{"everything": True}, {"tenant": {"salt": "a"}}])

@@ -185,7 +185,7 @@ def test_the_prompt_cache_keeps_live_what_it_cannot_save(daemon, caplog):
 def test_one_generation_does_not_wait_for_a_later_save(daemon, monkeypatch):
     client, go_on, save = daemon.client(), threading.Event(), transfer.save
     store, cache = client.for_model(tiny.model("llama")), StorePromptCache(client.for_id)
-    monkeypatch.setattr(transfer, "save", lambda *args: (args[1].id != "slow" or go_on.wait(60)) and save(*args))
+    monkeypatch.setattr(transfer, "save", lambda *args: (args[1].model.id != "slow" or go_on.wait(60)) and save(*args))
     responses = store.stream_generate(tiny.tokenizer(), prompt(30), 1)
     next(responses)
     cache.insert_cache("slow", prompt(30), plain(prompt(30)))

@@ -146,6 +146,7 @@ VALID = {
     "Lookup": pb.Query(model=MODEL, tokens=ids(10), layout=start().start.layout, kinds=["KVCache"], min_length=2),
     "Evict": pb.EvictRequest(target=pb.Target(model=MODEL, tokens=ids(3)), idle_seconds=0),
     "Pin": pb.PinRequest(target=pb.Target(model=MODEL, tokens=ids(10)), seconds=1),
+    "ReadTokens": pb.ReadTokensRequest(name="model"),
     "List": pb.ListRequest(name="model"),
 }
 

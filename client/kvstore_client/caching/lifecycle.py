@@ -26,6 +26,7 @@ from kvstore_client.caching.resuming import Resumption, Reuse, Running, await_ea
 from kvstore_client.caching.save_queue import CacheCheck, SaveQueue
 from kvstore_client.caching.scope import Quantizing, Scope
 from kvstore_client.caching.settings import Settings
+from kvstore_client.caching.turns import describe_turn
 from kvstore_client.models.step_rules import StepRule
 from kvstore_client.results import Reason, Saved
 from kvstore_client.tensors import device, layers
@@ -97,7 +98,9 @@ class CacheLifecycle:
 
         `on_progress` follows another worker that is computing them.
         """
-        scope, prompt, cold = self.scope, self.prompt, self.cold
+        prompt, cold = self.prompt, self.cold
+        asked = prompt.ids[:prefill_end] if self.scope.is_ahead else prompt.ids
+        scope = self.scope.for_turn(describe_turn(asked, prompt.opener, prompt.get_headers, prompt.ends_in_transient))
         if not cold.is_storable:
             reuse = Reuse(0, 0, None, Reason(f"nothing is stored: {self._spec.rule.unstorable}", "nothing_stored"))
             scope.report(len(prompt.ids), 0, None, 0, reuse.reason, log_level)

@@ -10,6 +10,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.images import TOKENS_THAT_GO_WITH_AN_IMAGE
 from kvstore.wire.limits import BLOCK_TOKENS
 from kvstore_client.caching.cold_run import ColdRun
+from kvstore_client.caching.turns import Headers
 from kvstore_client.tokens import Tokens
 
 TOKENS_WORTH_A_BRANCH = 16
@@ -54,6 +55,10 @@ class Prompt:
     ends_with_user: bool = False
     message_checkpoints: Callable[[int], CheckpointPlan] | None = None
     """Returns those that a chat's messages call for, past a position. It renders and tokenizes, so it is slow."""
+    get_headers: Callable[[], Headers] | None = None
+    """Returns the words by which its messages can be found. It must not keep the model alive."""
+    ends_in_transient: bool = False
+    """Its last message is for this request alone, and the next turn will lack it."""
 
 
 def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:

@@ -101,6 +101,7 @@ class Scope:
         self.may_write = True
         """If not, its request leaves nothing in the worker or in the daemon."""
         self._keeps_to_cold_run = False
+        self._get_turn: Callable[[], pb.Turn | None] = lambda: None
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -126,6 +127,12 @@ class Scope:
         """Returns the same scope, for one cache. The daemon keeps no copy of its rows in RAM while the id lives."""
         scope = copy.copy(self)
         scope.live_id = live_id
+        return scope
+
+    def for_turn(self, get_turn: Callable[[], pb.Turn]) -> "Scope":
+        """Returns the same scope, whose puts say which request they come from."""
+        scope = copy.copy(self)
+        scope._get_turn = get_turn
         return scope
 
     def for_request(self, begun_at: int, may_write: bool = True) -> "Scope":
@@ -323,10 +330,15 @@ class Scope:
 
     def _put(self, ids: Tokens, snapshot: Snapshot, evictions_version: bytes) -> tuple[Saved, bool]:
         """Returns the outcome, and whether the daemon has an eviction that this version lacks."""
+        start = pb.PutStart(
+            model=self.model,
+            tokens=ids.tobytes(),
+            is_ahead=self.is_ahead,
+            evictions_version=evictions_version,
+            turn=self._get_turn(),
+        )
         try:
-            result = transfer.save(
-                self.link, self.model, ids.tobytes(), snapshot, self.is_ahead, self.live_id, evictions_version
-            )
+            result = transfer.save(self.link, start, snapshot, self.live_id)
         except Unavailable as error:
             return Saved(0, 0, str(error)), False
         if result.problem and not result.is_stale:

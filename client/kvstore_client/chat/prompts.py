@@ -1,13 +1,14 @@
 """Turns a request into the tokens that the model is given, and says where later prompts will part from them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MAX_TOKENS
 from kvstore_client.caching.planning import Prompt, opener_start
+from kvstore_client.caching.turns import Headers
 from kvstore_client.chat.blocks import Blocks
 from kvstore_client.chat.boundaries import Boundaries
 from kvstore_client.chat.events import PromptTooLong
@@ -24,6 +25,7 @@ from kvstore_client.chat.request import ChatRequest, Message
 from kvstore_client.chat.templates import TemplateMessage, traits_of
 from kvstore_client.models.loaded import ChatModel, Encoded
 from kvstore_client.models.options import Media
+from kvstore_client.runtime.headers import headers_of
 from kvstore_client.tokenizing import Owner
 from kvstore_client.tokens import as_tokens
 
@@ -125,6 +127,12 @@ def _prompt(encoded: Encoded, model: ChatModel, **boundaries: Any) -> Prompt:
     return Prompt(encoded.tokens, encoded.ids, opener, media=encoded.media, **boundaries)
 
 
+def headers_for(model: ChatModel) -> Callable[[], Headers]:
+    """Returns a function that gives the headers of a model's template, and has no reference to the model."""
+    headers = headers_of(model.tokenizer, model.apply_template)
+    return lambda: headers
+
+
 def _check_messages(request: ChatRequest, takes_media: frozenset[str]) -> None:
     if not request.messages:
         raise InvalidInput("there are no messages")
@@ -157,4 +165,6 @@ def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int =
         system_end=system_end,
         ends_with_user=chat.messages[-1]["role"] == "user",
         message_checkpoints=functools.partial(boundaries.checkpoints, blocks),
+        get_headers=headers_for(model),
+        ends_in_transient=request.messages[-1].is_transient,
     )

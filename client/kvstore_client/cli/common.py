@@ -31,7 +31,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 tokenizer_option = click.option(
     "--tokenizer", metavar="MODEL", help="The folder or downloaded model whose tokenizer to use, if it is not found."
 )
-prompt_id_option = click.option("--prompt", metavar="ID", help="Only this prompt, by its id in `ls MODEL`.")
+prompt_id_option = click.option("--prompt", metavar="ID", help="Only this conversation, by its id in `ls MODEL`.")
 
 
 def messages() -> Any:

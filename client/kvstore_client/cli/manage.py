@@ -51,7 +51,7 @@ def evict(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Remove a MODEL, a prompt, a tenant, what is old, or everything."""
+    """Remove a MODEL, a conversation, a tenant, what is old, or everything."""
     if (model is not None and everything) or (prompt is not None and model is None) or "" in (model, prompt):
         raise click.UsageError("give a MODEL, with or without --prompt; or --all")
     if salt is not None and (prompt or not salt):
@@ -99,9 +99,19 @@ def evict(
 def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
     pb = messages()
     done = connect().link.pin(pb.PinRequest(target=pb.Target(name=model, prompt=prompt), seconds=seconds))
-    until = time.strftime("%Y-%m-%d %H:%M", time.localtime(time.time() + seconds))
-    size = format_size(done.bytes)
-    report(as_json, _facts(done), f"Pinned {size} until {until}." if seconds else f"Released {size}.")
+    until, size = time.strftime("%Y-%m-%d %H:%M", time.localtime(done.until)), format_size(done.bytes)
+    if not seconds:
+        sentence = f"Released {size}." if done.bytes else "Nothing was pinned for that alone."
+    elif not done.bytes:
+        raise KVStoreError("nothing of that can be restored any more, so nothing was pinned")
+    elif prompt:
+        sentence = (
+            f"Pinned the conversation as far as it has got: {done.tokens:,} tokens, {size}, until {until}. "
+            "Pin it again to take in later turns."
+        )
+    else:
+        sentence = f"Pinned what the model has stored now: {size}, until {until}."
+    report(as_json, _facts(done), sentence)
 
 
 @click.command()
@@ -110,7 +120,7 @@ def _pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
 @click.option("--for", "--expires", "seconds", type=DURATION, default="1d", help="How long. Default: 1d.")
 @json_option
 def pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
-    """Keep what a MODEL has stored now from eviction, for a while."""
+    """Keep a MODEL or one conversation, as far as it has got, from eviction, for a while."""
     if not seconds:
         raise click.UsageError("--for must be a second or more")
     _pin(model, prompt, seconds, as_json)
@@ -121,7 +131,7 @@ def pin(model: str, prompt: str | None, seconds: int, as_json: bool) -> None:
 @prompt_id_option
 @json_option
 def unpin(model: str, prompt: str | None, as_json: bool) -> None:
-    """Release the pins of a MODEL, or of one of its prompts."""
+    """Release the pins of a MODEL, or of one of its conversations."""
     _pin(model, prompt, 0, as_json)
 
 

@@ -9,7 +9,10 @@ from typing import Any
 
 import click
 
+from kvstore.wire.limits import MAX_LISTED
 from kvstore_client.cli.common import connect, json_option, new_client, tokenizer_option
+
+_CONVERSATIONS_ON_A_PAGE = 20
 
 
 def _show(as_json: bool, facts: Any, view: str) -> None:
@@ -43,19 +46,30 @@ def stats(watch: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("model", required=False)
+@click.option("--search", metavar="TEXT", default="", help="Only those that have these words anywhere, or this id.")
+@click.option("--salt", help="Only those of this tenant or cache_salt.")
+@click.option("--pinned", is_flag=True, help="Only those that are pinned.")
+@click.option(
+    "-n", "--count", type=click.IntRange(1, MAX_LISTED), help="How many on a page. Default: 20; 1000 in JSON."
+)
+@click.option("--page", type=click.IntRange(1, 10**6), default=1, help="Which page. The latest used come first.")
 @tokenizer_option
 @json_option
-def ls(model: str | None, tokenizer: str | None, as_json: bool) -> None:
-    """List the stored models, or the prompts of one MODEL.
+def ls(model: str | None, count: int | None, page: int, tokenizer: str | None, as_json: bool, **filters: Any) -> None:
+    """List the stored models, or the conversations of one MODEL.
 
     Here and elsewhere, MODEL is any name that it was opened by, the last part of one, or the start of its id.
     """
-    from kvstore_client.insight.prompts import previews
-
     if model is None:
+        if any(filters.values()) or count or page > 1:
+            raise click.UsageError("give a MODEL to search or page through its conversations; `ls` lists the models")
         _show(as_json, connect().stats()["models"], "models")
-    else:
-        _show(as_json, previews(connect(), model, tokenizer), "prompts")
+        return
+    from kvstore_client.insight.conversations import find_conversations
+
+    count = count or (MAX_LISTED if as_json else _CONVERSATIONS_ON_A_PAGE)
+    found = find_conversations(connect(), model, offset=(page - 1) * count, limit=count, tokenizer=tokenizer, **filters)
+    _show(as_json, found | {"page": page, "pages": -(-found["matching"] // count)}, "conversations")
 
 
 @click.command()

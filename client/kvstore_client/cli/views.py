@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
@@ -135,17 +136,43 @@ def models(rows: list[dict[str, Any]]) -> RenderableType:
     return _by_model(rows, _contents_of)
 
 
-def prompts(facts: dict[str, Any]) -> RenderableType:
-    """Renders each stored prompt's id, size and last use, above the end of its text."""
-    lines, room = [], max(console().width - 3, 20)
+def _pin_of(row: dict[str, Any]) -> str:
+    until = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["pinned_until"]))
+    scope = " with its model" if row["pin_scope"] == "model" else ""
+    reach = f" as far as token {row['pinned_tokens']:,}" if row["pinned_tokens"] < row["tokens"] else ""
+    return f"pinned{scope}{reach}, until {until}"
+
+
+def _ending_in(text: str, room: int) -> str:
+    """Returns as much of a text's end as fits that many columns."""
+    kept = next(text[start:] for start in range(len(text) + 1) if cell_len(text[start:]) + bool(start) <= room)
+    return kept if kept == text else f"…{kept}"
+
+
+def conversations(facts: dict[str, Any]) -> RenderableType:
+    """Renders each conversation's id, size, tenant and pin, with its first question and its last line."""
+    lines, room = [], max(console().width - 9, 20)
     for row in facts["prompts"]:
         sizes = f"{row['tokens']:,} tokens", format_size(row["bytes"]), f"used {_ago(row['last_used'])}"
-        details = "  ".join(filter(None, (*sizes, "pinned" if row["pinned"] else "", printable(row["settings"]))))
-        ending = printable(" ".join(row["preview"].split()))[-room:]
-        lines += [Text.assemble((row["id"], "bold"), f"  {details}"), Text(f"  …{ending}", "dim")]
-    if hidden := facts["total"] - len(facts["prompts"]):
-        lines.append(Text(f"and {hidden:,} older"))
-    if facts["prompts"] and not facts["is_text"]:
+        details = "  ".join(
+            filter(None, (*sizes, row["tenant"] and f"tenant {row['tenant']}", printable(row["settings"])))
+        )
+        first = Text(printable(row["opening"]))
+        first.truncate(room, overflow="ellipsis")
+        lines += [
+            Text.assemble((row["id"], "bold"), f"  {details}"),
+            *([Text(f"  {_pin_of(row)}", "green")] if row["pinned"] else []),
+            Text.assemble(("  First  ", "dim"), first),
+            Text.assemble(("  Last   ", "dim"), _ending_in(printable(row["preview"]), room)),
+        ]
+    matching, total, page, pages = facts["matching"], facts["total"], facts["page"], facts["pages"]
+    if matching < total:
+        lines.append(Text(f"{matching:,} of {total:,} conversations {'matches' if matching == 1 else 'match'}."))
+    if page > pages > 0:
+        lines.append(Text(f"The last page is {pages:,}."))
+    elif pages > 1:
+        lines.append(Text(f"Page {page:,} of {pages:,}." + (f" For the next, add --page {page + 1}." * (page < pages))))
+    if total and not facts["is_text"]:
         lines.append(Text(_NO_TOKENIZER))
     return Group(*lines)
 

@@ -42,6 +42,12 @@ def _load(path: Path) -> Any:
         return None
 
 
+@functools.lru_cache(maxsize=2)
+def _marks(tokenizer: Any) -> frozenset[bytes]:
+    added = tokenizer.get_added_tokens_decoder().items()
+    return frozenset(struct.pack("<q", token) for token, each in added if each.content.strip())
+
+
 def _whole_characters(tokenizer: Any, ids: list[int]) -> str:
     """Decodes an excerpt, and leaves out a character that its start or its end cuts through."""
 
@@ -84,3 +90,9 @@ class Detokenizer:
             else:
                 pieces.append(_whole_characters(self._tokenizer, list(group)))
         return "".join(pieces)
+
+    def between_marks(self, tokens: bytes) -> list[str]:
+        """Returns the stretches of text that lie between a template's marks, such as <|im_end|>."""
+        marks = _marks(self._tokenizer) if self._tokenizer else frozenset()
+        stretches = itertools.groupby(struct.iter_unpack("8s", tokens), lambda each: each[0] in marks)
+        return [self.text(b"".join(each for (each,) in group)) for is_mark, group in stretches if not is_mark]

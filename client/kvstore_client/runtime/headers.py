@@ -1,10 +1,13 @@
-"""Checkpoints in the preamble of a prompt that came as text or tokens, found by its chat template's own words."""
+"""A chat template's own words, and the checkpoints that they give the preamble of a prompt that came as tokens."""
 
+import functools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from kvstore_client.caching.planning import CheckpointPlan
 from kvstore_client.caching.preamble import changing_lines, plan_preamble, tokens_before
+from kvstore_client.caching.turns import Headers
 from kvstore_client.tokens import Tokens, as_tokens, common_chars, find_run
 
 _SYSTEM, _USER, _REPLY, _TOOL = "Qzsystem", "Qzuser", "Qzreply", "qztool"
@@ -17,22 +20,13 @@ _TOOLS = [
 _TOKENS_THAT_END_THE_TOOLS = 8
 
 
-class Headers(NamedTuple):
-    """Holds the tokens that a template writes between the parts of a chat. Each is empty if it writes none."""
-
-    user: Tokens
-    assistant: Tokens
-    after_tools: Tokens
-    """Only if the tools come before the system prompt."""
-
-
 _known: weakref.WeakKeyDictionary[Any, Headers] = weakref.WeakKeyDictionary()
 
 
-def _render(tokenizer: Any, *messages: tuple[str, str], **arguments: Any) -> str:
+def _render(apply_template: Callable[..., Any], *messages: tuple[str, str], **arguments: Any) -> str:
     chat = [{"role": role, "content": content} for role, content in messages]
     try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **arguments))
+        return str(apply_template(chat, add_generation_prompt=True, **arguments))
     except Exception:  # Templates raise what they like, and a tokenizer may have none.
         return ""
 
@@ -42,12 +36,13 @@ def _between(text: str, first: str, second: str) -> str:
     return between if found else ""
 
 
-def headers_of(tokenizer: Any) -> Headers:
-    """Learns a tokenizer's headers by rendering a few short chats."""
+def headers_of(tokenizer: Any, apply_template: Callable[..., Any] | None = None) -> Headers:
+    """Learns a tokenizer's headers by rendering a few short chats, with its own template unless another is given."""
     if tokenizer not in _known:
+        apply_template = apply_template or functools.partial(tokenizer.apply_chat_template, tokenize=False)
         system, user = ("system", _SYSTEM), ("user", _USER)
-        chat = _render(tokenizer, user, ("assistant", _REPLY), user)
-        with_tools = _render(tokenizer, system, user, tools=_TOOLS)
+        chat = _render(apply_template, user, ("assistant", _REPLY), user)
+        with_tools = _render(apply_template, system, user, tools=_TOOLS)
         after_reply, after_system = _between(chat, _REPLY, _USER), _between(with_tools, _SYSTEM, _USER)
         before_reply, opener = _between(chat, _USER, _REPLY), chat.rpartition(_USER)[2]
         texts = (

@@ -17,7 +17,7 @@ from kvstore.wire.images import ends_inside_image
 from kvstore_client.caching.planning import Prompt, opener_start
 from kvstore_client.models.options import MAX_DRAFT_TOKENS
 from kvstore_client.models.protocol import Sample
-from kvstore_client.runtime.headers import preamble_checkpoints
+from kvstore_client.runtime.headers import headers_of, preamble_checkpoints
 from kvstore_client.runtime.sampling import Processor
 from kvstore_client.runtime.scheduler import DEFAULT_STEP_SIZE
 from kvstore_client.tensors.arrays import as_matrix, raw_views
@@ -107,8 +107,15 @@ def read_prompt(tokenizer: Any, given: Any, options: Options, salt: str) -> Prom
     if named and not options.cache_write:
         raise InvalidInput("checkpoints are stored, which cache_write=False forbids")
     opener, tokens = opener_start(tokenizer, tokens), np.maximum(tokens, 0)
-    in_preamble = functools.partial(preamble_checkpoints, tokenizer, tokens)
-    return Prompt(tokens, ids, opener, media=embed_from, named_checkpoints=named, message_checkpoints=in_preamble)
+    return Prompt(
+        tokens,
+        ids,
+        opener,
+        media=embed_from,
+        named_checkpoints=named,
+        message_checkpoints=functools.partial(preamble_checkpoints, tokenizer, tokens),
+        get_headers=functools.partial(headers_of, tokenizer),
+    )
 
 
 def check_vocabulary(model: Any, ids: Tokens) -> None:

@@ -116,34 +116,25 @@ def _pieces(tracks: Tracks, parts: Sequence[pb.Part]) -> Iterator[bytes]:
             yield serialize_piece(pb.PutRequest, index, offset, data.data)
 
 
-def save(
-    link: Link,
-    model: pb.Model,
-    tokens: bytes,
-    snapshot: Snapshot,
-    is_ahead: bool = False,
-    live_id: LiveId | None = None,
-    evictions_version: bytes = b"",
-) -> pb.PutResult:
+def save(link: Link, start: pb.PutStart, snapshot: Snapshot, live_id: LiveId | None = None) -> pb.PutResult:
     """Runs a Put, sending the parts of the snapshot that the daemon asks for, and returns its result.
 
-    Raises Unavailable, RowsMissing, or InvalidInput for what the daemon refuses.
+    `start` says whose tokens they are, and this fills in the rest. Raises Unavailable, RowsMissing, or InvalidInput for
+    what the daemon refuses.
     """
     with link.put() as exchange:
         mappings = exchange.mappings
-        start = pb.PutStart(
-            model=model,
-            tokens=tokens,
-            layout=snapshot.layout,
-            checkpoint=None if snapshot.rows_only else snapshot.checkpoint,
-            session=mappings.id if mappings else b"",
-            rows_only=snapshot.rows_only,
-            live_id=live_id.use_in(mappings) if live_id else 0,
-            is_ahead=is_ahead,
-            evictions_version=evictions_version,
+        start.MergeFrom(
+            pb.PutStart(
+                layout=snapshot.layout,
+                checkpoint=None if snapshot.rows_only else snapshot.checkpoint,
+                session=mappings.id if mappings else b"",
+                rows_only=snapshot.rows_only,
+                live_id=live_id.use_in(mappings) if live_id else 0,
+            )
         )
         exchange.send([pb.PutRequest(start=start)])
-        response = _next_response(exchange, len(tokens))
+        response = _next_response(exchange, len(start.tokens))
         if response.HasField("result"):
             return response.result
         wanted = response.wanted

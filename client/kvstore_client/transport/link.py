@@ -111,9 +111,13 @@ class Link:
         response: pb.MissesResponse = self.connection.call(lambda stub: stub.Misses, pb.MissesRequest())
         return response
 
-    def list(self, name: str, with_endings: bool = False, with_forks: int = 0) -> pb.ListResponse:
-        """Returns the stored prompts of the model that `name` refers to."""
-        request = pb.ListRequest(name=name, with_endings=with_endings, with_forks=with_forks)
+    def read_tokens(self, request: pb.ReadTokensRequest) -> Iterator[pb.ReadTokensResponse]:
+        """Yields the blocks of a model's conversations."""
+        return self.connection.stream(lambda stub: stub.ReadTokens, request)
+
+    def list(self, name: str, **fields: Any) -> pb.ListResponse:
+        """Returns a page of the conversations of the model that `name` refers to. The fields are ListRequest's."""
+        request = pb.ListRequest(name=name, **fields)
         response: pb.ListResponse = self.connection.call_patiently(lambda stub: stub.List, request)
         return response
 

@@ -12,7 +12,7 @@ from kvstore_client.caching.lifecycle import CacheSpec
 from kvstore_client.caching.planning import Prompt
 from kvstore_client.caching.scope import Scope
 from kvstore_client.chat.predicting import Prediction, predict
-from kvstore_client.chat.prompts import prepare_prompt
+from kvstore_client.chat.prompts import headers_for, prepare_prompt
 from kvstore_client.chat.replies import Reply
 from kvstore_client.chat.request import ChatRequest, Message, Tool
 from kvstore_client.codecs.registry import has_codec
@@ -78,4 +78,5 @@ class Served:
     def sequence_ahead(self, prompt: Prompt, ahead: Ahead, job: Job) -> Sequence:
         spec = self.cache_spec(job.salt, len(prompt.ids)).for_request(job.begun_at)
         spec = dataclasses.replace(spec, scope=spec.scope.for_work_ahead())
+        prompt = dataclasses.replace(prompt, get_headers=headers_for(self.loaded))  # It may have come as bare tokens.
         return Sequence(self.loaded.model, spec, prompt, None, job, self.loaded.draft, ahead=ahead)

@@ -1,0 +1,190 @@
+"""What a conversation is.
+
+A conversation is a series of requests, each of which goes on from the one before. The first request to go on from
+a turn continues its conversation. Any other begins a new one, as after an edit or a regenerated reply.
+
+That is decided once, when a put stores new blocks, and each of them is *tagged* with the answer. A conversation is
+then all the *tips* that have its tag: the last block of its latest turn, and those of the branches that it has left
+behind, such as a reply that the next turn dropped or a tool loop that the template has laid out anew.
+"""
+
+import bisect
+import itertools
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from kvstore.format.records import ID_BYTES, Kind, Record, cell_of, common_tokens, record_key
+from kvstore.matching.prompt import Prompt
+from kvstore.matching.tree import Tree
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
+
+_MOST_TIPS_SEARCHED = 1024
+_IN_A_PROMPT = (pb.Checkpoint.TURN, pb.Checkpoint.USER)
+_MADE_TO_START_FROM = (pb.Checkpoint.PUT, pb.Checkpoint.BRANCH)
+
+
+def tag_of(block: Record) -> pb.Tag:
+    """Returns a block's tag. One that has none, as from release 0.1.0, stands for a conversation of its own."""
+    with suppress(DecodeError):
+        if len((tag := pb.Tag.FromString(block.info)).conversation) == ID_BYTES:
+            return tag
+    return pb.Tag(conversation=block.key[:ID_BYTES], prompt_end=block.end)
+
+
+def tips_below(tree: Tree, block: Record, skipped: Container[bytes] = ()) -> Iterator[Record]:
+    """Yields the blocks from this one down that have no block after them, but for those at or below `skipped`."""
+    stack = [iter([block])]
+    while stack:
+        if (current := next(stack[-1], None)) is None:
+            stack.pop()
+        elif current.key not in skipped:
+            children = tree.children(current.key, Kind.BLOCK) if current.is_anchor else iter(())
+            if (first := next(children, None)) is None:
+                yield current
+            else:
+                stack.append(itertools.chain([first], children))
+
+
+def is_covered(tree: Tree, block: Record) -> bool:
+    """Returns True if a longer block begins with this one's tokens, so that it ends nothing."""
+    return any(other.key != block.key for other in tree.sharing(block.parent, Kind.BLOCK, block.tokens))
+
+
+def tips_answering(prompt: Prompt) -> Iterator[Record]:
+    """Yields the tips of the requests that these tokens hold the whole prompt of, and do not part from.
+
+    What a caller has put is no request, and a block without a tag does not say where its prompt ended.
+    """
+    if not prompt.matched or prompt.diverges:
+        return
+    cell = cell_of(prompt.matched)
+    for block in prompt.tree.sharing(prompt.anchor(cell), Kind.BLOCK, prompt.cell_tokens(cell, prompt.matched)):
+        for tip in tips_below(prompt.tree, block):
+            if tip.info and tag_of(tip).prompt_end <= prompt.matched and not _was_put(prompt.tree, tip):
+                yield tip
+
+
+def _was_put(tree: Tree, tip: Record) -> bool:
+    ending = tree.find(record_key(tip.parent, tip.tokens, Kind.CHECKPOINT, 0, tip.start))
+    return ending is not None and ending.checkpoint().role == pb.Checkpoint.PUT
+
+
+class Predecessor(NamedTuple):
+    """Describes a stored tip from which a put may go on."""
+
+    block: Record
+    tag: pb.Tag
+    fork: int
+    """How many of its tokens the put begins with."""
+
+    @property
+    def is_left_behind(self) -> bool:
+        """Returns True if the put does not hold all of it."""
+        return self.fork < self.block.end
+
+
+def turn_of(prompt: Prompt, start: pb.PutStart) -> pb.Turn:
+    """Returns the request that a put comes from. If its client does not say, a reply answers the last prompt stored."""
+    if start.HasField("turn"):
+        return start.turn
+    role = start.checkpoint.role
+    asked = _last_prompt_end(prompt) if role == pb.Checkpoint.REPLY else None
+    return pb.Turn(prompt_end=asked or prompt.length, question_end=prompt.length if role == pb.Checkpoint.USER else 0)
+
+
+def _last_prompt_end(prompt: Prompt) -> int | None:
+    """Returns the length of the last checkpoint along the prompt, if a request's prompt ended there."""
+    last = next(prompt.checkpoints(0, prompt.matched), None)
+    return last.end if last and last.checkpoint().role in _IN_A_PROMPT else None
+
+
+class PredecessorSearch:
+    """Finds the tip that a put goes on from, among the branches that leave the put's tokens."""
+
+    def __init__(self, prompt: Prompt, start: pb.PutStart, turn: pb.Turn) -> None:
+        self._prompt, self._turn = prompt, turn
+        self._is_callers_put = not start.HasField("turn") and start.checkpoint.role == pb.Checkpoint.PUT
+        self._message = turn.messages[-1] if turn.messages else 0
+        # A prediction ends before its new message.
+        self._earlier_messages = set(turn.messages if start.is_ahead else turn.messages[:-1]) - {0}
+
+    def run(self) -> Predecessor | None:
+        """Returns that tip, or None if the put begins a conversation."""
+        if (extended := self.extended_tip()) and self._goes_on_from(extended):
+            return extended
+        found = self._among_branches(self._earliest_fork())
+        return max(found, key=self._tokens_in_common) if len(found) > 1 else next(iter(found), None)
+
+    def extended_tip(self) -> Predecessor | None:
+        """Returns the tip that the put begins with, if nothing else goes on from there."""
+        prompt = self._prompt
+        last = prompt.block_at(prompt.matched - 1) if prompt.matched else None
+        if last is None or last.end != prompt.matched or is_covered(prompt.tree, last):
+            return None
+        return None if any(prompt.tree.children(last.key, Kind.BLOCK)) else Predecessor(last, tag_of(last), last.end)
+
+    def _earliest_fork(self) -> int:
+        """Returns how much the put must share with the turn before it. Before that, any number of chats may part."""
+        prompt, turn = self._prompt, self._turn
+        if self._is_callers_put or turn.prompt_end <= prompt.matched:  # The latter is a second reply to one prompt.
+            return prompt.length
+        return turn.question_end if turn.messages else _last_prompt_end(prompt) or prompt.length
+
+    def _among_branches(self, earliest: int) -> list[Predecessor]:
+        """Returns the latest tips of conversations that the put may go on from, of those that part from it last."""
+        latest: dict[bytes, Predecessor] = {}
+        found: list[Predecessor] = []
+        room = _MOST_TIPS_SEARCHED
+        for cell in range(self._prompt.matched // BLOCK_TOKENS, -1, -1):
+            if earliest > min(self._prompt.matched, (cell + 1) * BLOCK_TOKENS):
+                break
+            tips = list(itertools.islice(self._tips_leaving(cell, earliest), room))
+            if not (room := room - len(tips)):
+                return []  # The put's own may be among those that were not looked at.
+            for tip in tips:
+                known = latest.setdefault(tip.tag.conversation, tip)
+                if (tip.tag.branch, tip.block.created) > (known.tag.branch, known.block.created):
+                    latest[tip.tag.conversation] = tip
+            if found := list(filter(self._goes_on_from, latest.values())):
+                earliest = max(earliest, max(each.fork for each in found) - BLOCK_TOKENS // 4)
+        return found
+
+    def _tips_leaving(self, cell: int, earliest: int) -> Iterator[Predecessor]:
+        prompt, first = self._prompt, cell * BLOCK_TOKENS
+        tokens = prompt.cell_tokens(cell)
+        for block in prompt.tree.sharing(
+            prompt.anchor(cell), Kind.BLOCK, tokens[: max(earliest - first, 0) * TOKEN_BYTES]
+        ):
+            if not (block.is_anchor and block.tokens == tokens):
+                fork = first + common_tokens(block.tokens, tokens)
+                yield from (Predecessor(tip, tag_of(tip), fork) for tip in tips_below(prompt.tree, block))
+
+    def is_same_request(self, tag: pb.Tag) -> bool:
+        """Returns True if the put comes from the request that made the tag, or from one with the same prompt."""
+        return (tag.message, tag.prompt_end) == (self._message, self._turn.prompt_end)
+
+    def _goes_on_from(self, tip: Predecessor) -> bool:
+        tag = tip.tag
+        if not tip.is_left_behind:
+            if self.is_same_request(tag):
+                return True
+            ending = self._prompt.checkpoint_at(tip.fork)
+            if ending and ending.checkpoint().role in _MADE_TO_START_FROM and not self._is_callers_put:
+                return False  # It is a system prompt or a document, on which any number of chats may begin.
+        holds_its_prompt = tip.fork >= tag.prompt_end < self._turn.prompt_end
+        # A template may lay a turn out anew once another follows it, but it leaves the user's words alone.
+        return holds_its_prompt or (tag.message in self._earlier_messages and tip.fork >= tag.question_end)
+
+    def _tokens_in_common(self, tip: Predecessor) -> int:
+        """Counts the tip's tokens that the put begins with, and its last ones if they come again later.
+
+        Chats with the same first message differ in their replies, and a template may drop only the start of those.
+        """
+        parent, rest = self._prompt.tree.find(tip.block.parent), self._prompt.tokens[tip.fork * TOKEN_BYTES :]
+        ending = (parent.tokens if parent else b"") + tip.block.tokens
+        counts = range(1, min(len(ending) // TOKEN_BYTES, tip.block.end - tip.fork) + 1)
+        return tip.fork + bisect.bisect(counts, False, key=lambda count: ending[-count * TOKEN_BYTES :] not in rest)
