@@ -8,6 +8,7 @@ import mlx.core as mx
 
 import chats
 import erasure
+import finding
 import footprint
 import growth
 import identity
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "streaming": scale.streaming,
     "lookup": scale.lookup,
     "verbs": verbs.verbs,
+    "conversations": finding.conversations,
     "evict-prompt": erasure.small_prompt,
     "evict-model": erasure.salted_model,
     "contention": scale.contention,
