@@ -19,11 +19,8 @@ from kvstore_client.dashboard.api import CALLS
 
 _HOST = "127.0.0.1"
 _MAX_REQUEST_BYTES = 65536
-_FILES = {
-    "": ("index.html", "text/html"),
-    "style.css": ("style.css", "text/css"),
-    **{name: (name, "text/javascript") for name in ("page.js", "views.js", "format.js")},
-}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_FILES = {file.name: file for file in resources.files("kvstore_client.dashboard").joinpath("page").iterdir()}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
@@ -42,6 +39,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
     """
 
     daemon_threads = allow_reuse_address = True
+    request_queue_size = 64  # A browser asks for all the page's files at once, and macOS resets what does not fit.
 
     def __init__(self, client: Client, port: int) -> None:
         try:
@@ -101,11 +99,12 @@ class _DashboardHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if (path := self._admit(needs_origin=False)) is None:
             return
-        if path not in _FILES:
+        name = path or "index.html"
+        media_type = _MEDIA_TYPES.get(name.rpartition(".")[2])
+        if name not in _FILES or media_type is None:
             self._reply(HTTPStatus.NOT_FOUND, b"There is no such page.\n")
             return
-        name, media_type = _FILES[path]
-        self._reply(HTTPStatus.OK, resources.files("kvstore_client.dashboard").joinpath(name).read_bytes(), media_type)
+        self._reply(HTTPStatus.OK, _FILES[name].read_bytes(), media_type)
 
     def _read_request(self) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):

@@ -22,6 +22,9 @@ _OF_EVERY_TURN = (Cause.REASONING_DROPPED, Cause.REPLY_REWRITTEN)
 
 Row = dict[str, Any]
 
+_last_explained: dict[tuple[bytes, str | None], Row | None] = {}
+"""The dashboard asks at each update, and 100 groups take a quarter of a second. Each call replaces all of it."""
+
 
 def _fork_of(group: pb.MissesResponse.Group, detokenizer: Detokenizer) -> Fork:
     # Each side is decoded with what precedes it, since a character may be spread over several tokens.
@@ -75,7 +78,11 @@ def _merged(rows: list[Row]) -> list[Row]:
 
 def explain_all(response: pb.MissesResponse, tokenizer: str | None = None) -> list[Row]:
     """Returns the groups of misses with their causes and advice, those that lost most tokens first."""
-    rows = [row for group in response.groups if (row := _explain(group, tokenizer))]
+    global _last_explained
+    known, groups = _last_explained, {(group.SerializeToString(), tokenizer): group for group in response.groups}
+    explained = {key: known[key] if key in known else _explain(group, tokenizer) for key, group in groups.items()}
+    _last_explained = explained
+    rows = [dict(row) for row in explained.values() if row]
     return sorted(_merged(rows), key=lambda row: -row["tokens_lost"])
 
 

@@ -1,6 +1,8 @@
-// Numbers and text as people read them, and the one way in which this page makes elements.
+// Numbers, times and text as people read them.
 
 export const count = (number) => number.toLocaleString("en-US");
+
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export function size(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
@@ -20,21 +22,21 @@ export function ago(unixTime) {
   return unit ? `${Math.floor(seconds / unit[1])} ${unit[0]} ago` : "just now";
 }
 
+export function moment(unixTime, format = { dateStyle: "medium", timeStyle: "short" }) {
+  return new Date(unixTime * 1000).toLocaleString(undefined, format);
+}
+
 export function rate({ tokens_asked, tokens_reused }) {
   return tokens_asked ? `${((100 * tokens_reused) / tokens_asked).toFixed(1)}%` : "–";
 }
 
-// Shows control characters, which could otherwise hide or reorder the text around them.
+// Shows control characters, and the overrides and embeddings that would reorder the text after them.
 export function visible(text) {
   const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return text.replaceAll("\n", "↵").replace(/[\p{Cc}\p{Bidi_Control}]/gu, escaped);
+  return text.replaceAll("\n", "↵").replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, escaped);
 }
 
-// `selector` is a tag and its classes, such as "p.note". Strings become text nodes, so nothing is ever markup.
-export function element(selector, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const made = document.createElement(tag);
-  made.classList.add(...classes);
-  made.append(...children.flat().filter(Boolean));
-  return made;
-}
+const segmenter = new Intl.Segmenter();
+
+// Splits text into what a reader takes for characters. One emoji may be several code points.
+export const characters = (text) => Array.from(segmenter.segment(text), ({ segment }) => segment);
