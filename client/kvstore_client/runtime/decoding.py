@@ -56,6 +56,13 @@ def _draw(seqs: list[Sequence], logprobs: mx.array, errors: dict[int, Exception]
     return mx.concatenate(tokens)
 
 
+def _as_tokens(fed: list[Drawn | None]) -> list[list[Token]]:
+    """Returns each sequence's token, if it has one. An array that several were drawn in is read only once."""
+    arrays = {id(drawn.tokens): drawn.tokens for drawn in fed if drawn}
+    ids = {key: cast(list[int], array.tolist()) for key, array in arrays.items()}
+    return [[Token(ids[id(drawn.tokens)][drawn.row], drawn.logprobs)] if drawn else [] for drawn in fed]
+
+
 def sample(seqs: list[Sequence], inputs: mx.array, logits: mx.array, cache: Cache) -> list[Outcome]:
     """Draws each sequence's next token from its row of the logits, and returns the token that was just fed.
 
@@ -86,8 +93,7 @@ def sample(seqs: list[Sequence], inputs: mx.array, logits: mx.array, cache: Cach
         # What no logits depend on, such as a batch's offsets in a layer without RoPE, would stay lazy and grow.
         mx.async_eval([layer.state for layer in cache])
     outcomes: list[Outcome] = []
-    for index, (seq, drawn) in enumerate(zip(seqs, fed, strict=True)):
-        tokens = [Token(cast(list[int], drawn.tokens.tolist())[drawn.row], drawn.logprobs)] if drawn else []
+    for index, (seq, tokens) in enumerate(zip(seqs, _as_tokens(fed), strict=True)):
         seq.reply += [token.id for token in tokens]
         outcomes.append(errors.get(index, tokens))
     if len(seqs[0].reply) % _TOKENS_BETWEEN_POOL_CLEARS == 1:
