@@ -7,14 +7,10 @@ from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.caching.planning import TOKENS_WORTH_A_WRITE, CheckpointPlan, PlannedCheckpoint
+from kvstore_client.dates import DAY_AND_MONTH, NUMERIC_DATE, YEAR_AFTER
 from kvstore_client.tokens import Tokens, as_tokens, common_length, find_run
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
-_DAY = r"\d\d?(?:st|nd|rd|th)?"
-_DATE = re.compile(
-    rf"\b(?:\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{{4}}"
-    rf"|{_MONTH} {{1,2}}{_DAY},? \d{{4}}|{_DAY} {_MONTH},? \d{{4}})"
-)
+_DATE = re.compile(rf"\b(?:{NUMERIC_DATE}|{DAY_AND_MONTH}{YEAR_AFTER})")
 # An absolute path of two names or more. A slash command, a closing tag, a URL and "and/or" are none.
 _PATH = re.compile(r"(?<![\w/.~<*-])/[\w.-]{1,255}/[\w.-]|\b[A-Z]:\\\w")
 _LONGEST_LINE_CHARS = 512

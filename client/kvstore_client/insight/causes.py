@@ -5,6 +5,7 @@ import functools
 import re
 from dataclasses import dataclass
 
+from kvstore_client.dates import DAY_AND_MONTH, MONTH, NUMERIC_DATE, YEAR_AFTER
 from kvstore_client.insight.places import Place, has_reply, next_place, place_after
 
 
@@ -32,17 +33,15 @@ class Cause(enum.StrEnum):
 _NEARBY_CHARS = 400
 _LAST_WORDS_CHARS = 80
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
 _WEEKDAY = r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?"
-_DAY = r"\d\d?(?:st|nd|rd|th)?\b"
 _BILLING_HEADER = r"(?i)x-anthropic-billing-header:[^\n]*"
 _CLOCK = (
-    r"(?<!\d)\d{4}[-/]\d\d[-/]\d\d(?!\d)|\b\d\d?[./]\d\d?[./]\d{4}\b"
+    rf"(?<!\d){NUMERIC_DATE}"
     r"|(?<!\d)\d?\d:\d\d(?::\d\d(?:\.\d+)?| ?[AaPp][Mm]\b)|(?<!\d)\d\d:\d\d"
     # One digit for the hour also fits a verse or a score, unless it stands alone or after a word for time.
     r"|(?:(?i:\b(?:is|it's|at|time|now|today|currently|clock))\W+|[^\w ] *)\d:[0-5]\d\b"
     r"|\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day\b"
-    rf"|\b{_WEEKDAY}(?:{_MONTH} +{_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?|\b{_MONTH} \d{{4}}"
+    rf"|\b{_WEEKDAY}{DAY_AND_MONTH}{YEAR_AFTER}?|\b{MONTH} \d{{4}}"
     r"|\b1[5-9]\d{8}(?:\d{3}|\.\d+)?\b"
 )
 _NONCE = (
