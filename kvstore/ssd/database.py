@@ -168,6 +168,16 @@ class Database:
             os.truncate(self.path, size)
         self._size = size
 
+    def put(self, txn: Transaction, table: Any, key: bytes, value: bytes | memoryview) -> None:
+        """Puts a value. If it gets one page to itself, the rest of that page is zeros.
+
+        LMDB would leave there what its buffer held before, which a scrub would have to clear with a write of its own.
+        """
+        room = self.page_bytes - _PAGE_HEADER.size
+        if _NODE.size + len(key) + len(value) >= room // 2 and len(value) < room:
+            txn.put(key, bytes(room), db=table)  # The value then takes the same page.
+        txn.put(key, value, db=table)
+
     def used_bytes(self) -> int:
         """Returns the size of the pages that the tables use, which leaves out free ones."""
         with self.read() as txn:

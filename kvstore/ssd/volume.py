@@ -271,8 +271,11 @@ class Volume:
 
     def write(self, items: Iterable[tuple[Record, Iterable[Bytes]]]) -> list[Placed]:
         """Stores records with the stored form of their payloads. They are durable when this returns."""
+        was_scrubbed = self.is_scrubbed
         with self._open(writing=True) as db:
-            return self._write(db, items)
+            written = self._write(db, items)
+        self.is_scrubbed = was_scrubbed  # What LMDB has left lying about are only copies of what is live.
+        return written
 
     def _write(self, db: Database, items: Iterable[tuple[Record, Iterable[Bytes]]]) -> list[Placed]:
         records, pieces = db.tables
@@ -294,7 +297,7 @@ class Volume:
                 with db.write() as txn:
                     uncommitted = 0
                     for key, value, table in itertools.chain([first], pending):
-                        txn.put(key, value, db=table)
+                        db.put(txn, table, key, value)
                         uncommitted += len(value)
                         if uncommitted + PIECE_BYTES > self._others.commit_bytes:
                             break
