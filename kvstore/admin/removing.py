@@ -17,7 +17,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 
 _RECORDS_PER_SLICE = 250
 _MOST_RECORDS_PER_SLICE = 10_000  # A flush may wait for one slice.
-_SLICES_OF_A_WHOLE_STORE = 6
+_SLICES_OF_A_WHOLE_STORE = 3
 
 
 def count(records: Iterable[Record], response: pb.EvictResponse) -> None:
