@@ -90,9 +90,9 @@ class ModelStore:
 
     def settle(self) -> None:
         """Asks the daemon under which id it keeps the model, unless it has said so lately."""
-        self.identity.settle(self._link.connection)
+        self.identity.settle(self._link)
         if self._draft:
-            self._draft.settle(self._link.connection, self.identity)
+            self._draft.settle(self._link, self.identity)
 
     def _refresh(self) -> None:
         self.identity.refresh()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.transport.connection import Connection
+from kvstore_client.transport.link import Link
 
 _SECONDS_BETWEEN_QUESTIONS = 30.0  # A file of that release may be loaded, or the daemon may get another store.
 
@@ -28,17 +28,17 @@ class IdInStore:
         ids = {name: getattr(whole, name) for name in ("model", "former_id", "is_former_sure", "is_draft")}
         return whole if with_parts else pb.IdentifyRequest(**ids)
 
-    def settle(self, connection: Connection) -> None:
+    def settle(self, link: Link) -> None:
         """Asks the daemon, unless it has given a firm answer lately."""
         is_due = time.monotonic() >= self._ask_at
         if self._is_settled and not is_due:
             return
-        response = connection.identify(self._request(with_parts=is_due))
+        response = link.identify(self._request(with_parts=is_due))
         if response and response.has_former:  # Only now is it worth finding out.
             self.request.is_former_sure = self._is_former_sure()
             if not self.request.is_former_sure:
                 self.request.former_id = ""
-            response = connection.identify(self.request)
+            response = link.identify(self.request)
         if response:
             self.value, self._is_settled = response.id, response.is_settled
             self._ask_at = time.monotonic() + _SECONDS_BETWEEN_QUESTIONS if is_due else self._ask_at

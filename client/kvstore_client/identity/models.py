@@ -14,7 +14,7 @@ from kvstore_client.identity.ids import IdInStore
 from kvstore_client.identity.released import ReleasedDigest, released_id
 from kvstore_client.models.step_rules import StepRule
 from kvstore_client.ranks import Ranks
-from kvstore_client.transport.connection import Connection
+from kvstore_client.transport.link import Link
 
 log = logging.getLogger("kvstore_client")
 
@@ -71,7 +71,7 @@ class Identity:
     def refresh(self) -> None:
         """Checks the model for changes, and brings `id` up to date."""
 
-    def settle(self, connection: Connection) -> None:
+    def settle(self, link: Link) -> None:
         """Sets `id` to the one under which the daemon keeps the model."""
 
     @property
@@ -127,10 +127,10 @@ class ModelIdentity(Identity):
             raise InvalidInput("this sharded model has changed; call for_model again on every rank")
         self._take_digest()
 
-    def settle(self, connection: Connection) -> None:
+    def settle(self, link: Link) -> None:
         in_store = self._in_store
         in_store.note_vocabulary(names.digest_of_tokenizer(self.tokenizer))
-        in_store.settle(connection)
+        in_store.settle(link)
         self.id = self._in_store.value
 
     @property
@@ -164,10 +164,10 @@ class DraftIdentity:
         if self._digest.current() != self._taken:
             self._take_digest()
 
-    def settle(self, connection: Connection, beside: Identity) -> None:
+    def settle(self, link: Link, beside: Identity) -> None:
         """Asks for the draft's former id, if the model that it drafts for is kept under its own former id."""
         if beside.has_former_id:
-            self._in_store.settle(connection)
+            self._in_store.settle(link)
 
     def id_beside(self, identity: Identity) -> str:
         """Returns the id that the draft has in the settings of that model."""

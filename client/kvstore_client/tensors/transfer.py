@@ -14,9 +14,10 @@ from kvstore_client.tensors.assembly import CacheAssembler
 from kvstore_client.tensors.copying import Stretch, Tracks, check_parts, copy, leased_stretches
 from kvstore_client.tensors.from_files import may_read_files, read_files
 from kvstore_client.tensors.snapshot import Snapshot
-from kvstore_client.transport.connection import BidiStream, Response, this_worker
+from kvstore_client.transport.connection import this_worker
 from kvstore_client.transport.link import Link
 from kvstore_client.transport.live_ids import LiveId
+from kvstore_client.transport.streams import BidiStream, Response
 
 
 class Unusable(Damage):

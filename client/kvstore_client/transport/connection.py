@@ -2,16 +2,15 @@
 
 import logging
 import os
-import queue
 import socket
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -24,14 +23,14 @@ from kvstore.wire.limits import MAX_MESSAGE_BYTES, MIB
 from kvstore.wire.pieces import serialize
 from kvstore.wire.text import printable
 from kvstore.wire.watchdog import Watchdog
+from kvstore_client.transport.errors import Refused, TimedOut
 from kvstore_client.transport.mappings import SharedMemorySession
+from kvstore_client.transport.streams import SLOWEST_BYTES_PER_SECOND, BidiStream, Response
 
 log = logging.getLogger("kvstore_client")
 
-Response = TypeVar("Response", pb.GetResponse, pb.PutResponse, pb.ClaimResponse)
-
-_SLOWEST_BYTES_PER_SECOND = 2 * MIB
-_HINT_SECONDS = 0.25
+BRIEF_SECONDS = 0.25
+"""The deadline of a call that is not worth waiting for."""
 _PING = "/grpc.health.v1.Health/Check"
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -41,49 +40,6 @@ _OPTIONS = [
     ("grpc.http2.max_frame_size", MIB),
 ]
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
-
-
-class _TimedOut(Unavailable):
-    """The daemon took the call and did not answer."""
-
-
-class _Refused(Unavailable):
-    """The daemon answered with an error that is not the caller's fault."""
-
-
-class BidiStream(Generic[Response]):
-    """Carries the messages of one Get, Put or Claim, with the shared-memory session that it may use."""
-
-    def __init__(
-        self, method: Any, metadata: Any, mappings: SharedMemorySession | None, watchdog: Watchdog, timeout: float
-    ) -> None:
-        self.mappings = mappings
-        self._outbox: queue.SimpleQueue[Iterable[Any] | None] = queue.SimpleQueue()
-        self._watchdog, self._timeout, self._late = watchdog, timeout, False
-        self._call = method((m for batch in iter(self._outbox.get, None) for m in batch), metadata=metadata)
-
-    def send(self, messages: Iterable[Any]) -> None:
-        """Queues the messages and returns. gRPC's own thread draws on the iterable, as fast as the daemon reads."""
-        self._outbox.put(messages)
-
-    def _expire(self) -> None:
-        self._late = True
-        self._call.cancel()
-
-    def receive(self, num_bytes: int = 0) -> Response | None:
-        """Returns the next message, or None at the end. The deadline allows for `num_bytes` to move first."""
-        try:
-            with self._watchdog.limit(self._timeout + num_bytes / _SLOWEST_BYTES_PER_SECOND, self._expire):
-                return next(self._call, None)
-        except grpc.RpcError:
-            if self._late:
-                raise _TimedOut("it did not answer in time") from None
-            raise
-
-    def close(self) -> None:
-        """Ends the outgoing messages, and cancels the call."""
-        self._outbox.put(None)
-        self._call.cancel()
 
 
 class _Channel:
@@ -185,11 +141,11 @@ class Connection:
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(details)
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return _TimedOut("it did not answer in time")
+            return TimedOut("it did not answer in time")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return _Refused("it is older than this client; end that process, and run `kvstore-cli start`")
+            return Refused("it is older than this client; end that process, and run `kvstore-cli start`")
         if code != grpc.StatusCode.UNAVAILABLE:
-            return _Refused(details or code.name)
+            return Refused(details or code.name)
         cause = _why_not_connected(self.address.path) if isinstance(self.address, UnixAddress) else None
         return Unavailable(cause or details)
 
@@ -213,13 +169,14 @@ class Connection:
             try:
                 with self._using_channel() as channel:
                     self._ping(channel, self._timeout)
-            except _TimedOut:
+            except TimedOut:
                 continue
             except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
                 pass
             self._silent = False
 
-    def _fall_silent(self) -> None:
+    def fall_silent(self) -> None:
+        """Makes calls fail at once, until the daemon answers a ping again."""
         if not self._silent:
             self._silent = True
             threading.Thread(target=self._await_return, name="kvstore-probe", daemon=True).start()
@@ -233,9 +190,9 @@ class Connection:
             with self._using_channel() as channel:
                 yield channel
         except Unavailable as error:
-            if isinstance(error, _TimedOut):
-                self._fall_silent()
-            if isinstance(error, _Refused):
+            if isinstance(error, TimedOut):
+                self.fall_silent()
+            if isinstance(error, Refused):
                 message = f"kvstored at {self.address} refused the call: {error}"
             else:
                 message = f"cannot reach kvstored at {self.address}: {error}"
@@ -250,70 +207,29 @@ class Connection:
     def call(self, method: Method, request: Message) -> Any:
         """Makes a unary call, with a deadline that grows with the request's size, and returns the response."""
         with self._attempt() as channel:
-            timeout = self._timeout + request.ByteSize() / _SLOWEST_BYTES_PER_SECOND
+            timeout = self._timeout + request.ByteSize() / SLOWEST_BYTES_PER_SECOND
             return method(channel.stub)(request, timeout=timeout, metadata=self._metadata)
 
-    def read_ahead(self, model: pb.Model, shared_memory: bool) -> None:
-        """Hints that the daemon should read this model's caches ahead, and ignores the outcome.
-
-        It waits only briefly, and logs nothing.
-        """
+    @contextmanager
+    def _quiet_attempt(self) -> Iterator[_Channel]:
+        """One call that the caller can do without. Its failure is not logged, and holds up no later call."""
         if self._silent:
-            return
-        with suppress(KVStoreError), self._using_channel() as channel:
-            self._ping(channel, _HINT_SECONDS)  # Opening a session would wait longer for a daemon that hangs.
-            request = pb.ReadAheadRequest(model=model, worker=this_worker())
-            if shared_memory and (mappings := self._acquire_mappings()):
-                request.session = mappings.id
-                mappings.release(retire=False)
-            channel.stub.ReadAhead(request, timeout=_HINT_SECONDS, metadata=self._metadata)
-
-    def identify(self, request: pb.IdentifyRequest) -> pb.IdentifyResponse | None:
-        """Asks under which id the daemon keeps a model. Returns None, soon and without a log line, if it cannot say."""
-        if self._silent:
-            return None
-        with suppress(KVStoreError), self._using_channel() as channel:
-            self._ping(channel, _HINT_SECONDS)  # The call itself may have to wait for a bucket.
-            response: pb.IdentifyResponse = channel.stub.Identify(
-                request, timeout=self._timeout, metadata=self._metadata
-            )
-            return response
-        return None
-
-    def report(self, request: pb.ReportRequest) -> bool:
-        """Sends a usage report, and returns False if it should be sent again later.
-
-        Nobody waits for it, so it logs nothing.
-        """
-        if self._silent:
-            return False
+            raise Unavailable("it has stopped answering")
         try:
             with self._using_channel() as channel:
-                channel.stub.Report(request, timeout=self._timeout, metadata=self._metadata)
-        except (_TimedOut, _Refused, InvalidInput):  # A late one may have been counted.
-            pass
-        except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
-            return False
-        return True
+                yield channel
+        except ValueError:  # gRPC raises that for a channel that was closed.
+            raise Unavailable("the connection is closed") from None
 
-    def evictions(self, request: pb.EvictionsRequest, in_background: bool) -> pb.EvictionsResponse | None:
-        """Asks for the log of evictions. Returns None, without a log line, if the daemon cannot say."""
-        # A channel may have lost its daemon since its last call, and a new one reaches the next.
-        for _ in range(0 if self._silent else 2):
-            try:
-                with self._using_channel() as channel:
-                    timeout = _HINT_SECONDS if in_background else self._timeout
-                    response: pb.EvictionsResponse = channel.stub.Evictions(
-                        request, timeout=timeout, metadata=self._metadata
-                    )
-                    return response
-            except _TimedOut:
-                if not in_background:  # A poll also times out if this process was stopped meanwhile.
-                    self._fall_silent()
-                break
-            except (Unavailable, ValueError):  # gRPC raises the second for a channel that was closed.
-                continue
-        return None
+    def call_quietly(self, method: Method, request: Message, timeout: float | None = None) -> Any:
+        """Makes a unary call, and returns the response. If it raises, it logs nothing."""
+        with self._quiet_attempt() as channel:
+            return method(channel.stub)(request, timeout=timeout or self._timeout, metadata=self._metadata)
+
+    def ping_quietly(self) -> None:
+        """Raises Unavailable, and logs nothing, unless the daemon answers at once."""
+        with self._quiet_attempt() as channel:
+            self._ping(channel, BRIEF_SECONDS)
 
     def call_patiently(self, method: Method, request: Message, timeout: float = 3600) -> Any:
         """Makes a unary call for work of unknown length, and returns the response.
@@ -345,10 +261,16 @@ class Connection:
             try:
                 self._mappings = SharedMemorySession(self.address.memory_path, self._timeout)
             except TimeoutError:
-                raise _TimedOut("it did not answer in time") from None
+                raise TimedOut("it did not answer in time") from None
             except OSError:
                 return None  # A forwarded socket has no shared memory behind it.
             return self._mappings if self._mappings.acquire() else None
+
+    def session_id(self) -> bytes:
+        """Returns the id of the shared-memory session, which it opens if need be. Empty if there is none to be had."""
+        if mappings := self._acquire_mappings():
+            mappings.release(retire=False)
+        return mappings.id if mappings else b""
 
     @contextmanager
     def exchange(self, path: str, response: type[Response], shared_memory: bool) -> Iterator[BidiStream[Response]]:

@@ -12,7 +12,9 @@ from typing import NamedTuple
 from kvstore.format import evictions
 from kvstore.format.clock import Clock
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.transport.connection import Connection
+from kvstore.wire.errors import Unavailable
+from kvstore_client.transport.connection import BRIEF_SECONDS, Connection
+from kvstore_client.transport.errors import TimedOut
 
 _POLL_SECONDS = 1.0
 _clock = Clock()
@@ -76,7 +78,7 @@ class Evictions:
     def refresh(self, in_background: bool = False) -> None:
         """Asks the daemon for news, and returns once the listeners have had them. Without a daemon there are none."""
         asked_at, version = now(), self.version
-        response = self._connection.evictions(pb.EvictionsRequest(version=version), in_background)
+        response = self._ask(pb.EvictionsRequest(version=version), in_background)
         with self._lock:
             if response is None:  # An eviction whose daemon has gone removes no more.
                 if self.any_since(math.inf):
@@ -85,6 +87,21 @@ class Evictions:
             if response.version not in (version, self.version):
                 self._take(response, asked_at)
             self.checked_at = max(self.checked_at, asked_at)
+
+    def _ask(self, request: pb.EvictionsRequest, in_background: bool) -> pb.EvictionsResponse | None:
+        """Returns the daemon's log, or None if it cannot say."""
+        connection, timeout = self._connection, BRIEF_SECONDS if in_background else None
+        for _ in range(2):  # A channel may have lost its daemon since its last call, and a new one reaches the next.
+            try:
+                response: pb.EvictionsResponse = connection.call_quietly(lambda stub: stub.Evictions, request, timeout)
+                return response
+            except TimedOut:
+                if not in_background:  # A poll also times out if this process was stopped meanwhile.
+                    connection.fall_silent()
+                break
+            except Unavailable:
+                continue
+        return None
 
     def _ended_by(self, stamp: int) -> dict[int, _Known]:
         return {key: each._replace(ended_at=min(each.ended_at, stamp)) for key, each in self._known.items()}

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import MAX_REPORTED_REQUESTS
-from kvstore_client.transport.connection import Connection, this_worker
+from kvstore_client.transport.connection import Connection
+from kvstore_client.transport.reporter import send_report
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 
@@ -31,7 +32,7 @@ def reporting_requests(
                     requests=requests[:MAX_REPORTED_REQUESTS], left_out=len(requests[MAX_REPORTED_REQUESTS:])
                 )
                 model = pb.Model(name=loaded_model())
-                connection.report(pb.ReportRequest(model=model, worker=this_worker(), running=running))
+                send_report(connection, pb.ReportRequest(model=model, running=running))
             had_requests = bool(requests)
 
     thread = threading.Thread(target=run, name="kvstore-heartbeat", daemon=True)

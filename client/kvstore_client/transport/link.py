@@ -4,14 +4,16 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore_client.transport.connection import BidiStream, Connection
+from kvstore.wire.errors import KVStoreError
+from kvstore_client.transport.connection import BRIEF_SECONDS, Connection, this_worker
 from kvstore_client.transport.evictions import Evictions
 from kvstore_client.transport.reporter import Reporter
 from kvstore_client.transport.saver import Saver
+from kvstore_client.transport.streams import BidiStream
 
 _SECONDS_BETWEEN_HINTS = 60.0
 _REMEMBERED_STORES = 64
@@ -50,11 +52,26 @@ class Link:
         return self.connection.exchange("/kvstore.v1.KVStore/Claim", pb.ClaimResponse, shared_memory=False)
 
     def read_ahead(self, model: pb.Model) -> None:
-        """Hints that the daemon should read this model's caches ahead, unless its store was opened a moment ago."""
+        """Hints that the daemon should read this model's caches ahead, unless its store was opened a moment ago.
+
+        It waits only briefly, and ignores the outcome.
+        """
         name, now = (model.id, model.salt, model.settings, model.name), time.monotonic()
         if now > self._opened_at.get(name, -math.inf) + _SECONDS_BETWEEN_HINTS:
             self._opened_at = dict([*self._opened_at.items()][-_REMEMBERED_STORES:]) | {name: now}
-            self.connection.read_ahead(model, self.shared_memory)
+            with suppress(KVStoreError):
+                self.connection.ping_quietly()  # Opening a session would wait longer for a daemon that hangs.
+                session = self.connection.session_id() if self.shared_memory else b""
+                request = pb.ReadAheadRequest(model=model, worker=this_worker(), session=session)
+                self.connection.call_quietly(lambda stub: stub.ReadAhead, request, BRIEF_SECONDS)
+
+    def identify(self, request: pb.IdentifyRequest) -> pb.IdentifyResponse | None:
+        """Asks under which id the daemon keeps a model. Returns None, soon and without a log line, if it cannot say."""
+        with suppress(KVStoreError):
+            self.connection.ping_quietly()  # The call itself may have to wait for a bucket.
+            response: pb.IdentifyResponse = self.connection.call_quietly(lambda stub: stub.Identify, request)
+            return response
+        return None
 
     def lookup(self, query: pb.Query) -> pb.LookupResponse:
         """Returns how far the query's tokens match, and which lengths can be restored."""

@@ -6,12 +6,26 @@ import threading
 import weakref
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore.wire.errors import InvalidInput, Unavailable
 from kvstore_client.transport.connection import Connection, this_worker
+from kvstore_client.transport.errors import Refused, TimedOut
 
 _MAX_MODELS = 64
 _MAX_UNSENT_MISSES = 100
 _SUMS = ("tokens_asked", "tokens_reused", "tokens_live", "restore_seconds", "tokens_ahead", "tokens_ahead_used")
 _reporters: "weakref.WeakSet[Reporter]" = weakref.WeakSet()
+
+
+def send_report(connection: Connection, report: pb.ReportRequest) -> bool:
+    """Sends a report as this worker's, and returns False if it should be sent again later. It logs nothing."""
+    report.worker.CopyFrom(this_worker())
+    try:
+        connection.call_quietly(lambda stub: stub.Report, report)
+    except (TimedOut, Refused, InvalidInput):  # A late one may have been counted.
+        pass
+    except Unavailable:
+        return False
+    return True
 
 
 class Reporter:
@@ -90,8 +104,7 @@ class Reporter:
                     self._thread = None
                     return
                 report = self._unsent.pop(next(iter(self._unsent)))
-            report.worker.CopyFrom(this_worker())
-            if not self._connection.report(report):
+            if not send_report(self._connection, report):
                 with self._lock:
                     self._add(report)
                     self._thread = None
