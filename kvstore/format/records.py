@@ -8,6 +8,7 @@ positions that follows that parent.
 import functools
 import hashlib
 import struct
+import threading
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ _SMALL_ROOT_BYTES = 64 * 1024
 _LABEL_BYTES = 16
 
 _MIXERS = np.frombuffer(hashlib.shake_128(b"kvstore fingerprint").digest(CELL_BYTES), "<u8") | np.uint64(1)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.decompressor = zstandard.ZstdDecompressor()  # Making one takes longer than a record's tokens do.
+
+
+_per_thread = _PerThread()
 
 
 class Kind(IntEnum):
@@ -166,7 +175,7 @@ class Record:
             parent, root, kind, track, start, end, packed, size, info, created, lost = fields
             if not 0 <= zstandard.frame_content_size(packed) <= CELL_BYTES:
                 raise ValueError("too many tokens")
-            tokens = zstandard.decompress(packed)
+            tokens = _per_thread.decompressor.decompress(packed)
             record = cls(key, parent, root, Kind(kind), track, start, end, tokens, size, info, created, lost)
             if not record._is_consistent():
                 raise ValueError("its fields disagree")
