@@ -178,9 +178,9 @@ class Streams:
         self._activity.note_misses_while_away(start.misses_while_away)
         with ExitStack() as stack:
             has_turn, plan = False, None
-            for step in stack.enter_context(
-                closing(self._getter.get(start.query, start.reads_files and session is not None))
-            ):
+            hand_over = live_rows.hand_over if session and start.live_id else None
+            steps = self._getter.get(start.query, start.reads_files and session is not None, hand_over)
+            for step in stack.enter_context(closing(steps)):
                 if isinstance(step, Plan):
                     plan = step
                     if not (session and start.live_id) and not start.query.is_export:

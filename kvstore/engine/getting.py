@@ -10,7 +10,7 @@ from kvstore.engine.get_accounting import GetAccounting
 from kvstore.engine.model_ids import ModelIds
 from kvstore.engine.prefetcher import Prefetcher
 from kvstore.engine.recency import Recency
-from kvstore.engine.sender import Interrupted, RecordSender
+from kvstore.engine.sender import HandOver, Interrupted, RecordSender
 from kvstore.engine.steps import Done, FileTransfer, Heartbeat, Transfer
 from kvstore.engine.tiers import LocalTiers
 from kvstore.format.priority import Priority
@@ -92,7 +92,9 @@ class Getter:
         self._accounting.blame_namesake(query.model, response.reason)
         return response
 
-    def get(self, query: pb.Query, client_reads_files: bool) -> Generator[GetStep, None, None]:
+    def get(
+        self, query: pb.Query, client_reads_files: bool, hand_over: HandOver | None
+    ) -> Generator[GetStep, None, None]:
         """Yields a plan and its transfers; a shorter plan if part of it fails; and last, Done."""
         started, validated, tiers = time.monotonic(), ValidatedQuery(query), self._tiers
         if not query.is_ahead:
@@ -115,7 +117,9 @@ class Getter:
                 plan.is_loading = not all(tiers.ram.entry(record.key) for record in records if record.size)
                 uses = self._recency.touch(plan.uses, Priority.ONCE if query.is_ahead else Priority.REUSED)
                 yield plan
-                sender = RecordSender(tiers, records, uses, self._loaders, remote, self._hurry, client_reads_files)
+                sender = RecordSender(
+                    tiers, records, uses, self._loaders, remote, self._hurry, client_reads_files, hand_over
+                )
                 try:
                     yield from sender.steps()
                     break

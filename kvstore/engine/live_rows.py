@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kvstore.format.clock import Clock
 from kvstore.format.interfaces import Pinned
-from kvstore.format.records import Kind
+from kvstore.format.records import Kind, Record
 from kvstore.matching.prompt import Use
 from kvstore.ram.tier import RamTier
 
@@ -37,8 +37,12 @@ class LocalWorker:
     has_left: bool = False
 
 
+def _is_full_block(record: Record) -> bool:
+    return record.kind == Kind.BLOCK and record.is_anchor
+
+
 def _full_blocks(uses: Iterable[Use]) -> list[bytes]:
-    return [use.record.key for use in uses if use.record.kind == Kind.BLOCK and use.record.is_anchor]
+    return [use.record.key for use in uses if _is_full_block(use.record)]
 
 
 class LiveRows:
@@ -59,7 +63,16 @@ class LiveRows:
 
     def keeps_out(self, key: bytes) -> bool:
         """Returns True for a block that is not to be in RAM, since a worker has it."""
-        return key in self._holders and key not in self._pinned and self._wanted_until.get(key, 0) < time.monotonic()
+        return key in self._holders and not self._is_wanted(key)
+
+    def _is_wanted(self, key: bytes) -> bool:
+        return key in self._pinned or self._wanted_until.get(key, 0) >= time.monotonic()
+
+    def hand_over(self, records: Sequence[Record]) -> None:
+        """Gives back at once the memory of rows that a worker has just copied into a live cache."""
+        keys = [record.key for record in records if _is_full_block(record) and not self._is_wanted(record.key)]
+        if self._ram.demote(keys):
+            self._ram.give_back_empty_segments()
 
     def hold(self, worker: LocalWorker, live_id: int, uses: Sequence[Use]) -> None:
         """Notes what one of a worker's caches holds now."""

@@ -23,10 +23,14 @@ from kvstore.wire.limits import GIB, MIB
 
 _SLOWEST_READ_BYTES_PER_SECOND = MIB
 _LARGE_HIT_BYTES = 128 * MIB
+_LEAST_HANDOVER_BYTES = 64 * MIB
+_MOST_HANDOVERS = 16
 _FILE_LEASE_BYTES = GIB
 _FILE_LEASE_RECORDS = 2000
 
 Source = SsdTier | Discovery
+HandOver = Callable[[Sequence[Record]], None]
+"""Is told of records that a client has copied into a cache which it keeps."""
 
 
 class Interrupted(Exception):
@@ -46,6 +50,10 @@ class _RecordInSlot:
     load: "Future[bool] | None" = None
     source: Source | None = None
 
+    @property
+    def is_ready(self) -> bool:
+        return self.load is None or self.load.done()
+
 
 def _load(reader: PayloadReader, slot: Slot) -> bool:
     with closing(reader):
@@ -59,6 +67,9 @@ class RecordSender:
 
     A large hit would touch each byte twice more that way, so a local client reads it from the files itself. A record
     for which RAM has no room at once goes through a staging buffer, and is not kept.
+
+    With `hand_over`, a large hit is lent a part at a time, and each part can leave RAM while the next is copied.
+    Otherwise the machine would need room for the hit twice.
     """
 
     def __init__(
@@ -70,6 +81,7 @@ class RecordSender:
         remote: Discovery | None,
         hurry: Callable[[], None],
         client_reads_files: bool,
+        hand_over: HandOver | None,
     ) -> None:
         self._tiers, self._ram, self._loaders, self._remote, self._hurry = tiers, tiers.ram, loaders, remote, hurry
         self._uses, self._since = uses, min((use.stamp for use in uses.values()), default=0)
@@ -82,6 +94,11 @@ class RecordSender:
         self.read_by_client: list[Record] = []
         to_load = sum(record.size for record in records if not self._ram.entry(record.key))
         self._lends_files = client_reads_files and remote is None and to_load >= _LARGE_HIT_BYTES
+        hit_bytes = sum(record.size for record in records)
+        self._hand_over = hand_over if hit_bytes >= _LARGE_HIT_BYTES else None
+        self._most_lent_bytes = hit_bytes + 1
+        if self._hand_over:
+            self._most_lent_bytes = max(hit_bytes // _MOST_HANDOVERS, _LEAST_HANDOVER_BYTES)
 
     def steps(self) -> Generator[Transfer | FileTransfer | Heartbeat, None, None]:
         """Yields the transfers for the client to read, and heartbeats while it loads. Raises Interrupted."""
@@ -186,8 +203,10 @@ class RecordSender:
         first = self._upcoming[0]
         if first.load:
             yield from self._await(first.load, first.record, first.source)
-        while self._upcoming and (self._upcoming[0].load is None or self._upcoming[0].load.done()):
+        lent_bytes = 0
+        while self._upcoming and self._upcoming[0].is_ready and lent_bytes < self._most_lent_bytes:
             self._lent.append(self._upcoming.popleft())
+            lent_bytes += self._lent[-1].record.size
             self._keep(self._lent[-1])
         if self._upcoming:
             self._look_ahead()  # Keep the disk busy while the client copies.
@@ -197,6 +216,8 @@ class RecordSender:
         self._next_part += len(slots)
         lent, self._lent = self._lent, []
         self._let_go(lent)
+        if self._hand_over and (self._todo or self._upcoming):
+            self._loaders.submit(self._hand_over, [item.record for item in lent])
 
     def _keep(self, item: _RecordInSlot) -> None:
         """Hands a slot that has been loaded to the RAM tier. If that cannot take it, the client still gets it."""

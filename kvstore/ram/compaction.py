@@ -36,6 +36,11 @@ class Compactor:
                 self._retire_empty(idle_seconds)
             self._retire_empty(idle_seconds)
 
+    def retire_all_empty(self) -> None:
+        """Retires the segments that hold nothing, however recently they were used."""
+        with self._running:
+            self._retire_empty(idle_seconds=0)
+
     def _evict_some(self) -> bool:
         with self._changed:
             return self._allocator.evict_to_limit(_ENTRIES_PER_LOCK)

@@ -49,7 +49,9 @@ def open_segment() -> int:
 def discard_pages(mapping: mmap.mmap) -> None:
     """Frees the pages even if a paused client still maps them. macOS frees them at the last unmap."""
     if sys.platform == "linux":
-        mapping.madvise(mmap.MADV_REMOVE)
+        # Python's own madvise would hold the GIL, and every call, for as long as the pages take to free.
+        start = ctypes.c_char.from_buffer(mapping)
+        ctypes.CDLL(None).madvise(ctypes.byref(start), ctypes.c_size_t(len(mapping)), mmap.MADV_REMOVE)
 
 
 def share_one_heap() -> None:

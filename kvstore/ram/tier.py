@@ -355,6 +355,10 @@ class RamTier:
         self._compactor.run(idle_seconds)
         return self.usage().mapped_bytes
 
+    def give_back_empty_segments(self) -> None:
+        """Returns the segments that hold nothing to the system, and moves nothing to empty any."""
+        self._compactor.retire_all_empty()
+
     def audit(self) -> Sequence[str]:
         """Returns the inconsistencies in the tier's bookkeeping."""
         with self._changed:

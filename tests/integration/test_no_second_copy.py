@@ -11,9 +11,11 @@ import filler
 import tiny
 from caches import assert_hit, assert_same, noise, prompt
 from harness import EVERYTHING, MIB, python, until
-from kvstore.engine import live_rows, prefetcher
+from kvstore.engine import live_rows, prefetcher, sender
 from kvstore.ram import memory
+from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import StorePromptCache
+from kvstore_client.tensors import transfer
 
 OPENER = [1, 2, 3, 4]
 LENGTH = 3000
@@ -82,6 +84,50 @@ def test_a_second_worker_gets_the_rows_and_they_return_when_the_last_lets_go(sit
     cold = model.make_cache()
     model(mx.array([tokens]), cold)
     assert_hit(site.client().for_model(model), tokens, cold, "ram")
+
+
+def read_back(site, model, tokens, monkeypatch):
+    """Leaves a chat in RAM as its worker's end does, and has it count as a large hit. Returns its cold cache."""
+    monkeypatch.setattr(sender, "_LARGE_HIT_BYTES", 8 * BLOCK_BYTES)
+    monkeypatch.setattr(sender, "_LEAST_HANDOVER_BYTES", 4 * BLOCK_BYTES)
+    client, cold = site.client(), model.make_cache()
+    cached_tokens(client.for_model(model), tokens + OPENER)
+    settle(site, client)
+    site.evict(pb.EvictRequest(everything=True, ram_only=True))  # So that the segments are filled in order.
+    client.close()
+    until(lambda: used_bytes(site) >= len(tokens) // 256 * BLOCK_BYTES and not site.core.prefetcher._prefetches)
+    model(mx.array([tokens]), cold)
+    return cold
+
+
+def test_a_restarted_worker_is_handed_the_rows_and_they_are_never_in_memory_twice(site, monkeypatch):
+    model, tokens, copy, copied = make_model(), prompt(2 * LENGTH), transfer.copy, []
+    cold = read_back(site, model, tokens, monkeypatch)
+    store = site.client().for_model(model)
+    most_bytes = site.core.ram.usage().mapped_bytes + 4 * BLOCK_BYTES  # One segment may be left in part.
+    monkeypatch.setattr(site.core.ram, "fit", lambda: None)  # The ticker would give the memory back later.
+
+    def copy_when_there_is_room(tracks, stretches, into_cache):
+        if into_cache:
+            until(lambda: site.core.ram.usage().mapped_bytes + sum(copied) <= most_bytes, 10)
+            copied.append(sum(each.data.size for each in stretches))
+        copy(tracks, stretches, into_cache)
+
+    monkeypatch.setattr(transfer, "copy", copy_when_there_is_room)
+    fetched, rest = StorePromptCache(lambda _: store).fetch_nearest_cache("model", [*tokens, 5])
+    assert_same(fetched, cold)
+    assert rest == [5] and max(copied) <= 5 * BLOCK_BYTES < sum(copied) / 4
+    assert site.stats()["ssd"]["tokens_served"] == 0
+
+
+@pytest.mark.parametrize("why", ["pin", "a plain get"])
+def test_rows_are_not_handed_over_after(site, monkeypatch, why):
+    model, tokens, client = make_model(), prompt(LENGTH), site.client()
+    cold, store = read_back(site, model, tokens, monkeypatch), client.for_model(model)
+    assert store.pin(tokens) if why == "pin" else store.get(tokens).tier == "ram"
+    assert cached_tokens(store, [*tokens, 127, *OPENER]) == LENGTH
+    settle(site, client)
+    assert_hit(store, tokens, cold, "ram")
 
 
 def test_a_cache_that_the_worker_drops_is_read_ahead_but_only_into_free_memory(site, monkeypatch):
