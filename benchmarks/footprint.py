@@ -17,11 +17,11 @@ _TOKENS_PER_SECOND = 2000  # Without arithmetic, a prefill would outrun any SSD.
 
 
 class _Meter:
-    """Samples how much a server and its daemon have grown together. Shared segments count once, as the daemon's."""
+    """Samples how much a worker and its daemon have grown together. Shared segments count once, as the daemon's."""
 
-    def __init__(self, server, daemon):
-        self._now = lambda: private_bytes(server.process.pid) + daemon.memory_bytes()
-        self._before, self.peak, self._done = self._now(), 0, threading.Event()
+    def __init__(self, pid, daemon, idle_daemon_bytes):
+        self._now = lambda: private_bytes(pid) + daemon.memory_bytes()
+        self._before, self.peak, self._done = private_bytes(pid) + idle_daemon_bytes, 0, threading.Event()
         self._thread = threading.Thread(target=self._sample)
 
     def growth(self):
@@ -46,7 +46,7 @@ def _footprint(env, folder, args, settings):
     with (
         Daemon(*BUDGETS, env=env) as daemon,
         Server(folder, *flags_of(settings), address=daemon.address, env=env) as server,
-        _Meter(warmed(server), daemon) as meter,
+        _Meter(warmed(server).process.pid, daemon, daemon.memory_bytes()) as meter,
     ):
         for _ in range(1 + TURNS):
             chat.turn(server)
@@ -70,6 +70,7 @@ import json, sys, time, mlx_lm, numpy as np
 from kvstore_client import Client
 folder, address, settings, length = map(json.loads, sys.argv[1:])
 model, tokenizer = mlx_lm.load(folder, trust_remote_code=True)
+print("loaded", flush=True)
 client = Client(address)
 store, started = client.for_model(model, **settings), time.perf_counter()
 responses = store.stream_generate(tokenizer, np.random.default_rng(0).integers(3, 96, length), 1)
@@ -85,19 +86,34 @@ input()
 class _Workers:
     """One chat, each turn of which is answered by a new process that asks as soon as it can."""
 
-    def __init__(self, env, folder, address, settings):
-        self._env, self._arguments = env or {}, [str(folder), address, settings]
+    def __init__(self, env, folder, daemon, settings):
+        self._env, self._arguments = env or {}, [str(folder), daemon.address, settings]
+        self._daemon, self._idle_daemon_bytes, self.length = daemon, daemon.memory_bytes(), 0
         self._lengths, self._worker = itertools.count(FIRST, GROWTH), None
+
+    def _replace(self):
+        self.kill()
+        self.length = next(self._lengths)
+        self._worker = python(WORKER, *map(json.dumps, [*self._arguments, self.length]), env=self._env, fresh=True)
+        assert self._worker.stdout.readline() == "loaded\n"
+
+    def _await_answer(self):
+        seconds, cached = json.loads(self._worker.stdout.readline())
+        assert self.length == FIRST or cached >= self.length - 2 * GROWTH
+        time.sleep(1)  # With the other contender's turn, long enough for the daemon to give its memory back.
+        return seconds
 
     def turn(self):
         """Kills the last worker, and returns the next one's seconds to its first token."""
-        self.kill()
-        length = next(self._lengths)
-        self._worker = python(WORKER, *map(json.dumps, [*self._arguments, length]), env=self._env, fresh=True)
-        seconds, cached = json.loads(self._worker.stdout.readline())
-        assert length == FIRST or cached >= length - 2 * GROWTH
-        time.sleep(1)  # With the other contender's turn, long enough for the daemon to give its memory back.
-        return seconds
+        self._replace()
+        return self._await_answer()
+
+    def peak_of_a_turn(self):
+        """Returns the most that the next worker and the daemon take together. Sampling would slow a timed turn."""
+        self._replace()
+        with _Meter(self._worker.pid, self._daemon, self._idle_daemon_bytes) as meter:
+            self._await_answer()
+        return meter.peak
 
     def kill(self):
         if self._worker:
@@ -108,13 +124,15 @@ class _Workers:
 def restarts():
     rows = []
     for name, (shape, settings) in LAYOUTS.items():
-        with saved_model(**shape) as (folder, _), ExitStack() as stack:
+        with saved_model(**shape) as (folder, args), ExitStack() as stack:
             contenders = {}
             for env in (release_env(), None):
-                workers = _Workers(env, folder, stack.enter_context(Daemon(*BUDGETS, env=env)).address, settings)
+                workers = _Workers(env, folder, stack.enter_context(Daemon(*BUDGETS, env=env)), settings)
                 stack.callback(workers.kill)
                 contenders[workers] = workers.turn
             release, now = interleave(contenders, rounds=5, warmups=1).values()
-        rows.append([name, release, now, f"{now.median / release.median:.2f}"])
-    header = ["Layout", "The release", "Now", "Now over the release"]
+            bits = settings.get("kv_bits")
+            peaks = [f"{each.peak_of_a_turn() / args.kv_bytes(each.length, bits):.2f}" for each in contenders]
+        rows.append([name, release, now, f"{now.median / release.median:.2f}", *peaks])
+    header = ["Layout", "The release", "Now", "Now over the release", "The release's peak over the KV", "Now"]
     table("The first token of a chat's next turn, in a worker that replaces a killed one, in ms", header, rows)
