@@ -23,6 +23,7 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
 
 _MOST_TIPS_SEARCHED = 1024
+_TOKENS_BEYOND_CHANCE = 12  # Two replies seldom end with so many alike.
 _IN_A_PROMPT = (pb.Checkpoint.TURN, pb.Checkpoint.USER)
 _MADE_TO_START_FROM = (pb.Checkpoint.PUT, pb.Checkpoint.BRANCH)
 
@@ -86,6 +87,16 @@ class Predecessor(NamedTuple):
         """Returns True if the put does not hold all of it."""
         return self.fork < self.block.end
 
+    @property
+    def reply_tokens_shared(self) -> int:
+        """Returns how much of its reply the put has, from the start."""
+        return max(self.fork - self.tag.prompt_end, 0)
+
+    @property
+    def recency(self) -> tuple[int, int]:
+        """Returns what orders the tips of one conversation, the latest last."""
+        return self.tag.branch, self.block.created
+
 
 def turn_of(prompt: Prompt, start: pb.PutStart) -> pb.Turn:
     """Returns the request that a put comes from. If its client does not say, a reply answers the last prompt stored."""
@@ -114,12 +125,18 @@ class PredecessorSearch:
 
     def run(self) -> Predecessor | None:
         """Returns that tip, or None if the put begins a conversation."""
-        if (extended := self.extended_tip()) and self._goes_on_from(extended):
+        if (extended := self._extended_tip()) and self._goes_on_from(extended):
             return extended
-        found = self._among_branches(self._earliest_fork())
-        return max(found, key=self._tokens_in_common) if len(found) > 1 else next(iter(found), None)
+        candidates, furthest = self._among_branches()
+        if not candidates:
+            return None
+        # Chats with the same first message differ in their replies, so the put's own is the one whose reply it has.
+        best = max(candidates, key=lambda tip: (tip.reply_tokens_shared + self._ending_held(tip), tip.fork))
+        # An edit has more of the chat that it was made in, and has only the first message of such a sibling.
+        explained_by_others = self._prompt.matched - furthest
+        return best if self._ending_held(best) >= min(explained_by_others, _TOKENS_BEYOND_CHANCE) else None
 
-    def extended_tip(self) -> Predecessor | None:
+    def _extended_tip(self) -> Predecessor | None:
         """Returns the tip that the put begins with, if nothing else goes on from there."""
         prompt = self._prompt
         last = prompt.block_at(prompt.matched - 1) if prompt.matched else None
@@ -130,61 +147,74 @@ class PredecessorSearch:
     def _earliest_fork(self) -> int:
         """Returns how much the put must share with the turn before it. Before that, any number of chats may part."""
         prompt, turn = self._prompt, self._turn
-        if self._is_callers_put or turn.prompt_end <= prompt.matched:  # The latter is a second reply to one prompt.
+        is_another_reply_to_a_stored_prompt = turn.prompt_end <= prompt.matched
+        if self._is_callers_put or is_another_reply_to_a_stored_prompt:
             return prompt.length
-        return turn.question_end if turn.messages else _last_prompt_end(prompt) or prompt.length
+        if turn.messages:
+            return turn.question_end
+        return _last_prompt_end(prompt) or prompt.length
 
-    def _among_branches(self, earliest: int) -> list[Predecessor]:
-        """Returns the latest tips of conversations that the put may go on from, of those that part from it last."""
+    def _among_branches(self) -> tuple[list[Predecessor], int]:
+        """Returns the latest tip of each conversation that the put may go on from.
+
+        It also returns how many of the put's tokens those conversations have, on any of their branches.
+        """
         latest: dict[bytes, Predecessor] = {}
-        found: list[Predecessor] = []
-        room = _MOST_TIPS_SEARCHED
+        furthest: dict[bytes, int] = {}
+        candidates: list[Predecessor] = []
+        earliest, room = self._earliest_fork(), _MOST_TIPS_SEARCHED
         for cell in range(self._prompt.matched // BLOCK_TOKENS, -1, -1):
             if earliest > min(self._prompt.matched, (cell + 1) * BLOCK_TOKENS):
                 break
             tips = list(itertools.islice(self._tips_leaving(cell, earliest), room))
             if not (room := room - len(tips)):
-                return []  # The put's own may be among those that were not looked at.
+                break  # The put's own may be among those of this cell that were not looked at, so none of them counts.
+            if not tips:
+                continue
             for tip in tips:
-                known = latest.setdefault(tip.tag.conversation, tip)
-                if (tip.tag.branch, tip.block.created) > (known.tag.branch, known.block.created):
-                    latest[tip.tag.conversation] = tip
-            if found := list(filter(self._goes_on_from, latest.values())):
-                earliest = max(earliest, max(each.fork for each in found) - BLOCK_TOKENS // 4)
-        return found
+                its_id = tip.tag.conversation
+                latest[its_id] = max(latest.get(its_id, tip), tip, key=lambda each: each.recency)
+                furthest[its_id] = max(furthest.get(its_id, 0), tip.fork)
+            candidates = list(filter(self._goes_on_from, latest.values()))
+            # Once a request's whole prompt has been found, only other replies to that prompt can do better.
+            held = (tip.tag.prompt_end for tip in candidates if tip.fork >= tip.tag.prompt_end and not tip.tag.is_ahead)
+            earliest = max([earliest, *held])
+        return candidates, max((furthest[tip.tag.conversation] for tip in candidates), default=0)
 
     def _tips_leaving(self, cell: int, earliest: int) -> Iterator[Predecessor]:
+        """Yields the tips of the branches that part from the put in one cell, at `earliest` or later."""
         prompt, first = self._prompt, cell * BLOCK_TOKENS
         tokens = prompt.cell_tokens(cell)
-        for block in prompt.tree.sharing(
-            prompt.anchor(cell), Kind.BLOCK, tokens[: max(earliest - first, 0) * TOKEN_BYTES]
-        ):
+        shared = tokens[: max(earliest - first, 0) * TOKEN_BYTES]
+        for block in prompt.tree.sharing(prompt.anchor(cell), Kind.BLOCK, shared):
             if not (block.is_anchor and block.tokens == tokens):
                 fork = first + common_tokens(block.tokens, tokens)
                 yield from (Predecessor(tip, tag_of(tip), fork) for tip in tips_below(prompt.tree, block))
 
-    def is_same_request(self, tag: pb.Tag) -> bool:
-        """Returns True if the put comes from the request that made the tag, or from one with the same prompt."""
-        return (tag.message, tag.prompt_end) == (self._message, self._turn.prompt_end)
-
     def _goes_on_from(self, tip: Predecessor) -> bool:
+        """Returns True if the put may come from the tip's own request, or from the one after it."""
         tag = tip.tag
         if not tip.is_left_behind:
-            if self.is_same_request(tag):
+            is_same_request = (tag.message, tag.prompt_end) == (self._message, self._turn.prompt_end)
+            if is_same_request:
                 return True
             ending = self._prompt.checkpoint_at(tip.fork)
             if ending and ending.checkpoint().role in _MADE_TO_START_FROM and not self._is_callers_put:
                 return False  # It is a system prompt or a document, on which any number of chats may begin.
-        holds_its_prompt = tip.fork >= tag.prompt_end < self._turn.prompt_end
+        holds_its_prompt = tag.prompt_end <= tip.fork and tag.prompt_end < self._turn.prompt_end
         # A template may lay a turn out anew once another follows it, but it leaves the user's words alone.
         return holds_its_prompt or (tag.message in self._earlier_messages and tip.fork >= tag.question_end)
 
-    def _tokens_in_common(self, tip: Predecessor) -> int:
-        """Counts the tip's tokens that the put begins with, and its last ones if they come again later.
+    def _ending_held(self, tip: Predecessor) -> int:
+        """Counts the tip's last tokens that the put has too, even if it has dropped some before them.
 
-        Chats with the same first message differ in their replies, and a template may drop only the start of those.
+        The very last is left out, since a template may close a reply with another token than the model did.
         """
-        parent, rest = self._prompt.tree.find(tip.block.parent), self._prompt.tokens[tip.fork * TOKEN_BYTES :]
-        ending = (parent.tokens if parent else b"") + tip.block.tokens
-        counts = range(1, min(len(ending) // TOKEN_BYTES, tip.block.end - tip.fork) + 1)
-        return tip.fork + bisect.bisect(counts, False, key=lambda count: ending[-count * TOKEN_BYTES :] not in rest)
+        parent = self._prompt.tree.find(tip.block.parent)
+        ending = ((parent.tokens if parent else b"") + tip.block.tokens)[:-TOKEN_BYTES]
+        searched = self._prompt.tokens[max(tip.fork * TOKEN_BYTES - len(ending), 0) :]
+
+        def is_lacking(count: int) -> bool:
+            return ending[-count * TOKEN_BYTES :] not in searched
+
+        return bisect.bisect_left(range(1, len(ending) // TOKEN_BYTES + 1), True, key=is_lacking)
