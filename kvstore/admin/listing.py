@@ -89,9 +89,10 @@ class Lister:
 
     def _quote(self, tree: Tree, tip: Tip, row: pb.ListResponse.Prompt) -> None:
         row.ending = _tokens_before(tree, tree.find(tip.key), tip.end, _SHOWN_TOKENS)
-        row.opening_is_question = 0 < tip.tag.question_end <= tip.end
+        question_end = tip.tag.own_words_end or tip.tag.question_end
+        row.opening_is_question = 0 < question_end <= tip.end
         if row.opening_is_question:
-            end, count = tip.tag.question_end, _SHOWN_TOKENS
+            end, count = question_end, _SHOWN_TOKENS
         else:
             start = tip.tag.start if tip.tag.start < tip.end else 0
             end = min(start + _SHOWN_TOKENS, tip.end)

@@ -25,11 +25,12 @@ def _predecessor(prompt: Prompt, start: pb.PutStart, turn: pb.Turn) -> Predecess
 
 def _tag(prompt: Prompt, start: pb.PutStart, turn: pb.Turn, before: Predecessor | None) -> pb.Tag:
     tag = pb.Tag(prompt_end=turn.prompt_end, message=turn.messages[-1] if turn.messages else 0, is_ahead=start.is_ahead)
+    first = before.tag if before and before.tag.question_end else turn
+    tag.question_end, tag.own_words_end = first.question_end, first.own_words_end
     if before is None:
-        tag.conversation, tag.start, tag.question_end = secrets.token_bytes(ID_BYTES), prompt.matched, turn.question_end
+        tag.conversation, tag.start = secrets.token_bytes(ID_BYTES), prompt.matched
         return tag
     tag.conversation, tag.start = before.tag.conversation, before.tag.start
-    tag.question_end = before.tag.question_end or turn.question_end
     tag.branch = before.tag.branch + (before.is_left_behind or before.block.root != prompt.chain.root.key)
     if start.is_ahead:  # A prediction is part of the turn that it follows.
         tag.prompt_end, tag.message = before.tag.prompt_end, before.tag.message

@@ -611,17 +611,19 @@ class PutStart(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ..., tokens: _Optional[bytes] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., checkpoint: _Optional[_Union[Checkpoint, _Mapping]] = ..., session: _Optional[bytes] = ..., rows_only: bool = ..., live_id: _Optional[int] = ..., is_ahead: bool = ..., evictions_version: _Optional[bytes] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("prompt_end", "question_end", "messages")
+    __slots__ = ("prompt_end", "question_end", "messages", "own_words_end")
     PROMPT_END_FIELD_NUMBER: _ClassVar[int]
     QUESTION_END_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    OWN_WORDS_END_FIELD_NUMBER: _ClassVar[int]
     prompt_end: int
     question_end: int
     messages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., messages: _Optional[_Iterable[int]] = ...) -> None: ...
+    own_words_end: int
+    def __init__(self, prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., messages: _Optional[_Iterable[int]] = ..., own_words_end: _Optional[int] = ...) -> None: ...
 
 class Tag(_message.Message):
-    __slots__ = ("conversation", "branch", "start", "prompt_end", "question_end", "message", "is_ahead")
+    __slots__ = ("conversation", "branch", "start", "prompt_end", "question_end", "message", "is_ahead", "own_words_end")
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     BRANCH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -629,6 +631,7 @@ class Tag(_message.Message):
     QUESTION_END_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     IS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    OWN_WORDS_END_FIELD_NUMBER: _ClassVar[int]
     conversation: bytes
     branch: int
     start: int
@@ -636,7 +639,8 @@ class Tag(_message.Message):
     question_end: int
     message: int
     is_ahead: bool
-    def __init__(self, conversation: _Optional[bytes] = ..., branch: _Optional[int] = ..., start: _Optional[int] = ..., prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., message: _Optional[int] = ..., is_ahead: bool = ...) -> None: ...
+    own_words_end: int
+    def __init__(self, conversation: _Optional[bytes] = ..., branch: _Optional[int] = ..., start: _Optional[int] = ..., prompt_end: _Optional[int] = ..., question_end: _Optional[int] = ..., message: _Optional[int] = ..., is_ahead: bool = ..., own_words_end: _Optional[int] = ...) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ("start", "piece", "copied")

@@ -10,18 +10,19 @@ import pytest
 
 import scripted
 import tiny
-from api_clients import Chat
+from api_clients import Chat, Messages
 from caches import assert_hit, prompt
 from harness import EVERYTHING, InProcess, until
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import InvalidInput, StorePromptCache
-from kvstore_client.caching.turns import Headers, describe_turn
+from kvstore_client.caching.planning import Headers, Prompt
+from kvstore_client.caching.turns import describe_turn
 from kvstore_client.insight.conversations import find_conversations
 from kvstore_client.tensors.snapshot import Snapshot
 from kvstore_client.tokens import as_tokens
 from remains import marked, remains
 from scripted import say, script, step
-from servers import Server
+from servers import Server, anthropic_api
 
 MAKERS = {"plain": marked, "hybrid": partial(marked, has_state=True), "windowed": partial(marked, window=512)}
 USER, ASSISTANT, THINK = [90001, 90002], [90001, 90003], [90004]
@@ -84,7 +85,8 @@ class Talk:
     latest: list = field(default_factory=list)
 
     def _save(self, tokens, role, asked, opener, is_ahead=False):
-        scope = self.store.scope.for_turn(describe_turn(as_tokens(asked), opener, lambda: HEADERS, False))
+        request = Prompt(as_tokens(asked), as_tokens(asked), opener, get_headers=lambda: HEADERS)
+        scope = self.store.scope.for_turn(describe_turn(request, len(asked)))
         description = scope.describe(self.make(tokens), len(tokens))
         description.checkpoint.role = role
         assert (scope.for_work_ahead() if is_ahead else scope).send(as_tokens(tokens), Snapshot(description))
@@ -92,15 +94,15 @@ class Talk:
     def _without_reasoning(self):
         return self.history + [token for _, rest in self.loop for token in ASSISTANT + rest]
 
-    def ask(self, question=None):
+    def ask(self, question=None, rest=None):
         self.history, self.loop = self._without_reasoning() + USER + (question or words(20)), []
-        return self.reply()
+        return self.reply(rest=rest)
 
-    def reply(self, num_tokens=30):
+    def reply(self, num_tokens=30, rest=None):
         asked = self.history + [token for thought, rest in self.loop for token in ASSISTANT + THINK + thought + rest]
         asked += ASSISTANT + THINK
         self._save(asked[:-1], pb.Checkpoint.TURN if self.loop else pb.Checkpoint.USER, asked, len(asked) - 1)
-        self.loop = [*self.loop, (words(25), words(num_tokens))]
+        self.loop = [*self.loop, (words(25), rest or words(num_tokens))]
         self.latest = asked + self.loop[-1][0] + self.loop[-1][1]
         self._save(self.latest, pb.Checkpoint.REPLY, asked, len(asked) - 1)
         self.secrets.append((self.latest, len(asked)))
@@ -203,6 +205,28 @@ def test_chats_with_one_first_message_each_go_on_under_their_own_id(site):
     for listed_id, talk in talks.items():
         talk.ask()
         assert rows(site)[listed_id].tokens == len(talk.latest)
+
+
+def test_chats_that_differ_only_in_their_reasoning_and_their_answers_stay_apart(site):
+    question, call, talks = words(40), words(300), {}
+    for _ in range(3):
+        talk = Talk(site.store()).ask(question, rest=call).reply().predict()
+        talks[new_id(site, talks)] = talk
+    for listed_id, talk in talks.items():
+        talk.ask()
+        assert (len(rows(site)), rows(site)[listed_id].tokens) == (3, len(talk.latest))
+
+
+def test_an_edit_does_not_take_over_another_chat_with_the_same_first_message(site):
+    question = words(40)
+    sibling = Talk(site.store()).ask(question)
+    (sibling_id,) = rows(site)
+    talk = Talk(site.store()).ask(question)
+    edited = Talk(site.store(), marked, talk.history, talk.loop)
+    pin(site, sibling_id)
+    talk.ask()
+    edited.ask()
+    assert (len(rows(site)), rows(site)[sibling_id].tokens) == (3, len(sibling.latest))
 
 
 def test_workers_that_go_on_from_one_turn_at_once_make_two_conversations(site, monkeypatch):
@@ -358,3 +382,24 @@ def test_an_agents_chat_is_one_row_in_its_own_words(server, common_daemon, folde
     client.link.evict(pb.EvictRequest(target=pb.Target(name=model, prompt=listed_id)))
     assert [row["id"] for row in listed("agent", "Good day.")] == [first["id"]]
     assert not any(find_conversations(client, model, search=name)["matching"] for name in ("herons", "storks"))
+
+
+@pytest.mark.xdist_group("conversations")
+def test_an_agents_own_note_is_not_the_question_and_a_cancel_keeps_the_id(server, common_daemon, folders):
+    client, model, talk = common_daemon.client(), folders["qwen3.5"], Messages(server, "You are an agent.", [READ])
+    talk.options |= {"model": model, "extra_body": {"cache_salt": "cancel"}}
+    steps = step(reasoning="Look.", calls=[("read", {"path": "a"})]), step("It goes on. " * 500, "Enough.")
+    talk.say(f"{script(*steps)}\nWhat is in that long file?").say("Today is a fine day for some work.", "system")
+    talk.reply()
+    talk.answer_calls("A line. " * 40)
+
+    def listed(words):
+        is_stored = any(model == each["name"] for each in client.stats()["models"])
+        return is_stored and find_conversations(client, model, salt="cancel", search=words)["prompts"]
+
+    (first,) = until(lambda: listed("</tool_call>"))
+    options = {"system": talk.system, "messages": talk.history, "max_tokens": 5000, "thinking": {"type": "adaptive"}}
+    with anthropic_api(server) as api, api.messages.stream(**options, **talk.options) as stream:
+        next(stream.text_stream)
+    until(lambda: listed("work.<|im_end|> <|im_start|>assistant <tool_call>"))  # The loop without its reasoning.
+    assert [(row["id"], row["opening"]) for row in listed("")] == [(first["id"], "What is in that long file?")]

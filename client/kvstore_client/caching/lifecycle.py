@@ -99,8 +99,7 @@ class CacheLifecycle:
         `on_progress` follows another worker that is computing them.
         """
         prompt, cold = self.prompt, self.cold
-        asked = prompt.ids[:prefill_end] if self.scope.is_ahead else prompt.ids
-        scope = self.scope.for_turn(describe_turn(asked, prompt.opener, prompt.get_headers, prompt.ends_in_transient))
+        scope = self.scope.for_turn(describe_turn(prompt, prefill_end if self.scope.is_ahead else len(prompt.ids)))
         if not cold.is_storable:
             reuse = Reuse(0, 0, None, Reason(f"nothing is stored: {self._spec.rule.unstorable}", "nothing_stored"))
             scope.report(len(prompt.ids), 0, None, 0, reuse.reason, log_level)

@@ -10,7 +10,6 @@ from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.images import TOKENS_THAT_GO_WITH_AN_IMAGE
 from kvstore.wire.limits import BLOCK_TOKENS
 from kvstore_client.caching.cold_run import ColdRun
-from kvstore_client.caching.turns import Headers
 from kvstore_client.tokens import Tokens
 
 TOKENS_WORTH_A_BRANCH = 16
@@ -37,6 +36,15 @@ class PlannedCheckpoint(NamedTuple):
 CheckpointPlan = dict[int, PlannedCheckpoint]
 
 
+class Headers(NamedTuple):
+    """Holds the tokens that a template writes between the parts of a chat. Each is empty if it writes none."""
+
+    user: Tokens
+    assistant: Tokens
+    after_tools: Tokens
+    """Only if the tools come before the system prompt."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     """Holds a prompt's tokens, and what is known of where later prompts will part from it."""
@@ -59,6 +67,8 @@ class Prompt:
     """Returns the words by which its messages can be found. It must not keep the model alive."""
     ends_in_transient: bool = False
     """Its last message is for this request alone, and the next turn will lack it."""
+    own_words_end: int = 0
+    """Where the user's first question ends, if an agent's notes come between that and the first reply."""
 
 
 def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:

@@ -1,25 +1,17 @@
 """Describes a request to the daemon, which tells by that whose conversation it goes on with."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.caching.planning import Prompt
 from kvstore_client.tokens import Tokens
 
 _MOST_MESSAGES = 16  # An agent may add several messages of its own to each of the user's.
-
-
-class Headers(NamedTuple):
-    """Holds the tokens that a template writes between the parts of a chat. Each is empty if it writes none."""
-
-    user: Tokens
-    assistant: Tokens
-    after_tools: Tokens
-    """Only if the tools come before the system prompt."""
 
 
 def _places(ids: Tokens, run: Tokens) -> list[int]:
@@ -30,27 +22,36 @@ def _places(ids: Tokens, run: Tokens) -> list[int]:
     return places
 
 
-def _describe(ids: Tokens, opener: int, get_headers: Callable[[], Headers] | None, ends_in_transient: bool) -> pb.Turn:
-    headers = get_headers() if get_headers else None
-    users, replies = (_places(ids, headers.user), _places(ids, headers.assistant)) if headers else ([], [])
-    if ends_in_transient and users:
-        opener = users[-1]
-        users, replies = users[:-1], [*(at for at in replies if at < opener), opener]
+def _describe(prompt: Prompt, length: int) -> pb.Turn:
+    headers = prompt.get_headers() if prompt.get_headers else None
+    if headers is None:
+        return pb.Turn(prompt_end=length)
+    # A header begins with the end of the message before it. So it counts even if a prediction stops within it.
+    users, replies = (
+        [at for at in _places(prompt.ids, run) if at <= length] for run in (headers.user, headers.assistant)
+    )
+    opener = min(prompt.opener, length)
+    if prompt.ends_in_transient and users:
+        opener = users.pop()
+        replies = [*(at for at in replies if at < opener), opener]
     if not replies:
-        return pb.Turn(prompt_end=len(ids))
-    # A header begins with the end of the message before it, so the first message may have none.
-    starts, ends = {0, *users}, sorted({*users, *replies})
+        return pb.Turn(prompt_end=length)
+    starts, ends = {0, *users}, sorted({*users, *replies})  # The first message has none before it, and no header.
     messages = [(start, end) for start, end in zip([0, *ends], ends, strict=False) if start in starts and start < end]
     numbered = list(enumerate(messages))[-_MOST_MESSAGES:]
     return pb.Turn(
         prompt_end=max([opener, *(end for _, end in messages)]),
         question_end=replies[0],
-        messages=[xxhash.xxh32_intdigest(ids[start:end].data, seed=number) for number, (start, end) in numbered],
+        own_words_end=prompt.own_words_end,
+        messages=[xxhash.xxh32_intdigest(prompt.ids[start:end].data, seed=number) for number, (start, end) in numbered],
     )
 
 
-def describe_turn(
-    ids: Tokens, opener: int, get_headers: Callable[[], Headers] | None, ends_in_transient: bool
-) -> Callable[[], pb.Turn]:
-    """Returns a function that describes a prompt. The saver's thread calls it, so that no reply waits for that."""
-    return functools.cache(functools.partial(_describe, ids, opener, get_headers, ends_in_transient))
+def describe_turn(prompt: Prompt, length: int) -> Callable[[], pb.Turn]:
+    """Returns a function that describes a prompt's first tokens: all of a request's, or those of a prediction.
+
+    The saver's thread calls it, so that no reply waits for that.
+    """
+    # It lasts as long as the live cache, so it keeps neither the prompt's media nor its model.
+    bare = dataclasses.replace(prompt, tokens=prompt.ids, media=None, message_checkpoints=None)
+    return functools.cache(functools.partial(_describe, bare, length))

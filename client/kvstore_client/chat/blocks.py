@@ -30,6 +30,10 @@ def _texts(message: Message) -> Iterator[str]:
     return (part for part in message.content if isinstance(part, str) and part and not part.isspace())
 
 
+def _preamble(messages: Sequence[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda each: each.role != "assistant", messages))
+
+
 @dataclass(frozen=True)
 class Blocks:
     """Finds where other chats will part from this one's preamble, and where its client has put marks."""
@@ -43,7 +47,7 @@ class Blocks:
 
     def checkpoints(self, start: int, first_char: int) -> CheckpointPlan:
         """Returns those past `start`, a token that lies at or after `first_char`."""
-        preamble = list(itertools.takewhile(lambda each: each.role != "assistant", self.messages))
+        preamble = _preamble(self.messages)
         later_marks = self._marks(self._later_marks(self.messages[len(preamble) :], first_char))
         plan = {at: PlannedCheckpoint(is_rarely_used=True) for at in later_marks if at > start}
         blocks = list(self._find(preamble))
@@ -53,6 +57,19 @@ class Blocks:
         marks = [at for at in marks if abs(at - self.system_end) >= TOKENS_WORTH_A_BRANCH]
         likely = [self.system_end, *marks, *map(self._tokens_before, self._likely_forks(blocks))]
         return plan | plan_preamble(start, likely, (self._tokens_before(each.end) for each in blocks[:-1]))
+
+    def own_words_end(self, as_sent: Sequence[Message]) -> int:
+        """Returns the token at which the user's first question ends, if messages of other roles follow it; or else 0.
+
+        Claude Code puts its notes on the folder and the date there, and many templates show those as the user's too.
+        """
+        preamble = _preamble(as_sent)
+        words = [text.strip() for each in preamble if each.role == "user" for text in _texts(each)]
+        if not words or preamble[-1].role == "user":
+            return 0
+        blocks = self._find(_preamble(self.messages))
+        ends = [each.end for each in blocks if self.text[each.start : each.end] == words[-1]]
+        return self._tokens_before(ends[-1]) if ends else 0
 
     def _marks(self, places: list[int]) -> list[int]:
         """Leaves out any near the prompt's end, which has checkpoints of its own. Clients put their last mark there."""

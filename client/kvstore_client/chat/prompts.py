@@ -7,8 +7,7 @@ from typing import Any
 
 from kvstore.wire.errors import InvalidInput
 from kvstore.wire.limits import MAX_TOKENS
-from kvstore_client.caching.planning import Prompt, opener_start
-from kvstore_client.caching.turns import Headers
+from kvstore_client.caching.planning import Headers, Prompt, opener_start
 from kvstore_client.chat.blocks import Blocks
 from kvstore_client.chat.boundaries import Boundaries
 from kvstore_client.chat.events import PromptTooLong
@@ -167,4 +166,5 @@ def prepare_prompt(request: ChatRequest, model: ChatModel, context_length: int =
         message_checkpoints=functools.partial(boundaries.checkpoints, blocks),
         get_headers=headers_for(model),
         ends_in_transient=request.messages[-1].is_transient,
+        own_words_end=blocks.own_words_end(request.messages),
     )

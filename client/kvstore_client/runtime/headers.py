@@ -5,9 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from kvstore_client.caching.planning import CheckpointPlan
+from kvstore_client.caching.planning import CheckpointPlan, Headers
 from kvstore_client.caching.preamble import changing_lines, plan_preamble, tokens_before
-from kvstore_client.caching.turns import Headers
 from kvstore_client.tokens import Tokens, as_tokens, common_chars, find_run
 
 _SYSTEM, _USER, _REPLY, _TOOL = "Qzsystem", "Qzuser", "Qzreply", "qztool"
