@@ -12,8 +12,9 @@ from mlx_lm.sample_utils import make_sampler
 
 import filler
 import tiny
-from caches import assert_same, feed, hybrid, plain, prompt
+from caches import assert_same, feed, hybrid, noise, plain, prompt
 from harness import MIB, until
+from kvstore.engine.sender import Interrupted, RecordSender
 from kvstore.ram import memory
 from kvstore_client import StorePromptCache
 from kvstore_client.tensors import transfer
@@ -88,7 +89,7 @@ def test_a_later_turn_moves_only_new_rows(daemon, monkeypatch, layout):
     assert peak.bytes < model.args.kv_bytes(256) + state_bytes
 
 
-def test_a_stalled_daemon_costs_no_second_copy_and_gets_it_all_later(daemon):
+def test_a_stalled_daemon_costs_no_second_copy_and_gets_it_all_later(daemon, monkeypatch):
     model, tokens = make_model(), prompt(12_000)
     client = daemon.client(timeout=0.5)
     store, peak = client.for_model(model), Peak()
@@ -99,9 +100,27 @@ def test_a_stalled_daemon_costs_no_second_copy_and_gets_it_all_later(daemon):
 
     reply, _ = answer(store, tokens, prompt_progress_callback=stall)
     daemon.process.send_signal(signal.SIGCONT)
+    monkeypatch.setattr(client.connection, "_timeout", 30)
     assert peak.bytes <= 1.25 * model.args.kv_bytes(len(tokens))
     assert client.wait_ready() and client.flush()
     assert store.lookup(tokens + reply).longest == len(tokens + reply)
+
+
+def test_a_restore_that_the_daemon_plans_again_holds_one_cache(in_process, monkeypatch):
+    """It does so when a record of the plan has gone, as a short block does once a longer one is written."""
+    store, tokens, steps, senders = in_process().store(), prompt(2000), RecordSender.steps, []
+
+    def lose_a_record_once(sender):
+        senders.append(sender)
+        if len(senders) == 1:
+            raise Interrupted(sender._todo[-1], is_late=False)
+        yield from steps(sender)
+
+    assert store.put(tokens, noise(2000))
+    monkeypatch.setattr(RecordSender, "steps", lose_a_record_once)
+    peak = Peak()
+    assert (store.get(tokens).length, len(senders)) == (1999, 2)
+    assert peak.bytes < 1.5 * 2000 * 4096
 
 
 def test_a_prompt_is_saved_while_its_reply_still_runs(daemon):

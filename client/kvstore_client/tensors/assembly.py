@@ -125,6 +125,13 @@ class CacheAssembler:
         self.tracks.setdefault(track, []).append(Tensor(outer, row_bytes, runs, buffer.matrix))
         return buffer
 
+    def discard(self) -> None:
+        """Frees the buffers."""
+        if self._clearing:
+            self._clearing.result()
+        self.tracks.clear()
+        self._layers.clear()
+
     def finish(self) -> Any:
         """Builds and returns the cache. Call it only once every byte of the parts has been copied."""
         if self._clearing:

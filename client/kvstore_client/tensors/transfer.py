@@ -80,11 +80,14 @@ def restore(
         exchange.send([pb.GetRequest(start=start)])
         response = _next_response(exchange, len(query.tokens))
         link.unreported_misses = max(link.unreported_misses - missed, 0)
+        earlier: CacheAssembler | None = None
         try:
             while not response.HasField("done"):
                 if response.HasField("plan"):
+                    if earlier:  # A record of its plan has gone. Its buffers go before the next plan's are made.
+                        earlier.discard()
                     plan = response.plan
-                    assembly = CacheAssembler(plan, room_after(plan.length), like)
+                    assembly = earlier = CacheAssembler(plan, room_after(plan.length), like)
                     awaited = sum(part.size for part in assembly.parts)
                 elif response.HasField("lease") and mappings:
                     stretches = leased_stretches(assembly.tracks, assembly.parts, response.lease, mappings.segment)
