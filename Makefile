@@ -11,13 +11,16 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.
 # Or each of the tests' many processes would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-mlx-lm test-newest lint bench agents traces soak sweep upgrades stock-answers stubs lock bytecode
+.PHONY: demo test test-pinned test-oldest-mlx-lm test-newest lint bench agents traces soak sweep upgrades stock-answers stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
 
 test: .venv/.dev .tools/mlx-lm-0.31.3 .tools/trl
-	$(MAKE) -j2 lint test-oldest-mlx-lm
+	$(MAKE) -j2 test-oldest-mlx-lm test-pinned
+
+# While lint runs, the other job compiles the libraries to bytecode, which each of the four workers would do itself.
+test-pinned: .tools/mlx-lm-0.31.3 .tools/trl lint
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist loadgroup
 
 test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3

@@ -15,8 +15,9 @@ def rows(tokens, salt=0, heads=2, width=64, dtype=mx.bfloat16):
     """Each row depends on every token up to its own, as in a model, and differs by head and column."""
     mixed = np.cumsum((np.array(tokens, np.int64) % 9973 + 1) * (np.arange(len(tokens)) % 977 + 1)).astype(np.uint32)
     columns = (np.arange(heads * width, dtype=np.uint32) * 2 + 1).reshape(heads, 1, width)
-    noise = (mixed[:, None] + np.uint32(salt * 7919)) * columns * np.uint32(2654435761)
-    return mx.array((noise >> 20).astype(np.float32)[None] / 16).astype(dtype)
+    noise = (mixed[:, None] + np.uint32(salt * 7919)) * (columns * np.uint32(2654435761))
+    noise >>= 20
+    return mx.array(np.multiply(noise.view(np.int32), 1 / 16, dtype=np.float32)[None]).astype(dtype)
 
 
 def feed(cache, tokens, steps=None, start=0, salt=0, **shape):
@@ -85,7 +86,7 @@ def with_state(tokens, num_bytes):
 def bits(array):
     if array is None:
         return None
-    raw = np.array(mx.contiguous(array).reshape(-1).view(mx.uint8)).tobytes() if array.size else b""
+    raw = memoryview(mx.contiguous(array).reshape(-1).view(mx.uint8)).tobytes() if array.size else b""
     return str(array.dtype), array.shape, raw
 
 

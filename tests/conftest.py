@@ -1,18 +1,25 @@
+import ctypes
 import gc
 import os
+import platform
 import resource
 import signal
 import sys
-from contextlib import ExitStack
+import tarfile
+from contextlib import ExitStack, suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import forking
-from harness import EVERYTHING, Daemon, Home, InProcess
+import patience
+from harness import EVERYTHING, TESTS, Daemon, Home, InProcess
 from stock_answers import StockAnswers
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
 forking.is_on = sys.platform == "linux"
+patience.lengthen_limits()
 pytest.register_assert_rewrite("mix", "servers")
 
 settings.register_profile(
@@ -25,6 +32,22 @@ def pytest_addoption(parser):
     parser.addoption("--record-stock-answers", action="store_true", help="replace tests/data/stock-answers.json.gz")
 
 
+def pytest_configure(config):
+    """Sets what the tests' processes inherit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS starts at 256.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` ignores it, for child processes too.
+    # MLX and gRPC wake a thread of their own for each operation. On busy cores each wake-up would preempt the caller,
+    # which costs a third of a tiny model's time.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if platform.libc_ver()[0] == "glibc":  # It would give each large array back, and fault its pages in again.
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    if forking.is_on and config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        forking.share_parents()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keeps the garbage collector from walking the imported libraries, both as they load and ever after."""
@@ -33,7 +56,18 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(forking.OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Frees a test's garbage at its end, and not amid a later test's measurement. What is left is not walked again."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,9 +75,6 @@ def _private_settings(tmp_path_factory):
     """No test sees the user's own daemon, configuration or bucket."""
     for name in [name for name in os.environ if name.startswith(("KVSTORE_", "AWS_"))]:
         del os.environ[name]
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS starts at 256.
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` ignores it, for child processes too.
     empty = tmp_path_factory.mktemp("config") / "empty.toml"
     empty.touch()
     os.environ["KVSTORE_CONFIG"] = str(empty)
@@ -110,6 +141,27 @@ def common_daemon():
     daemon = Daemon().start()
     yield daemon
     _finish(daemon)
+
+
+@pytest.fixture(scope="module")
+def common_site():
+    site = InProcess()
+    yield site
+    site.remove()
+
+
+@pytest.fixture
+def unpack():
+    """Gives a daemon, not yet started, whose folder has the contents of an archive in tests/data."""
+    daemon = Daemon()
+
+    def unpacked(archive):
+        with tarfile.open(TESTS / "data" / archive) as tar:
+            tar.extractall(daemon.folder, filter="data")
+        return daemon
+
+    yield unpacked
+    daemon.remove()
 
 
 @pytest.fixture(params=["shared-memory", "streaming"])

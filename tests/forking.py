@@ -6,24 +6,34 @@ where a fork cannot use Metal. A fork has its parent's command line and modules:
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib.util
+import inspect
 import json
 import os
+import pathlib
 import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import types
+
+import patience
 
 is_on = False
 """The tests turn it on."""
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""At Python's 700, collecting takes a tenth of the time of a process that runs tiny models."""
 
 # What a parent imports. Each set costs one more parent.
-DAEMON = ("kvstored.listeners", "click")
+DAEMON = ("kvstored.listeners", "kvstored.main")
 COMMAND_LINE = ("kvstore_client.cli.main", "kvstore_client.cli.views", "kvstore_client.client", "grpc._channel")
 MLX_LM = (
     "mlx_lm.server",
@@ -35,8 +45,19 @@ MLX_LM = (
     "uvicorn.protocols.http.auto",
     "uvicorn.protocols.websockets.auto",
     "anyio._backends._asyncio",
+    "numpy.random",
 )
 MLX_VLM = (*MLX_LM, "mlx_vlm.server", "cv2")
+# The files that the identities of most tests' models follow.
+_MODEL_CODE = (
+    "mlx/utils",
+    *(f"mlx/nn/layers/{name}" for name in ("activations", "base", "embedding", "linear", "normalization")),
+    *(f"mlx_lm/models/{name}" for name in ("base", "cache", "gated_delta", "gemma3_text", "llama", "qwen3_next")),
+)
+_VLM_CODE = (
+    *(f"mlx_vlm/{name}" for name in ("generate/ar", "generate/common", "turboquant")),
+    *(f"mlx_vlm/models/{name}" for name in ("base", "cache", "rope_utils", "qwen3_5/language")),
+)
 
 # Prefixes of variables. A fork comes too late to change those that the interpreter or an import has read.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "TMPDIR", "OPENBLAS_", "GRPC_")
@@ -61,21 +82,42 @@ def can_fork_with(imports, variables):
     return all(name.startswith(_READ_ON_USE) for name in variables) and can_fork(imports, os.environ)
 
 
+_PARENTS = (DAEMON, COMMAND_LINE, MLX_LM, MLX_VLM)
+_SHARED_FOLDER = "FORKING_PARENTS"
+"""The variable that tells pytest's workers where the parents' sockets are."""
+
+
 @functools.cache
-def _parent(imports):
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def _folder():
+    folder = tempfile.mkdtemp(prefix="kvs-forks", dir="/tmp")
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
+@functools.cache
+def _address(imports):
+    """Returns the socket of a parent, which it starts unless that is shared."""
+    name = str(_PARENTS.index(imports))
+    if _SHARED_FOLDER in _FIRST_ENV:
+        return os.path.join(_FIRST_ENV[_SHARED_FOLDER], name)
     env = _FIRST_ENV | {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE"}
-    with theirs:
-        command = [sys.executable, "-P", __file__, *imports]
-        process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=env)
-    atexit.register(_end_parent, ours, process)
-    return ours
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address := os.path.join(_folder(), name))
+        listener.listen()
+        warms = _SHARED_FOLDER in os.environ  # That pays only over a whole run.
+        command = [sys.executable, __file__, name, str(listener.fileno()), *["warm"] * warms]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[listener.fileno()], env=env
+        )
+    atexit.register(process.communicate)  # It ends with its input. Waiting lets `time` count the CPU of its forks.
+    return address
 
 
-def _end_parent(requests, process):
-    """Ends a parent and waits for it, so that `time` counts the CPU of its forks."""
-    requests.shutdown(socket.SHUT_RDWR)
-    process.wait()
+def share_parents():
+    """Starts the parents, for all the workers that pytest is about to start."""
+    os.environ[_SHARED_FOLDER] = _folder()
+    for imports in _PARENTS:
+        _address(imports)
 
 
 class Fork(subprocess.Popen):
@@ -91,20 +133,27 @@ class Fork(subprocess.Popen):
         stdin, _, _, stdout, _, stderr = pipes
         streams = [number if given == -1 else given for number, given in enumerate((stdin, stdout, stderr))]
         request = json.dumps([command, os.path.abspath(cwd or "."), dict(os.environ if env is None else env)])
-        self._news, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
-            socket.send_fds(_parent(self._imports), [request.encode()], [theirs.fileno(), *streams])
+        self._news, self._reading = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), threading.Lock()
+        self._news.connect(_address(self._imports))
+        socket.send_fds(self._news, [request.encode()], streams)
         self._close_pipe_fds(*pipes)
         self.pid = int(self._news.recv(32))
 
     def _await_end(self, timeout):
-        if self.returncode is None:
+        if self.returncode is None and self._reading.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            try:
+                self._read_end(timeout)
+            finally:
+                self._reading.release()
+        return self.returncode
+
+    def _read_end(self, timeout):
+        if self.returncode is None:  # Another thread may have read it.
             poller = select.poll()
             poller.register(self._news, select.POLLIN)
             if poller.poll(None if timeout is None else max(timeout, 0) * 1000):
                 with self._news:
                     self.returncode = int(self._news.recv(32))
-        return self.returncode
 
     def poll(self):
         return self._await_end(0)
@@ -139,56 +188,77 @@ def run(command, imports, fresh=False, input="", timeout=200, **options):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def _reap(*_):
-    """Collects ended children. Ignoring SIGCHLD would too, but would drop their CPU time."""
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
+def _tell(news, number):
+    with contextlib.suppress(ConnectionError):
+        news.send(b"%d" % number)
 
 
-def _await_request():
-    """Returns a request, in each new process. One between it and this waits for it, and tells the test how it ended."""
-    requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, _reap)
+def _await_request(listener):
+    """Returns a request, in each new process. This one tells the test its pid, and later how it ended."""
+    ended, wakeup = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup)
+    children = {}
     while True:
-        request, descriptors, _, _ = socket.recv_fds(requests, 1 << 20, 4)
-        if not request:
+        ready = select.select([sys.stdin, listener, ended], [], [])[0]
+        if sys.stdin in ready:
             os._exit(0)
-        if os.fork() == 0:
-            break
-        for descriptor in descriptors:
-            os.close(descriptor)
-    requests.close()
+        if ended in ready:
+            os.read(ended, 4096)
+            while children and (end := os.waitpid(-1, os.WNOHANG))[0]:
+                with children.pop(end[0]) as news:
+                    _tell(news, os.waitstatus_to_exitcode(end[1]))
+        if listener in ready:
+            news = listener.accept()[0]
+            request, streams, _, _ = socket.recv_fds(news, 1 << 20, 3)
+            if not (pid := os.fork()):
+                break
+            for stream in streams:  # Or a pipe would stay open after the new process has closed it.
+                os.close(stream)
+            children[pid] = news
+            _tell(news, pid)
+    signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    news, *streams = descriptors
-    if pid := os.fork():
-        for stream in streams:  # Or a pipe would stay open after the new process has closed it.
-            os.close(stream)
-        with contextlib.suppress(BrokenPipeError):
-            os.write(news, b"%d" % pid)
-            os.write(news, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        os._exit(0)
+    for each in (listener, news, *children.values()):
+        each.close()
     for standard, stream in enumerate(streams):
         os.dup2(stream, standard)
-    for descriptor in descriptors:
+    for descriptor in (ended, wakeup, *streams):
         os.close(descriptor)
     return json.loads(request)
 
 
+def _read_model_code(imports):
+    """Fills the cache from which a model's identity is made. That would be half of each server's start."""
+    from kvstore_client.identity import source
+
+    libraries = pathlib.Path(sys.modules["mlx_lm"].__file__).parent.parent
+    for pattern in _MODEL_CODE + _VLM_CODE * (imports == MLX_VLM):
+        for path in libraries.glob(f"{pattern}.py"):
+            for code in source._with_nested(compile(path.read_bytes(), str(path), "exec", dont_inherit=True)):
+                if code.co_flags & inspect.CO_OPTIMIZED and "<" not in code.co_qualname:
+                    source.read(code)
+
+
 def _main():
-    if MLX_LM[0] in sys.argv:
-        # MLX wakes a thread of its own for each operation. On busy cores each wake-up would preempt the caller, which
-        # costs a third of a tiny model's time. Tests and daemons keep the usual policy: some count on prompt wake-ups.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    imports, listener = _PARENTS[int(sys.argv[1])], socket.socket(fileno=int(sys.argv[2]))
+    del sys.path[0]
     gc.disable()  # Imports leave little garbage, and collections would take a fifth of their time.
-    for name in sys.argv[1:]:
+    for name in imports:
         if importlib.util.find_spec(name.partition(".")[0]):  # Some come with an extra.
             importlib.import_module(name)
+    if MLX_LM[0] in imports:
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+        if "warm" in sys.argv:
+            _read_model_code(imports)
+    if imports != COMMAND_LINE:  # Its tests have a daemon that is paused, and wait for the limits.
+        patience.lengthen_limits()
     assert len(os.listdir("/proc/self/task")) == 1, "a fork would lack the threads that these imports started"
-    gc.freeze()  # Or each fork's first collection would copy the whole heap.
+    # Or each fork would copy the whole heap: in its first collection, and as it frees the modules at its exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(vars(each)) for each in list(sys.modules.values())]))
+    gc.freeze()
     gc.enable()
-    command, cwd, env = _await_request()
+    command, cwd, env = _await_request(listener)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

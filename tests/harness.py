@@ -1,8 +1,10 @@
 """Real daemons for tests and benchmarks."""
 
+import errno
 import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -28,14 +30,29 @@ TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent
 _COMMANDS_THAT_LOAD_MLX = {"serve", "warm", "import", "export", "demo", "doctor"}
 _IMPORTS_MLX_LM = re.compile(r"\b(from|import) ([\w.]+, )*(mlx_lm|tiny|caches)\b")
+_reserved_ports = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Returns a TCP port that nobody will take before the caller's server listens on it.
+
+    The system never picks one this low, and a UDP socket of the same number keeps other callers off it.
+    """
+    while True:
+        port, reservation = 20_000 + secrets.randbelow(12_000), socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            reservation.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            _reserved_ports.append(reservation)
+            return port
 
 
-def until(condition, seconds=30):
+def until(condition, seconds=60):
     """Waits for a condition, and returns its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

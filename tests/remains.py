@@ -26,7 +26,8 @@ def _marked_rows(tokens):
 
 def marked(tokens, window=None, has_state=False):
     """A cache each of whose rows can be told from those of any other prefix, as `caches.rows` cannot."""
-    rows = mx.array(np.stack([_marked_rows(tokens), _marked_rows(tokens)[:, ::-1]])[None]).view(mx.bfloat16)
+    head = _marked_rows(tokens)
+    rows = mx.array(np.stack([head, head[:, ::-1]])[None]).view(mx.bfloat16)
     cache = [lm.KVCache(), *([lm.RotatingKVCache(window)] if window else [])]
     for layer in cache:
         layer.update_and_fetch(rows, rows)

@@ -1,8 +1,13 @@
 """OpenAI-compatible servers, ours and the stock one, for tests and benchmarks."""
 
+import functools
 import json
+import signal
 import socket
+import ssl
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import anthropic
@@ -31,6 +36,11 @@ def ring_of_two(folder):
     """The environments of two ranks on loopback."""
     (folder / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(2)]))
     return [{"MLX_HOSTFILE": str(folder / "hosts.json"), "MLX_RANK": str(rank)} for rank in range(2)]
+
+
+def _http_client(**options):
+    """It speaks plain HTTP on loopback, and so loads no certificates."""
+    return httpx2.Client(trust_env=False, timeout=200, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), **options)
 
 
 class Answer(NamedTuple):
@@ -62,24 +72,44 @@ class Server:
     """Runs our server, or with `stock` the engine's own.
 
     Given `answers`, a stock mlx-lm server's `complete` and `answer` return what is recorded there, if anything is.
+    It is then started only for a request that needs it.
     """
 
-    OURS, STOCK = ("serve",), (BIN / "mlx_lm.server",)
+    PROGRAM, OURS, STOCK = (BIN / "kvstore-cli",), ("serve",), (BIN / "mlx_lm.server",)
     IMPORTS = forking.MLX_LM
+    _has_listened = False
 
     def __init__(self, model, *flags, address=None, env=None, stock=False, answers=None):
         self._model, self._flags, self._is_stock = model, flags, stock
         self._answers = answers if stock and self.STOCK == Server.STOCK and not env else None
         self.port, self._log = free_port(), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        ours = [BIN / "kvstore-cli", *(["--address", address] if address else []), *self.OURS]
+        ours = [*self.PROGRAM, *(["--address", address] if address else []), *self.OURS]
         command = [*(self.STOCK if stock else ours), "--model", model, "--port", self.port, *flags]
-        self.process = forking.start(command, self.IMPORTS, self._log, env)
+        self._start = functools.partial(forking.start, command, self.IMPORTS, self._log, env)
+        self.process = None if self._answers else self._start()
+        self._sent = threading.Semaphore(0)
         self.api = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key="none",
             max_retries=0,
-            http_client=httpx2.Client(trust_env=False, timeout=200),
+            http_client=_http_client(event_hooks={"request": [self._follow]}),
         )
+
+    def _follow(self, request):
+        request.extensions["trace"] = lambda event, _: event.endswith("request_body.complete") and self._sent.release()
+
+    def at_once(self, ask, questions):
+        """Returns `ask`'s answer to each question. The server is paused until all of the requests have been sent."""
+        self.await_listening()
+        self._sent = threading.Semaphore(0)
+        with ThreadPoolExecutor(len(questions)) as pool:
+            self.process.send_signal(signal.SIGSTOP)
+            try:
+                answers = pool.map(ask, questions)
+                assert all(self._sent.acquire(timeout=60) for _ in questions)
+            finally:
+                self.process.send_signal(signal.SIGCONT)
+            return list(answers)
 
     def _listens(self):
         assert self.process.poll() is None, self.log
@@ -87,7 +117,8 @@ class Server:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def await_listening(self):
-        until(self._listens, 120)
+        self.process = self.process or self._start()
+        self._has_listened = self._has_listened or until(self._listens, 120)
 
     @property
     def log(self):
@@ -138,8 +169,9 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        if self.process:
+            self.process.kill()
+            self.process.wait()
         self.api.close()
         self._log.close()
 
@@ -160,7 +192,6 @@ class VlmServer(Server):
 
 def anthropic_api(server):
     server.await_listening()
-    http = httpx2.Client(trust_env=False, timeout=200)
     return anthropic.Anthropic(
-        base_url=f"http://127.0.0.1:{server.port}", api_key="none", max_retries=0, http_client=http
+        base_url=f"http://127.0.0.1:{server.port}", api_key="none", max_retries=0, http_client=_http_client()
     )

@@ -8,7 +8,7 @@ import pytest
 
 import caches
 from caches import assert_hit, noise, prompt, to_ssd
-from harness import EVERYTHING, MIB, InProcess, until
+from harness import EVERYTHING, MIB, until
 from kvstore.format.records import Kind
 from kvstore.ssd import scrub
 from kvstore.ssd.rebuild import Rebuild
@@ -25,13 +25,6 @@ reach = partial(caches.reach, make=marked)
 
 def tenant(salt, name=""):
     return pb.EvictRequest(tenant=pb.EvictRequest.Tenant(salt=salt, name=name))
-
-
-@pytest.fixture(scope="module")
-def common_site():
-    site = InProcess()
-    yield site
-    site.remove()
 
 
 @pytest.fixture

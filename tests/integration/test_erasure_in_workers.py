@@ -6,20 +6,13 @@ import pytest
 
 import tiny
 from caches import plain, prompt, reach
-from harness import EVERYTHING, InProcess, until
+from harness import EVERYTHING, until
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import InvalidInput, StorePromptCache, tokenizing
 from kvstore_client.tensors import transfer
 from kvstore_client.transport import evictions
 
 SECRET, OTHER = prompt(20) + prompt(20, 1), prompt(20) + prompt(20, 2)
-
-
-@pytest.fixture(scope="module")
-def common_site():
-    site = InProcess()
-    yield site
-    site.remove()
 
 
 @pytest.fixture

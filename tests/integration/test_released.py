@@ -6,17 +6,8 @@ import pytest
 
 import released
 from caches import assert_hit
-from harness import TESTS, Daemon
+from harness import TESTS
 from team import ONE_SEAWEED
-
-
-@pytest.fixture
-def unpacked():
-    daemon = Daemon()
-    with tarfile.open(TESTS / "data/format-1.tar.gz") as tar:
-        tar.extractall(daemon.folder, filter="data")
-    yield daemon
-    daemon.remove()
 
 
 def assert_whole(daemon, tier):
@@ -28,7 +19,8 @@ def assert_whole(daemon, tier):
 
 
 @pytest.mark.parametrize("has_index", [True, False])
-def test_a_store_of_format_1(unpacked, has_index):
+def test_a_store_of_format_1(unpack, has_index):
+    unpacked = unpack("format-1.tar.gz")
     for path in () if has_index else unpacked.dir.glob("index-*"):
         path.unlink()
     for _ in range(2):

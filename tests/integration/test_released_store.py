@@ -1,22 +1,8 @@
 """A store that release 0.1.0 wrote, over several turns and an eviction."""
 
-import tarfile
-
-import pytest
-
 from caches import assert_hit
-from harness import TESTS, Daemon
 from released_store import EVICTED, LENGTHS, MAKERS, SALTS
 from remains import remains
-
-
-@pytest.fixture
-def unpacked():
-    daemon = Daemon()
-    with tarfile.open(TESTS / "data/store-0.1.0.tar.gz") as tar:
-        tar.extractall(daemon.folder, filter="data")
-    yield daemon
-    daemon.remove()
 
 
 def assert_whole(daemon, salts=SALTS):
@@ -28,11 +14,13 @@ def assert_whole(daemon, salts=SALTS):
     assert daemon.check() == []
 
 
-def test_a_store_with_a_past_opens_whole(unpacked):
+def test_a_store_with_a_past_opens_whole(unpack):
+    unpacked = unpack("store-0.1.0.tar.gz")
     assert_whole(unpacked.start())
 
 
-def test_an_evict_clears_what_that_release_left_behind(unpacked):
+def test_an_evict_clears_what_that_release_left_behind(unpack):
+    unpacked = unpack("store-0.1.0.tar.gz")
     assert remains(unpacked.dir, EVICTED)
     done = unpacked.start().cli("evict", "--salt", "alice")
     assert done.returncode == 1 and "without their tenant" in done.stderr  # Its other salt cannot be recognized.
