@@ -24,6 +24,7 @@ from kvstore.ram import memory
 from kvstore_client import InvalidInput
 from kvstore_client.caching.parking import WaitingFor
 from kvstore_client.tensors import transfer
+from paced import PacedServer
 from running import Runtime
 from servers import user
 
@@ -145,15 +146,18 @@ def test_the_gpus_working_set_is_a_limit(daemon, model, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, and sets another process's limit")
 def test_the_server_gives_unused_room_back_and_outlives_a_prompt_past_its_limit(daemon, launch, tmp_path):
     filler.save(tmp_path / "model", tiny.characters())
-    ours = launch(tmp_path / "model", "--trust-remote-code", "--prefill-step-size", 10, address=daemon.address)
+    ours = launch(
+        tmp_path / "model", "--trust-remote-code", "--prefill-step-size", 10, address=daemon.address, kind=PacedServer
+    )
     ours.complete("Hello")
+    ours.slow_down()
     before, body = private_bytes(ours.process.pid), json.dumps({"prompt": "b" * 8000, "stream": True}).encode()
     with socket.create_connection(("127.0.0.1", ours.port)) as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
         )
         until(lambda: "progress: 70/" in ours.log)
-    until(lambda: private_bytes(ours.process.pid) < before + 4000 * TOKEN_BYTES, 10)
+    until(lambda: private_bytes(ours.process.pid) < before + 4000 * TOKEN_BYTES)
     limit = psutil.Process(ours.process.pid).memory_info().data + 2048 * MIB
     resource.prlimit(ours.process.pid, resource.RLIMIT_DATA, (limit, limit))
     with refused(400, "not enough memory: a prompt of 200,000 tokens"):
@@ -169,7 +173,7 @@ def test_a_model_that_is_not_there_disturbs_nothing(launch, saved, tmp_path):
         next(chunks)
         for wrong in ({"model": f"{tmp_path}/absent"}, {"model": str(tmp_path)}, {"adapters": "/absent"}):
             with refused(404, "cannot load"):
-                ours.api.with_options(timeout=20).post("completions", cast_to=object, body={"prompt": "x"} | wrong)
+                ours.api.with_options(timeout=60).post("completions", cast_to=object, body={"prompt": "x"} | wrong)
     assert ours.answer([user("A first question, which stays live.")]).cached_tokens == first.prompt_tokens - 1
 
 

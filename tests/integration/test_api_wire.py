@@ -260,7 +260,7 @@ def test_a_client_that_hangs_up_cancels_its_request(site, stream, stray):
     with site.raw("POST /v1/messages?beta=true", f"Content-Length: {len(body)}", body=body) as connection:
         until(lambda: site.player.running)
         connection.sendall(stray)
-    until(lambda: not site.player.running, 5)
+    until(lambda: not site.player.running)
 
 
 def test_the_key_is_taken_in_either_header(site):

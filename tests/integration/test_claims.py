@@ -14,7 +14,8 @@ import pytest
 
 import tiny
 from caches import prompt
-from harness import python
+from harness import python, until
+from kvstore.engine.claims import Claim
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.v1 import kvstore_pb2_grpc as rpc
 from kvstore_client import InvalidInput
@@ -24,7 +25,7 @@ from servers import assert_same_answer
 DOCUMENT = prompt(3000)
 
 WORKER = """
-import json, sys, time
+import json, sys
 import tiny
 from caches import prompt
 from kvstore_client import Client
@@ -32,14 +33,11 @@ store, positions = Client(sys.argv[1]).for_model(tiny.model(sys.argv[2])), []
 tokens = [*prompt(3000), int(sys.argv[3]) + 3, *prompt(40, 1)]
 
 def progress(done, total):
-    positions.append(done)
-    if len(positions) == 2 and sys.argv[4] == "halt":
+    if done and not any(positions):
         print(flush=True)
         sys.stdin.readline()
-    time.sleep(0.05)
+    positions.append(done)
 
-print(flush=True)
-sys.stdin.readline()
 options = {"prefill_step_size": 512, "prompt_progress_callback": progress}
 replies = list(store.stream_generate(tiny.tokenizer(), tokens, 4, **options))
 print(json.dumps([replies[0].cached_tokens, [reply.token for reply in replies], positions]), flush=True)
@@ -55,34 +53,42 @@ def cold(family, tokens):
 
 
 @pytest.fixture
-def workers(daemon):
-    """Starts processes, and lets them go at one moment."""
+def workers():
+    """Starts processes, and returns once each has halted after a first step: its own, or one that it waited for."""
     with ExitStack() as stack:
 
-        def start(family, count, manner="run"):
-            started = [stack.enter_context(python(WORKER, daemon.address, family, n, manner)) for n in range(count)]
+        def start(site, family, count):
+            started = [stack.enter_context(python(WORKER, site.address, family, n)) for n in range(count)]
             for worker in started:
                 stack.callback(worker.kill)
-                worker.stdout.readline()
-            for worker in started:
-                print(file=worker.stdin, flush=True)
+            assert [worker.stdout.readline() for worker in started] == ["\n"] * count
             return started
 
         yield start
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
-def test_four_processes_compute_one_document_once(workers, family):
-    results = [json.loads(worker.stdout.readline()) for worker in workers(family, 4)]
+def test_four_processes_compute_one_document_once(daemon, workers, family):
+    started = workers(daemon, family, 4)
+    for worker in started:
+        print(file=worker.stdin, flush=True)
+    results = [json.loads(worker.stdout.readline()) for worker in started]
     assert sorted(cached for cached, _, _ in results) == [0, 3000, 3000, 3000]
     for number, (cached, reply, positions) in enumerate(results):
         assert reply == cold(family, question(number))
         assert positions == sorted(positions) and any(0 < done < 3000 for done in positions), cached
 
 
-def test_two_servers_compute_one_document_once(daemon, launch, saved):
+def test_two_servers_compute_one_document_once(in_process, launch, saved, monkeypatch):
+    site, answer = in_process(), Claim.answer
+
+    def once_both_have_claimed(claim, request):
+        until(lambda: not request.computed or claim.computed or len(site.core.claims._claims) == 2)
+        return answer(claim, request)
+
+    monkeypatch.setattr(Claim, "answer", once_both_have_claimed)
     folder, text = saved("qwen3_next"), "".join(chr(97 + token % 26) for token in DOCUMENT)
-    servers = [launch(folder, "--prefill-step-size", 256, address=daemon.address) for _ in range(2)]
+    servers = [launch(folder, "--prefill-step-size", 256, address=site.address) for _ in range(2)]
     for server in servers:
         server.complete("warm")
     with ThreadPoolExecutor(2) as pool:
@@ -94,10 +100,11 @@ def test_two_servers_compute_one_document_once(daemon, launch, saved):
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP, None])
-def test_nobody_waits_for_a_holder_that_has_died_or_stopped(daemon, workers, fate):
-    (holder,) = workers("llama", 1, "halt")
-    holder.stdout.readline()
-    store, positions = daemon.client().for_model(tiny.model("llama")), []
+def test_nobody_waits_for_a_holder_that_has_died_or_stopped(in_process, monkeypatch, workers, fate):
+    site = in_process()
+    (holder,) = workers(site, "llama", 1)
+    monkeypatch.setattr("kvstore.engine.claims._GRACE_SECONDS", 0.5)
+    store, positions = site.client().for_model(tiny.model("llama")), []
 
     def progress(done, total):
         if not positions and fate:
@@ -224,7 +231,7 @@ def test_a_holder_that_cannot_save_lets_go_of_its_claim(in_process, monkeypatch)
     monkeypatch.setattr("kvstore_client.caching.scope.Scope.describe", Mock(side_effect=InvalidInput("no codec")))
 
     def progress(done, total):
-        time.sleep(0.1)
+        until(lambda: not done or not site.core.claims._claims)
         open_claims.append(len(site.core.claims._claims))
 
     list(store.stream_generate(tiny.tokenizer(), DOCUMENT, 1, prefill_step_size=512, prompt_progress_callback=progress))

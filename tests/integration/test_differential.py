@@ -5,15 +5,15 @@ Every reply must be what the stock server gives for that prompt alone and cold.
 
 import itertools
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
 import tiny
-from harness import until
 from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, cut_at, rendered, words
+from paced import PacedServer
 from servers import assistant, user
 
 CHATS, ROUNDS, LAST_EDITS = 5, 7, 24
@@ -74,32 +74,22 @@ def test_with_work_ahead(daemon, launch, saved, family):
     rng, model = random.Random(f"ahead {family}"), str(saved(family))
     flags = ("--prefill-step-size", 16, "--chat-template", RELAYING_TEMPLATE)
     stock = launch(model, *flags, "--prompt-cache-size", 0, stock=True)
-    ours, messages, results, outcomes = launch(model, *flags, address=daemon.address), [], [], set()
-
-    def is_done():
-        return "prompt ahead" in ours.log.rpartition("reused ")[2]
-
-    def await_first_steps(link):
-        before, deadline = link.stats().tokens_ahead, time.monotonic() + 30
-        while link.stats().tokens_ahead < before + 16 and not is_done():
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
-
-    with daemon.client() as client:
-        for number, (is_cut_short, is_right) in enumerate(CASES):
-            ask = Ask(model, [*messages[-2:], user(words(rng, 300, 400))], rng.randint(1, 20), number % 2 == 0, None)
+    ours, messages, results, outcomes = launch(model, *flags, address=daemon.address, kind=PacedServer), [], [], []
+    for number, (is_cut_short, is_right) in enumerate(CASES):
+        ask = Ask(model, [*messages[-2:], user(words(rng, 300, 400))], rng.randint(1, 20), number % 2 == 0, None)
+        stored = len(rendered(replace(ask, messages=ask.messages[:-1], opener=False)))
+        with ours.holding_work_ahead(stored + 16) if is_cut_short else nullcontext():
             results.append((ask, answer := ask.send(ours)))
-            await_first_steps(client.link) if is_cut_short else until(is_done)
+            ours.await_idle()
             messages = [*ask.messages, assistant(answer.text)]
             history = messages if is_right else cut_at(rng, messages, rng.choice([-2, -1]))
             follower = replace(ask, messages=[*history, user(words(rng, 1, 10))], max_tokens=4)
             results.append((follower, answer := follower.send(ours)))
-            stored = len(rendered(replace(ask, messages=ask.messages[:-1], opener=False)))
-            if is_right and answer.cached_tokens > stored:
-                outcomes.add("taken over" if answer.prompt_tokens - answer.cached_tokens > 50 else "used whole")
+        if is_right and answer.cached_tokens > stored:
+            outcomes.append("taken over" if answer.prompt_tokens - answer.cached_tokens > 50 else "used whole")
     for ask, answer in results:
         assert_cold(ask, answer, stock, seed=0)
-    assert outcomes == {"taken over", "used whole"} and "Traceback" not in ours.log
+    assert outcomes == ["taken over", "used whole", "taken over", "taken over"] and "Traceback" not in ours.log
 
 
 def run_mix(daemon, launch, seed, servable, *more_flags):

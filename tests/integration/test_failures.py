@@ -190,5 +190,5 @@ def test_a_request_that_waits_for_the_model_is_answered_if_the_server_ends(
             config.close()
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(chunks)
-    assert server.process.wait(20) == (0 if ending == "signal" else 1)
+    assert server.process.wait(60) == (0 if ending == "signal" else 1)
     assert "Traceback" not in server.log

@@ -9,6 +9,7 @@ import sys
 import threading
 
 import mlx_lm
+import psutil
 import pytest
 
 import tiny
@@ -163,7 +164,7 @@ def test_generation_finishes_whatever_the_daemon_does(caplog, monkeypatch):
     model, tokenizer, tokens = tiny.model("llama"), tiny.tokenizer(), prompt(60)
     expected = [response.token for response in mlx_lm.stream_generate(model, tokenizer, tokens, 5)]
     daemon = Daemon()
-    client = daemon.client(timeout=1, live_bytes=0)  # Each turn depends on the daemon.
+    client = daemon.client(live_bytes=0)  # Each turn depends on the daemon.
     store = client.for_model(model)
 
     def reason():
@@ -181,9 +182,12 @@ def test_generation_finishes_whatever_the_daemon_does(caplog, monkeypatch):
         daemon.flush()
 
         daemon.process.send_signal(signal.SIGSTOP)
-        assert "in time" in store.get(tokens).reason
-        assert "stopped answering" in store.get(tokens).reason  # Without a second wait.
-        assert reason() == "daemon_away"
+        until(lambda: psutil.Process(daemon.process.pid).status() == psutil.STATUS_STOPPED)
+        with monkeypatch.context() as patch:
+            patch.setattr(client.connection, "_timeout", 0.5)
+            assert "in time" in store.get(tokens).reason
+            assert "stopped answering" in store.get(tokens).reason  # Without a second wait.
+            assert reason() == "daemon_away"
         daemon.process.send_signal(signal.SIGCONT)
         until(lambda: store.get(tokens))
 
@@ -221,15 +225,16 @@ sys.stdin.read()
 @pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
 @pytest.mark.parametrize("verb", ["put", "get"])
 def test_a_client_that_stops_midway_harms_nobody(in_process, monkeypatch, verb, fate):
-    monkeypatch.setattr("kvstored.streams.LEASE_SECONDS", 1.0)
     site = in_process(budget=8 * MIB, disk_budget=0)
     store, ram, tokens = site.store(), site.core.ram, prompt(512)
     if verb == "get":
         store.put(tokens, heavy(tokens))
+    monkeypatch.setattr("kvstored.streams.LEASE_SECONDS", 3.0)
     with python(STOPS_MIDWAY, site.address, verb) as worker:
         try:
             assert worker.stdout.readline() == "leased\n"
             until(lambda: not site.core.requests.count)  # Its lease has run out.
+            monkeypatch.undo()
             others = [prompt(512, seed) for seed in range(1, 9)]
             for other in others:
                 assert store.put(other, heavy(other)) and store.get(other)
@@ -285,6 +290,7 @@ def test_sigterm_flushes(daemon):
     store.put(tokens, heavy(tokens))
     daemon.restart()
     assert_hit(store, tokens, heavy(tokens), "ssd")
+    until(lambda: daemon.log.count("listening on") == 2)
     assert len(daemon.log.splitlines()) == 3  # Started, stopped, started.
 
 

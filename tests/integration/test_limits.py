@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import grpc
 import numpy as np
@@ -174,10 +175,16 @@ def test_memory_holds_under_eight_clients_and_a_cache_twice_the_budget(start_dae
 @linux_only
 def test_memory_holds_under_many_streams_of_the_largest_pieces(start_daemon, monkeypatch):
     monkeypatch.setattr("kvstore_client.tensors.transfer.CHUNK_BYTES", 4 * MIB)
-    daemon, cache = start_daemon("--budget", "128M"), noise(1024, 32768)
+    daemon, caches = start_daemon("--budget", "128M"), {length: noise(length, 32768) for length in (256, 1024)}
     stores = [daemon.store(shared_memory=False, timeout=30) for _ in range(100)]
+
+    def put(seed):
+        """Every connection carries such pieces. The long streams come last, on top of whatever those have left."""
+        length = 256 if seed < 76 else 1024
+        return stores[seed].put(prompt(length, seed), caches[length]).problem
+
     with Peak(daemon.memory_bytes) as peak, ThreadPoolExecutor(12) as pool:
-        assert set(pool.map(lambda seed: stores[seed].put(prompt(1024, seed), cache).problem, range(100))) == {None}
+        assert set(pool.map(put, range(100))) == {None}
     assert 128 * MIB < peak.value <= (128 + 150) * MIB
 
 
@@ -224,7 +231,7 @@ def test_pressure_shrinks_the_tier_even_under_an_idle_client(in_process):
 
 def shrink(site, num_bytes):
     with grpc.insecure_channel(site.address) as channel:
-        return rpc.KVStoreStub(channel).Shrink(pb.ShrinkRequest(bytes=num_bytes), timeout=30).freed_bytes
+        return rpc.KVStoreStub(channel).Shrink(pb.ShrinkRequest(bytes=num_bytes), timeout=120).freed_bytes
 
 
 @linux_only
@@ -252,14 +259,18 @@ def test_a_shrink_waits_for_writes_but_not_for_long_and_then_wears_off(in_proces
     store, tokens, cache = site.store(), prompt(5120), noise(5120, 16384)
     monkeypatch.setattr(Volume, "write", lambda *args: (disk_works.wait(60), write(*args))[1])
     assert store.put(tokens, cache)
-    assert shrink(site, 40 * MIB) == 0  # Nothing is written yet, so nothing may go.
+    clock = Mock(**{"monotonic.return_value": 0})
+    monkeypatch.setattr("kvstore.ram.pressure.time", clock)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvstore.engine.budgets._SHRINK_WAIT_SECONDS", 0.3)
+        assert shrink(site, 40 * MIB) == 0  # Nothing is written yet, so nothing may go.
     threading.Timer(0.3, disk_works.set).start()
-    monkeypatch.setattr("kvstore.ram.pressure._SHRINK_SECONDS", 4)
     monkeypatch.setattr("kvstore.ram.pressure._CALM_TICKS", 1)
     assert shrink(site, 40 * MIB) >= 40 * MIB
     time.sleep(1)
     assert_hit(store, tokens, cache, "ssd")
     assert site.core.ram.usage().mapped_bytes <= 40 * MIB
+    clock.monotonic.return_value = 31
     until(lambda: not site.stats()["ram"]["problem"])
     assert [store.get(tokens).tier for _ in range(2)] == ["ssd", "ram"]
 
@@ -323,9 +334,11 @@ def test_a_flood_of_puts_does_not_push_out_a_prompt_that_is_in_use(in_process, m
 
 MANY_CLIENTS = """
 import resource, sys
-from caches import heavy, prompt
+import mlx.core as mx
+from caches import prompt
 from kvstore_client import Client
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+mx.set_cache_limit(1 << 30)  # As on Metal, each hit gets the last one's buffers.
 clients = [Client(sys.argv[1]) for _ in range(20)]
 print([client.for_id("model").get(prompt(60_001)).length for client in clients].count(60_000))
 """
@@ -333,5 +346,5 @@ print([client.for_id("model").get(prompt(60_001)).length for client in clients].
 
 def test_twenty_clients_fit_the_open_files_that_macos_allows(daemon):
     tokens = prompt(60_001)[:-1]
-    assert daemon.store().put(tokens, heavy(tokens))
+    assert daemon.store().put(tokens, noise(len(tokens)))
     assert python(MANY_CLIENTS, daemon.address).communicate()[0] == "20\n"

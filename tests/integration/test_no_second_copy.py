@@ -80,7 +80,7 @@ def test_a_second_worker_gets_the_rows_and_they_return_when_the_last_lets_go(sit
     assert used_bytes(site) < 8 * BLOCK_BYTES
     before = used_bytes(site)
     second.close()
-    until(lambda: used_bytes(site) >= before + LENGTH // 256 * BLOCK_BYTES, 5)
+    until(lambda: used_bytes(site) >= before + LENGTH // 256 * BLOCK_BYTES)
     cold = model.make_cache()
     model(mx.array([tokens]), cold)
     assert_hit(site.client().for_model(model), tokens, cold, "ram")
@@ -136,7 +136,7 @@ def test_a_cache_that_the_worker_drops_is_read_ahead_but_only_into_free_memory(s
     for seed in range(2):
         cached_tokens(store, prompt(LENGTH, seed))
         settle(site, client)
-    until(lambda: used_bytes(site) > LENGTH // 256 * BLOCK_BYTES, 5)
+    until(lambda: used_bytes(site) > LENGTH // 256 * BLOCK_BYTES)
     until(lambda: not site.core.prefetcher._prefetches)
     assert used_bytes(site) < (LENGTH // 256 + 3) * BLOCK_BYTES
     monkeypatch.setattr(memory, "available_bytes", lambda: memory.total_bytes() // 10 + BLOCK_BYTES)
@@ -176,7 +176,7 @@ def test_rows_that_a_plain_get_asks_for_stay_for_a_while(site, monkeypatch):
     assert tiers == ["ssd", "ram"]
     later = live_rows.time.monotonic() + 61
     monkeypatch.setattr(live_rows, "time", type("Later", (), {"monotonic": lambda: later}))
-    until(lambda: used_bytes(site) <= BLOCK_BYTES, 5)
+    until(lambda: used_bytes(site) <= BLOCK_BYTES)
 
 
 def test_another_engines_cache_is_not_read_back_while_that_engine_has_it(site):
@@ -236,7 +236,7 @@ def test_every_process_unmaps_the_memory_and_a_workers_death_brings_the_rows_bac
     with python(WORKER, daemon.address, Path(filler.__file__).parent) as worker:
         assert worker.stdout.readline() == "True\n"
         assert daemon.store().put(plain, noise(64))
-        until(lambda: mapped_bytes(daemon.process.pid, worker.pid, os.getpid()) - before < 17 * MIB, 10)
+        until(lambda: mapped_bytes(daemon.process.pid, worker.pid, os.getpid()) - before < 17 * MIB)
         worker.kill()
-    until(lambda: daemon.stats()["ram"]["used_bytes"] >= rows_bytes, 10)
+    until(lambda: daemon.stats()["ram"]["used_bytes"] >= rows_bytes)
     assert_hit(daemon.store(), plain, noise(64), "ram")

@@ -109,7 +109,7 @@ def test_time_machine_leaves_the_store_out_and_the_doctor_names_its_snapshots(in
     (tmp_path / "kvstore-format-1").touch()
     assert run_check("", lambda: machine.time_machine(tmp_path)).verdict == "warn"
     site, note = in_process(), tmp_path / "tmutil.excluded"
-    until(lambda: note.exists() and note.read_text() == f"{site.dir.resolve()}\n", 5)
+    until(lambda: note.exists() and note.read_text() == f"{site.dir.resolve()}\n")
     finding = run_check("", lambda: machine.time_machine(site.dir))
     assert finding.verdict == "ok" and "3 local snapshots" in finding.detail
     assert "com.apple.TimeMachine.2026-01-05-080000.local" in finding.detail

@@ -87,12 +87,14 @@ def await_reading_ahead(site):
     until(lambda: not (prefetcher._prefetches or prefetcher._loading))
 
 
-def test_opening_a_store_brings_its_latest_prompts_into_the_free_budget(in_process):
+def test_opening_a_store_brings_its_latest_prompts_into_the_free_budget(in_process, monkeypatch):
+    monkeypatch.setattr("kvstore.engine.prefetcher._DELAY_SECONDS", 1000)
     site = in_process(budget=16 * MIB)
     restarted_with(site, 7, model="other")
     restarted_with(site, *range(6))
     other = site.store("other")
     assert other.get(prompt(1024, 7)).tier == "ssd"
+    monkeypatch.undo()
     store = site.store()
     until(lambda: ram_mib(site) == 16)
     await_reading_ahead(site)

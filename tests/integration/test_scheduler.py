@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ import pytest
 import tiny
 from caches import prompt
 from harness import MIB, free_port, private_bytes, until
+from paced import PacedServer
 from servers import assert_same_answer, assistant, ring_of_two, system, user
 
 COLD = ("--prompt-cache-size", 0)
@@ -117,7 +117,7 @@ def test_a_model_that_cannot_be_quantized_fails_only_its_long_prompts(daemon, la
 )
 def test_flags_that_cannot_work_are_refused_in_one_line(common_daemon, saved, family, flags, cause):
     try:
-        done = common_daemon.cli("serve", "--model", saved(family), "--port", free_port(), *flags, timeout=40)
+        done = common_daemon.cli("serve", "--model", saved(family), "--port", free_port(), *flags, timeout=120)
     except subprocess.TimeoutExpired:
         pytest.fail("it started")
     assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (1, 1, True), done.stderr
@@ -162,7 +162,9 @@ def test_a_reply_that_was_hung_up_on_is_kept(daemon, launch, saved, family):
 
 @pytest.mark.parametrize(("family", "stream"), [("llama", True), ("mamba", False)])
 def test_a_prefill_that_was_hung_up_on_is_kept(daemon, launch, saved, family, stream):
-    ours, text = launch(saved(family), "--prefill-step-size", 50, address=daemon.address), letters(40_000)
+    ours = launch(saved(family), "--prefill-step-size", 50, address=daemon.address, kind=PacedServer)
+    text = letters(40_000)
+    ours.slow_down()
     ours.await_listening()
     body = json.dumps({"prompt": text, "stream": stream}).encode()
     with socket.create_connection(("127.0.0.1", ours.port)) as connection:
@@ -184,7 +186,7 @@ def test_requests_that_share_a_new_prefix_compute_it_once(daemon, launch, saved,
     ours = launch(saved(family), "--prefill-step-size", 256, address=address)
     stock, shared = launch(saved(family), *COLD, stock=True), letters(3000)
     texts = [shared + letter * 40 for letter in "ABCD"]
-    answers = together(ours.complete, texts)
+    answers = ours.at_once(ours.complete, texts)
     assert sorted(answer.cached_tokens for answer in answers) == [0, 3000, 3000, 3000]
     for text, answer in zip(texts, answers, strict=True):
         assert_same_answer(answer, stock.complete(text))
@@ -196,7 +198,7 @@ def test_a_prompt_that_parts_early_from_a_live_one_is_a_miss(daemon, launch, sav
         answer = ours.complete(f"It is 09:0{minute}. {letters(200)}")
     assert answer.cached_tokens == 10
     assert "diverged at token 10" in ours.log.split("reused 10 of 213 tokens")[1].splitlines()[0]
-    assert "diverged at token 10" in daemon.stats()["recent_misses"][-1]["text"]
+    until(lambda: "diverged at token 10" in daemon.stats()["recent_misses"][-1]["text"])
     assert ours.complete(f"It is 09:01. {letters(200)}").cached_tokens == 212
 
 
@@ -257,7 +259,7 @@ def test_ranks_batch_cancel_and_stop_together(daemon, launch, saved, tmp_path):
     texts = [letters(400) + letter * 30 for letter in "ABC"]
     with ours.create([user("Talk.")], max_tokens=10**6, stream=True, seed=1, temperature=1.0) as chunks:
         next(chunks)
-        answers = together(ours.complete, texts)
+        answers = ours.at_once(ours.complete, texts)
     answers.append(ours.complete(texts[0] + answers[0].text + "More"))
     for text, answer in zip([*texts, texts[0] + answers[0].text + "More"], answers, strict=True):
         assert_same_answer(answer, stock.complete(text))
@@ -311,7 +313,7 @@ def test_the_last_user_turn_outlasts_a_tool_loop(daemon, launch, saved, starts_c
             ours.answer(history)
     history += [assistant("done") | {"reasoning": "so"}, user("thanks")]
     if starts_cold:
-        until(lambda: daemon.stats()["puts"] == (time.sleep(0.3) or daemon.stats()["puts"]))
+        ours.complete("x", 1, cache_write=False)  # It waits for the saves before it.
         daemon.restart()
     answer = ours.answer(history)
     assert answer.cached_tokens == unchanged

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -251,10 +250,11 @@ def test_another_process_sees_a_put_at_once_while_the_disk_is_stalled(in_process
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_put_that_outruns_the_disk_keeps_a_prefix_and_says_so(in_process, stalled_disk, monkeypatch, shared_memory):
-    monkeypatch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.6)
     site = in_process(budget=8 * MIB)
     store, tokens = site.store(shared_memory=shared_memory), prompt(20 * 256)
-    saved = store.put(tokens, heavy(tokens))
+    with monkeypatch.context() as patch:
+        patch.setattr("kvstore.engine.steps.PATIENCE_SECONDS", 0.6)
+        saved = store.put(tokens, heavy(tokens))
     assert 0 < saved.length < len(tokens)
     assert saved.problem == "the SSD is too far behind"
     assert site.core.ram.usage().mapped_bytes <= 8 * MIB
@@ -291,15 +291,15 @@ def test_pins_hold_in_both_tiers_survive_a_restart_and_expire(start_daemon):
     assert reach(store, kept, heavy) == 0
 
 
-@pytest.mark.parametrize("disk_budget", ["0", "64M"])
-def test_evict_by_age(start_daemon, disk_budget):
-    daemon = start_daemon("--disk-budget", disk_budget)
-    store, old = daemon.store(), prompt(900)
+@pytest.mark.parametrize("disk_budget", [0, 64 * MIB])
+def test_evict_by_age(in_process, disk_budget):
+    site = in_process(disk_budget=disk_budget)
+    store, old = site.store(), prompt(900)
     fresh = old[:600] + prompt(100, 1)
     store.put(old, hybrid(old))
-    time.sleep(2.1)
+    site.core.clock.resume_after(site.core.clock.now() + 7200 * 10**9)
     store.put(fresh, hybrid(fresh))
-    daemon.evict(pb.EvictRequest(everything=True, idle_seconds=2))
+    site.evict(pb.EvictRequest(everything=True, idle_seconds=3600))
     assert store.lookup(old).matched == 600
     assert reach(store, fresh, hybrid) == 700
 

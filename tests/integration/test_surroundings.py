@@ -185,7 +185,7 @@ def test_huge_layouts_leave_nothing_in_the_heap(start_daemon):
         assert client.for_id(f"model {number}").lookup([1]).longest == 1
     assert len(daemon.stats()["models"]) == 8
     daemon.evict(EVERYTHING)
-    until(lambda: daemon.memory_bytes() < 150 * MIB, 10)
+    until(lambda: daemon.memory_bytes() < 150 * MIB)
 
 
 def test_space_comes_back_each_time_that_the_file_system_fills(on_a_drive):

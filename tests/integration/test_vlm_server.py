@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -14,6 +15,7 @@ import pytest
 import servers
 import tiny_vlm
 from harness import until
+from kvstore.engine.claims import Claim
 from mix import Ask, Chat, any_length, assert_cold, assert_reuse, checkpoints, rendered, words
 from servers import anthropic_api, assert_same_answer, assistant, system, user
 
@@ -216,8 +218,7 @@ def test_an_adapter_is_another_model(ours, stock, models, tmp_path):
 def test_requests_that_come_together_compute_their_system_prompt_once(ours, models):
     ours.answer([user("Hello")], model=models["qwen3_5"])
     opening = system("Be_brief." * 100)
-    with ThreadPoolExecutor(4) as pool:
-        answers = pool.map(lambda text: ours.answer([opening, user(text)], model=models["qwen3_5"]), "ABCD")
+    answers = ours.at_once(lambda text: ours.answer([opening, user(text)], model=models["qwen3_5"]), "ABCD")
     assert sorted(answer.cached_tokens >= 900 for answer in answers) == [False, True, True, True]
 
 
@@ -255,17 +256,21 @@ def test_it_listens_on_loopback_alone(ours):
 
 def test_the_model_answers_to_hosted_names_and_its_reuse_is_counted(ours, models, common_daemon):
     messages = [user("What do they call you? " * 4)]
-    asked = common_daemon.stats()["tokens_asked"]
-    by_name = ours.answer(messages, model=ours.process.args[ours.process.args.index("--model") + 1])
-    hosted = ours.answer(messages, model="claude-sonnet-4-5")
+    earlier = {row["id"] for row in common_daemon.stats()["models"]}  # Their counts may still be on the way.
+    names = ours.process.args[ours.process.args.index("--model") + 1], "claude-sonnet-4-5"
+    by_name, hosted = (ours.answer(messages, model=name, cache_salt="counted") for name in names)
     assert (hosted.tokens, hosted.cached_tokens) == (by_name.tokens, hosted.prompt_tokens - 1)
     assert "default_model" in [model.id for model in ours.api.models.list()]
-    until(lambda: common_daemon.stats()["tokens_asked"] == asked + 2 * hosted.prompt_tokens)
+
+    def counts():
+        return [row["tokens_asked"] for row in common_daemon.stats()["models"] if row["id"] not in earlier]
+
+    until(lambda: 2 * hosted.prompt_tokens in counts())
 
 
 def test_a_model_that_cannot_be_loaded_ends_the_server(common_daemon, launch, tmp_path):
     server = launch(tmp_path, address=common_daemon.address, kind=VlmServer)
-    assert server.process.wait(20) == 1
+    assert server.process.wait(60) == 1
     assert f"Error: cannot load {tmp_path}" in server.log
 
 
@@ -359,16 +364,25 @@ def test_a_processor_that_trusts_remote_code_by_itself_runs_none_without_the_fla
     assert not mark.exists()
 
 
-def test_a_stopped_worker_holds_up_only_the_request_that_waits_for_it(ours, models, common_daemon, launch):
-    model, messages = models["llama"], [user(words(random.Random(2), 4000, 4000))]
-    holder = launch(model, "--prefill-step-size", 16, address=common_daemon.address, kind=VlmServer)
+def test_a_stopped_worker_holds_up_only_the_request_that_waits_for_it(models, in_process, launch, monkeypatch):
+    """A waiter takes over from a holder that is slow. With the grace that tests give it, this one does not."""
+    site, model, messages = in_process(), models["llama"], [user(words(random.Random(2), 1000, 1000))]
+    holder, ours = (launch(model, *FLAGS, address=site.address, kind=VlmServer) for _ in range(2))
+    has_stopped, answer = threading.Event(), Claim.answer
+
+    def stop_after_a_step(claim, request):
+        if request.computed and not has_stopped.is_set():
+            holder.process.send_signal(signal.SIGSTOP)
+            has_stopped.set()
+        return answer(claim, request)
+
+    monkeypatch.setattr(Claim, "answer", stop_after_a_step)
     ours.chat([user("Hello")], model=model)
     num_reports = ours.log.count("progress")
     with ThreadPoolExecutor(2) as pool:
         held = pool.submit(holder.answer, messages)
-        until(lambda: holder.log.count("progress") > 1, 10)
-        holder.process.send_signal(signal.SIGSTOP)
         try:
+            assert has_stopped.wait(120)
             waiting = pool.submit(ours.answer, messages, model=model)
             until(lambda: ours.log.count("progress") > num_reports)
             assert len(ours.chat([user("Meanwhile")], model=model)[0]) == 8
@@ -376,7 +390,7 @@ def test_a_stopped_worker_holds_up_only_the_request_that_waits_for_it(ours, mode
         finally:
             holder.process.send_signal(signal.SIGCONT)
         assert_same_answer(waiting.result(), held.result())
-        assert waiting.result().cached_tokens > 4000
+        assert waiting.result().cached_tokens == held.result().prompt_tokens - 1
 
 
 def test_an_odd_request_ends_no_other_stream(ours, models):

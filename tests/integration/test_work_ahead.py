@@ -14,8 +14,9 @@ from harness import until
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client.insight.misses import explained_misses
 from kvstore_client.tokens import as_tokens
+from paced import PacedServer
 from scripted import say, script, step
-from servers import Server, VlmServer, assistant, user
+from servers import VlmServer, assistant, user
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ = {"name": "read", "description": "Reads a file.", "parameters": PATH}
@@ -23,7 +24,7 @@ FILE = "A line of the file that was read.\n" * 20
 TOKENS = as_tokens(caches.prompt(80))
 AHEAD = "of the next prompt ahead"
 QUIET_SECONDS = 0.6
-"""Longer than a server waits before it works ahead."""
+"""Longer than a server waits before it works ahead. A busy machine can only make a test that waits so long pass."""
 
 _numbers = itertools.count()
 
@@ -35,7 +36,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder, common_daemon):
-    with Server(folder, "--trust-remote-code", address=common_daemon.address) as server:
+    with PacedServer(folder, "--trust-remote-code", address=common_daemon.address) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -98,10 +99,9 @@ def test_a_cancel_in_a_tool_loop_is_followed_by_the_users_words(server):
     talk = talk_to(server).say(script(step(reasoning="Look.", calls=[("read", {})]), step("More. " * 3000)))
     talk.reply()
     messages = [{"role": "system", "content": talk.system}, *talk.answer_calls(FILE).history]
-    count = server.log.count(AHEAD)
     with server.api.chat.completions.create(messages=messages, stream=True, max_tokens=9000, **talk.options) as chunks:
         next(chunk for chunk in chunks if chunk.choices[0].delta.content)
-    until(lambda: server.log.count(AHEAD) > count)
+    until(lambda: AHEAD in server.log.rpartition("reused ")[2])
     turn = talk.say(say("Stopped.")).reply()
     assert turn.prompt_tokens - turn.cached_tokens < 35
 
@@ -131,27 +131,24 @@ def test_it_rests_for_a_client_whose_predictions_go_unused_until_one_would_have_
         reply_and_pause(ask(number))
     talk = ask(4)
     talk.reply()
-    time.sleep(QUIET_SECONDS)
+    server.await_idle()
     turn = reply_and_pause(talk.say(say("Yes. " * 9, "Hm.")))
     assert turn.prompt_tokens - turn.cached_tokens > 120
     assert waited_for(talk.say("Go on.")) < 20
 
 
 def test_misses_shows_what_a_request_waited_for_that_work_ahead_had_not_reached(daemon, launch, folder):
-    server = launch(folder, "--trust-remote-code", "--prefill-step-size", 8, address=daemon.address)
+    server = launch(folder, "--trust-remote-code", "--prefill-step-size", 8, address=daemon.address, kind=PacedServer)
     talk = talk_to(server).say(say(reasoning="Look.", calls=[("read", {})]))
-    talk.reply()
+    first = talk.reply()
     talk.answer_calls(FILE * 8)
-    with daemon.client() as client:
+    with daemon.client() as client, server.holding_work_ahead(first.prompt_tokens + 50):
         talk.reply()
-        before, deadline = client.link.stats().tokens_ahead, time.monotonic() + 30
-        while client.link.stats().tokens_ahead < before + 50:
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
+        server.await_idle()
         turn = talk.say("Go on.").reply()
         waited = turn.prompt_tokens - turn.cached_tokens
         assert waited > 150
-        (row,) = until(lambda: explained_misses(client, 9), 5)
+        (row,) = until(lambda: explained_misses(client, 9))
     assert (row["kind"], row["restored"], row["count"]) == ("not_ready", turn.cached_tokens, 1)
     assert waited - 20 < row["tokens_lost"] < waited and "idle" in row["advice"]
 
@@ -161,7 +158,7 @@ def test_it_is_counted_apart_and_outlasts_a_restart_with_the_real_checkpoints(da
     talk = begin_loop(Messages(first, "You are an agent.", [READ]), 2)
     reply_and_pause(talk)
     talk.say("Go on.").reply()
-    stats = until(lambda: (stats := daemon.stats())["tokens_ahead_used"] and stats)
+    stats = until(lambda: (stats := daemon.stats())["tokens_ahead_used"] > 400 and stats)
     assert stats["tokens_ahead"] >= stats["tokens_ahead_used"] > 400
     talk = begin_loop(talk, 2)
     before_the_answer = list(talk.history)
