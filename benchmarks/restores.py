@@ -6,11 +6,9 @@ import functools
 import mlx.core as mx
 from mlx_lm.models import cache as lm
 
-from chart import bar_chart
 from common import (
     GIB,
     MIB,
-    OUTPUT,
     WARM_POOL_BYTES,
     build,
     digest,
@@ -62,8 +60,6 @@ def ram():
                 for name in ("mlx-vlm", "load_prompt_cache", "memcpy")
             ]
             rows.append([layout, format_size(size), pool, times["kvstore"], f"{ours * 1e3 * GIB / size:.0f}", *peers])
-            if (layout, nominal, pool) == ("plain", GIB, "warm"):
-                bar_chart(OUTPUT / "restore.svg", "Restore 1 GiB of KV and append one token (ms)", times, "kvstore")
     header = ["Layout", "Size", "Pool", "kvstore", "ms per GiB", "mlx-vlm", "load_prompt_cache", "memcpy"]
     table("RAM hit, in ms; and each peer's time over ours", header, rows)
 

@@ -1,4 +1,4 @@
-"""Runs the benchmarks that are named, or all. Tables and the chart go to build/bench."""
+"""Runs the benchmarks that are named, or all. Tables go to build/bench."""
 
 import os
 import platform

@@ -1,12 +1,14 @@
-"""The benchmark's tables."""
+"""The benchmark's tables, and its chart."""
 
 from agents.contenders import NAMES, OURS
 from agents.drivers import DRIVERS
 from agents.runs import MAC_TOKENS_PER_SECOND, MAIN_AGENTS, TIMED, Run, runs_of, timed_run
 from agents.script import BASIC_DAY, DAY, FIRST_TASK, FURTHER_STEPS
-from common import table
+from chart import paired_bars
+from common import OUTPUT, table
 
 TITLES = {"claude": "Claude Code", "codex": "Codex", "opencode": "OpenCode", "pi": "pi"}
+_CHARTED = (OURS, "mlx-vlm")
 
 
 def _total(runs, steps, figure):
@@ -60,7 +62,19 @@ def _seconds():
     table(f"Seconds waited at {MAC_TOKENS_PER_SECOND} tokens a second, the mean of the three agents", header, rows)
 
 
+def _chart():
+    rows = [
+        [step.name, *(_total([Run(agent, server) for agent in MAIN_AGENTS], [step], "tokens") for server in _CHARTED)]
+        for step in (FIRST_TASK, *BASIC_DAY)
+    ]
+    if not any(None in row for row in rows):
+        means = [[name, *(total / len(MAIN_AGENTS) for total in totals)] for name, *totals in rows]
+        title = "Prompt tokens that a coding agent waits for, through one day. Fewer is better."
+        paired_bars(OUTPUT / "agents.svg", title, (OURS, "mlx-vlm's own cache"), means)
+
+
 def print_tables():
+    _chart()
     _by_step()
     _totals()
     _seconds()

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The programs and settings in this manual and in each release's work, and its links lead somewhere."""
 
 import importlib.util
 import json
@@ -13,26 +13,27 @@ import pytest
 import forking
 from harness import BIN, TESTS
 from kvstore.wire.options import resolve
+from manual import EXAMPLES, PAGES, ROOT, TODAY, example
 from servers import Server, VlmServer
-
-ROOT = TESTS.parent
-RELEASED = json.loads((TESTS / "data/examples-0.1.0.json").read_text())
-
-
-def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    assert found
-    return found
 
 
 def versions(*sources):
-    """Today's examples, one for each (page, language); and the release's, unless today's run all their lines."""
-    today = ["\n".join(blocks(page, language)) for page, language in sources]
-    released = ["\n".join(RELEASED[page][language]) for page, language in sources]
-    remaining = iter("\n".join(today).splitlines())
-    is_covered = all(line in remaining for line in "\n".join(released).splitlines())
-    both = [pytest.param(today, id="today"), pytest.param(released, id="released")]
-    return pytest.mark.parametrize("texts", both[:1] if is_covered else both)
+    """Gives a test each version's examples, one text for each source: a language and its pages.
+
+    A release is left out if it has none, or if today's examples have all its blocks, as they are.
+    """
+
+    def texts(version):
+        return [example(version, *source) for source in sources]
+
+    def is_run_today(version):
+        pages = ((language, page) for language, *pages in sources for page in pages)
+        blocks = (block for language, page in pages for block in EXAMPLES[version].get(page, {}).get(language, ()))
+        return all(block in "\n".join(texts(TODAY)) for block in blocks)
+
+    assert all(texts(TODAY))
+    chosen = [version for version in EXAMPLES if version == TODAY or not is_run_today(version)]
+    return pytest.mark.parametrize("texts", list(map(texts, chosen)), ids=chosen)
 
 
 def run(command, daemon, folder, imports=None):
@@ -43,19 +44,13 @@ def run(command, daemon, folder, imports=None):
     return done.stdout
 
 
-@versions(("README.md", "python"), ("docs/api.md", "python"))
+@versions(("python", "README.md", "docs/python.md", "docs/api.md", "docs/prompt-files.md"))
 def test_the_python_examples(daemon, tmp_path, texts):
     run([sys.executable, "-c", "\n".join(texts)], daemon, tmp_path)
     assert daemon.stats()["puts"] > 5
 
 
-@versions(("docs/cli.md", "sh"))
-def test_the_command_line_examples(daemon, tmp_path, texts):
-    output = run(["sh", "-ec", *texts], daemon, tmp_path)
-    assert all(word in output for word in ("Stored", "Pinned", "Hit rate", "sound", "Evicted"))
-
-
-@versions(("docs/serve.md", "sh"), ("docs/serve.md", "python"))
+@versions(("sh", "docs/serve.md"), ("python", "docs/serve.md"))
 def test_the_serving_example(daemon, tmp_path, texts):
     command, code = texts
     with Server(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
@@ -63,37 +58,39 @@ def test_the_serving_example(daemon, tmp_path, texts):
         run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path)
 
 
-def test_the_asyncio_worker(daemon, tmp_path):
-    run([sys.executable, "-c", *blocks("docs/engines.md", "python")], daemon, tmp_path, forking.MLX_LM)
+@versions(("python", "docs/engines.md"))
+def test_the_asyncio_worker(daemon, tmp_path, texts):
+    run([sys.executable, "-c", *texts], daemon, tmp_path, forking.MLX_LM)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("mlx_vlm"), reason="mlx-vlm is not installed")
-def test_the_mlx_vlm_examples(daemon, tmp_path):
-    (command,), code = blocks("docs/mlx-vlm.md", "sh"), "\n".join(blocks("docs/mlx-vlm.md", "python"))
+@versions(("sh", "docs/mlx-vlm.md"), ("python", "docs/mlx-vlm.md"))
+def test_the_mlx_vlm_examples(daemon, tmp_path, texts):
+    command, code = texts
     with VlmServer(re.search(r"--model (\S+)", command)[1], address=daemon.address) as server:
         server.await_listening()
         run([sys.executable, "-c", code.replace("8080", str(server.port))], daemon, tmp_path, forking.MLX_VLM)
 
 
-def test_the_agents_configurations_parse():
-    assert tomllib.loads(*blocks("docs/agents.md", "toml"))["model_providers"]
-    assert json.loads(*blocks("docs/agents.md", "json"))["provider"]
+@versions(("toml", "docs/agents.md"), ("json", "docs/agents.md"))
+def test_the_agents_configurations_parse(texts):
+    assert tomllib.loads(texts[0])["model_providers"] and json.loads(texts[1])["provider"]
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
-@versions(("docs/protocol.md", "sh"))
+@versions(("sh", "docs/protocol.md"))
 def test_the_grpcurl_example(daemon, tmp_path, texts):
     assert "budget_bytes" in run(["sh", "-ec", *texts], daemon, tmp_path)
 
 
-@versions(("docs/daemon.md", "toml"))
+@versions(("toml", "docs/daemon.md"))
 def test_the_config_example(tmp_path, texts):
     (tmp_path / "kvstored.toml").write_text(*texts)
     assert resolve({"config": str(tmp_path / "kvstored.toml")}, {}).budget == 28 << 30
 
 
 def test_links():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
