@@ -29,6 +29,7 @@ from servers import Server, VlmServer, user
 from sweep import samples, upgrades
 from sweep.architectures import MLX_LM, MLX_VLM, Architecture
 from sweep.checks import without_compiling
+from team import ONE_SEAWEED
 
 
 @pytest.fixture(autouse=True)
@@ -267,6 +268,7 @@ def test_its_file_loads_into_a_store_that_is_in_use_and_one_evict_takes_both(rel
         assert site.stats()["models"] == []
 
 
+@ONE_SEAWEED
 def test_it_stays_warm_in_a_bucket(released, weed, start_daemon):
     flags = "--shared", weed.new_url(), "--shared-key", "none"
     first = start_daemon(*flags, env=weed.env)

@@ -254,18 +254,14 @@ def test_it_listens_on_loopback_alone(ours):
     assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
 
 
-def test_the_model_answers_to_hosted_names_and_its_reuse_is_counted(ours, models, common_daemon):
+def test_the_model_answers_to_hosted_names_and_its_reuse_is_counted(daemon, launch, models):
+    """Its daemon is its own, since other tests' counts may still be on their way to the common one."""
+    ours = launch(models["llama"], *FLAGS, address=daemon.address, kind=VlmServer)
     messages = [user("What do they call you? " * 4)]
-    earlier = {row["id"] for row in common_daemon.stats()["models"]}  # Their counts may still be on the way.
-    names = ours.process.args[ours.process.args.index("--model") + 1], "claude-sonnet-4-5"
-    by_name, hosted = (ours.answer(messages, model=name, cache_salt="counted") for name in names)
+    by_name, hosted = (ours.answer(messages, model=name) for name in (models["llama"], "claude-sonnet-4-5"))
     assert (hosted.tokens, hosted.cached_tokens) == (by_name.tokens, hosted.prompt_tokens - 1)
     assert "default_model" in [model.id for model in ours.api.models.list()]
-
-    def counts():
-        return [row["tokens_asked"] for row in common_daemon.stats()["models"] if row["id"] not in earlier]
-
-    until(lambda: 2 * hosted.prompt_tokens in counts())
+    until(lambda: daemon.stats()["tokens_asked"] == 2 * hosted.prompt_tokens)
 
 
 def test_a_model_that_cannot_be_loaded_ends_the_server(common_daemon, launch, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import pytest
 
@@ -119,11 +120,13 @@ def test_usage_can_be_read_while_segments_come_and_go(ram):
     ram.set_budget(64 * MIB, 0)
 
     def churn():
-        for _ in range(200):
+        for count in itertools.count():
+            if count >= 200 and (len(seen) > 1 or time.monotonic() > deadline):  # The reader may have had no turn.
+                return
             ram.free(ram.reserve(SlotRequest(32 * MIB, 0, False)))
             ram.fit(idle_seconds=0)
 
-    thread, seen = threading.Thread(target=churn), set()
+    thread, seen, deadline = threading.Thread(target=churn), set(), time.monotonic() + 60
     thread.start()
     while thread.is_alive():
         usage = ram.usage()
