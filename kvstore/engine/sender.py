@@ -227,8 +227,10 @@ class RecordSender:
         self._loading_bytes -= record.size
         if not item.load.result():
             raise Interrupted(record, is_late=False)
-        admit = self._tiers.admit_new if item.source is self._remote else self._tiers.admit_loaded
-        item.entry = admit(record, item.slot, self._uses[record.key])
+        if isinstance(item.source, Discovery):
+            item.entry = self._tiers.admit_new(item.source.with_its_tag(record), item.slot, self._uses[record.key])
+        else:
+            item.entry = self._tiers.admit_loaded(record, item.slot, self._uses[record.key])
         if item.entry:
             item.slot = item.entry.slot
             if not item.entry.record.describes_same_payload(record):

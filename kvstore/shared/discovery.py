@@ -44,6 +44,7 @@ class Discovery:
         self._records: dict[bytes, Record] = {}
         self._paths: SortedDict[bytes, bytes] = SortedDict()
         self._listed: set[bytes] = set()
+        self._tags: dict[bytes, bytes] = {}
 
     # ---- As a tier ----
 
@@ -59,6 +60,10 @@ class Discovery:
         """Returns a reader that downloads the record's payload."""
         return _Download(self, record)
 
+    def with_its_tag(self, record: Record) -> Record:
+        """Returns a record that has been downloaded. A block that was found by its name alone had no tag before."""
+        return replace(record, info=self._tags.get(record.key, record.info))
+
     def download(self, record: Record) -> Generator[bool, Sequence[Bytes], None]:
         """Fills each batch of chunks that it is sent. It yields True after each, and ends if it fails."""
         chunks, frames = (yield True), 0
@@ -66,6 +71,8 @@ class Discovery:
         with suppress(FileNotFoundError):
             try:
                 with self._connection.objects.open(name, PAYLOAD_PIECE_BYTES) as stored:
+                    if record.kind == Kind.BLOCK:
+                        self._tags[record.key] = stored.record.info
                     while stored.record.describes_same_payload(record) and not self._hides(record, stored.written):
                         payload.decode(record.key, stored.frames, chunks, frames)
                         self._connection.bytes_downloaded += sum(map(len, chunks))

@@ -23,6 +23,7 @@ from kvstore_client.tokens import as_tokens
 from remains import marked, remains
 from scripted import say, script, step
 from servers import Server, anthropic_api
+from team import ONE_SEAWEED
 
 MAKERS = {"plain": marked, "hybrid": partial(marked, has_state=True), "windowed": partial(marked, window=512)}
 USER, ASSISTANT, THINK = [90001, 90002], [90001, 90003], [90004]
@@ -91,11 +92,11 @@ class Talk:
         description.checkpoint.role = role
         assert (scope.for_work_ahead() if is_ahead else scope).send(as_tokens(tokens), Snapshot(description))
 
-    def _without_reasoning(self):
+    def without_reasoning(self):
         return self.history + [token for _, rest in self.loop for token in ASSISTANT + rest]
 
     def ask(self, question=None, rest=None):
-        self.history, self.loop = self._without_reasoning() + USER + (question or words(20)), []
+        self.history, self.loop = self.without_reasoning() + USER + (question or words(20)), []
         return self.reply(rest=rest)
 
     def reply(self, num_tokens=30, rest=None):
@@ -109,7 +110,7 @@ class Talk:
         return self
 
     def predict(self, is_right=True):
-        tokens = self._without_reasoning() + ([] if is_right else words(15)) + USER
+        tokens = self.without_reasoning() + ([] if is_right else words(15)) + USER
         self._save(tokens, pb.Checkpoint.REPLY, tokens, len(tokens), is_ahead=True)
         return self
 
@@ -318,6 +319,25 @@ def test_a_saved_conversation_is_the_same_one_where_it_is_loaded(site, in_proces
         assert_hit(elsewhere.store(), tokens, marked(tokens))
     with pytest.raises(InvalidInput, match="no conversation 'abc'"):
         evict(elsewhere, "abc")
+
+
+@ONE_SEAWEED
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_a_chat_that_goes_on_from_a_bucket_keeps_its_id_and_leaves_it_whole(team, kind):
+    first, second, make = team.join_in_process(), team.join_in_process(), MAKERS[kind]
+    other = Talk(first.store(), make).ask()
+    assert first.flush()
+    known, objects = rows(first), team.paths()
+    talk = Talk(first.store(), make).ask().reply(300).predict()
+    assert first.flush()
+    moved, listed_id = Talk(second.store(), make, talk.history, talk.loop), new_id(first, known)
+    predicted = moved.without_reasoning() + USER
+    assert_hit(moved.store, predicted, make(predicted))
+    moved.ask()
+    assert second.flush() and list(rows(second)) == [listed_id]
+    second.evict(pb.EvictRequest(target=target(listed_id), shared=True))
+    assert set(team.paths()) <= set(objects)
+    assert_hit(team.join_in_process().store(), other.latest, make(other.latest))
 
 
 def test_a_chat_that_is_quantized_on_its_way_stays_one_conversation(site):
