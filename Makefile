@@ -11,7 +11,7 @@ PROTOC := $(UV) tool run --quiet --python '>=3.11,<3.14' --from grpcio-tools==1.
 # Or each of the tests' many processes would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-pinned test-oldest-mlx-lm test-newest lint bench agents traces soak sweep upgrades stock-answers stubs lock bytecode
+.PHONY: demo test test-pinned test-oldest-mlx-lm test-webkit test-newest lint bench agents traces soak sweep upgrades stock-answers stubs lock bytecode
 
 demo: .venv/.run
 	$(BIN)/kvstore-cli demo
@@ -25,6 +25,10 @@ test-pinned: .tools/mlx-lm-0.31.3 .tools/trl lint
 
 test-oldest-mlx-lm: .venv/.dev .tools/mlx-lm-0.31.3
 	PYTHONPATH=.tools/mlx-lm-0.31.3 $(BIN)/pytest -q tests/integration/test_codecs.py
+
+# The dashboard's tests in Safari's engine. Linux only: it needs the packages webkit2gtk-driver, xvfb and xauth.
+test-webkit: .venv/.dev
+	TEST_BROWSER=webkit xvfb-run -a -s '-screen 0 1400x1000x24' $(BIN)/pytest tests/integration/test_dashboard_*.py
 
 # It upgrades .venv past the pins, so delete that afterwards.
 test-newest: .venv/.dev .tools/trl

@@ -28,3 +28,9 @@ jobs:
         with:
           init-shell: none
       - run: bash .ci/run
+      - name: Test the dashboard in WebKit
+        if: runner.os == 'Linux'
+        run: |
+          sudo apt-get update -qq
+          sudo apt-get install -y -qq --no-install-recommends webkit2gtk-driver xvfb xauth
+          PATH="$PATH:$PWD/.tools/conda/bin" make test-webkit

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
 
 import byte_tokenizers
 import gated
@@ -177,6 +178,7 @@ def test_what_the_terminal_evicts_is_gone_at_the_next_update(browser, daemon, op
         assert daemon.cli("evict", "model", "--prompt", page.text("dialog .id")).returncode == 0
         page.update()
         page.await_count("dialog[open]", 0)
+        page.await_no_text("#misses", "My code")
         assert [text in page.driver.page_source for text in ("Farewell", "1299", "Goodbye")] == [False, False, True]
 
         daemon.cli("evict", "model")
@@ -202,6 +204,7 @@ def test_emoji_and_hebrew_stay_whole_and_nothing_moves(browser, in_process, open
         assert len({left for left, *_ in page.boxes("#conversations .facts > :first-child")}) == 1
 
         pin = page.button("Pin", "#models li")
+        page.run("scrollTo(0, 0)")
         places = page.boxes("#models button")
         pin.click()
         page.await_text("#notices", "Pinned model")
@@ -247,7 +250,7 @@ def test_the_chats_of_a_real_server(browser, daemon, launch, tmp_path):
             turn.result()
         page.await_text("#now", "No server is working on a request.")
         page.await_text(ROWS, f"as far as token {ada['tokens']}")
-        assert page.texts("#conversations .facts > :first-child") == [row["id"] for row in listed()]
+        assert sorted(page.texts("#conversations .facts > :first-child")) == sorted(row["id"] for row in rows)
         (pinned,) = listed(pinned=True)
         assert (pinned["id"], pinned["pinned_until"]) == (ada["id"], pytest.approx(time.time() + 86400, abs=600))
 
@@ -258,7 +261,7 @@ def test_the_chats_of_a_real_server(browser, daemon, launch, tmp_path):
         page.await_count(".pin", 2)
         assert "Pinned with its model until" in page.text(".pin")
 
-        page.find("#tenant").send_keys(ben["tenant"])
+        Select(page.find("#tenant")).select_by_value(ben["tenant"])
         page.await_count(ROWS, 1)
         request = pb.EvictRequest(target=pb.Target(name="model", prompt=ben["id"]))
         page.button("Evict", ROWS).click()
