@@ -78,7 +78,7 @@ def test_a_waiting_user_sees_why(daemon, launch, saved, tmp_path):
 
     server.chat([user("Hello.")], max_tokens=40)
     model.await_arrival("~")
-    assert until(lambda: [row for row in rows_now() if row["is_ahead"]])[0]["text"] == "Work ahead: prefilling"
+    until(lambda: [(row["is_ahead"], row["text"]) for row in rows_now()] == [(True, "Work ahead: prefilling")])
     model.open("~")
 
     with server.create([user("Go on.")], max_tokens=10**6, stream=True):
