@@ -113,6 +113,15 @@ def _last_prompt_end(prompt: Prompt) -> int | None:
     return last.end if last and last.checkpoint().role in _IN_A_PROMPT else None
 
 
+def _length_of_ending_in(tokens: bytes, searched: bytes) -> int:
+    """Returns how many of the last tokens occur together in `searched`."""
+
+    def is_lacking(count: int) -> bool:
+        return tokens[-count * TOKEN_BYTES :] not in searched
+
+    return bisect.bisect_left(range(1, len(tokens) // TOKEN_BYTES + 1), True, key=is_lacking)
+
+
 class PredecessorSearch:
     """Finds the tip that a put goes on from, among the branches that leave the put's tokens."""
 
@@ -134,7 +143,8 @@ class PredecessorSearch:
         best = max(candidates, key=lambda tip: (tip.reply_tokens_shared + self._ending_held(tip), tip.fork))
         # An edit has more of the chat that it was made in, and has only the first message of such a sibling.
         explained_by_others = self._prompt.matched - furthest
-        return best if self._ending_held(best) >= min(explained_by_others, _TOKENS_BEYOND_CHANCE) else None
+        has_its_reply = self._ending_held(best) >= min(explained_by_others, _TOKENS_BEYOND_CHANCE)
+        return best if has_its_reply or self._only_drops_the_middle(best) else None
 
     def _extended_tip(self) -> Predecessor | None:
         """Returns the tip that the put begins with, if nothing else goes on from there."""
@@ -205,16 +215,23 @@ class PredecessorSearch:
         # A template may lay a turn out anew once another follows it, but it leaves the user's words alone.
         return holds_its_prompt or (tag.message in self._earlier_messages and tip.fork >= tag.question_end)
 
+    def _last_tokens(self, tip: Predecessor) -> bytes:
+        """Leaves out the very last, since a template may close a reply with another token than the model did."""
+        parent = self._prompt.tree.find(tip.block.parent)
+        return ((parent.tokens if parent else b"") + tip.block.tokens)[:-TOKEN_BYTES]
+
     def _ending_held(self, tip: Predecessor) -> int:
         """Counts the tip's last tokens that the put has too, even if it has dropped some before them.
 
-        The very last is left out, since a template may close a reply with another token than the model did.
+        A put in the middle of a prompt may stop short of those, and then its own last tokens count.
         """
-        parent = self._prompt.tree.find(tip.block.parent)
-        ending = ((parent.tokens if parent else b"") + tip.block.tokens)[:-TOKEN_BYTES]
-        searched = self._prompt.tokens[max(tip.fork * TOKEN_BYTES - len(ending), 0) :]
+        ending, tokens = self._last_tokens(tip), self._prompt.tokens
+        held = _length_of_ending_in(ending, tokens[max(tip.fork * TOKEN_BYTES - len(ending), 0) :])
+        if self._prompt.length < self._turn.prompt_end:
+            return max(held, _length_of_ending_in(tokens[tip.fork * TOKEN_BYTES :][-len(ending) :], ending))
+        return held
 
-        def is_lacking(count: int) -> bool:
-            return ending[-count * TOKEN_BYTES :] not in searched
-
-        return bisect.bisect_left(range(1, len(ending) // TOKEN_BYTES + 1), True, key=is_lacking)
+    def _only_drops_the_middle(self, tip: Predecessor) -> bool:
+        """Returns True if the put goes on from the fork with the tip's last tokens, however few those are."""
+        ending, rest = self._last_tokens(tip), self._prompt.tokens[tip.fork * TOKEN_BYTES :]
+        return any(rest.startswith(ending[-count * TOKEN_BYTES :]) for count in range(1, _TOKENS_BEYOND_CHANCE + 1))

@@ -85,7 +85,7 @@ class Talk:
     """What no other chat has: each as a prompt, and where that part of it begins."""
     latest: list = field(default_factory=list)
 
-    def _save(self, tokens, role, asked, opener, is_ahead=False):
+    def save(self, tokens, role, asked, opener, is_ahead=False):
         request = Prompt(as_tokens(asked), as_tokens(asked), opener, get_headers=lambda: HEADERS)
         scope = self.store.scope.for_turn(describe_turn(request, len(asked)))
         description = scope.describe(self.make(tokens), len(tokens))
@@ -102,16 +102,16 @@ class Talk:
     def reply(self, num_tokens=30, rest=None):
         asked = self.history + [token for thought, rest in self.loop for token in ASSISTANT + THINK + thought + rest]
         asked += ASSISTANT + THINK
-        self._save(asked[:-1], pb.Checkpoint.TURN if self.loop else pb.Checkpoint.USER, asked, len(asked) - 1)
+        self.save(asked[:-1], pb.Checkpoint.TURN if self.loop else pb.Checkpoint.USER, asked, len(asked) - 1)
         self.loop = [*self.loop, (words(25), rest or words(num_tokens))]
         self.latest = asked + self.loop[-1][0] + self.loop[-1][1]
-        self._save(self.latest, pb.Checkpoint.REPLY, asked, len(asked) - 1)
+        self.save(self.latest, pb.Checkpoint.REPLY, asked, len(asked) - 1)
         self.secrets.append((self.latest, len(asked)))
         return self
 
     def predict(self, is_right=True):
         tokens = self.without_reasoning() + ([] if is_right else words(15)) + USER
-        self._save(tokens, pb.Checkpoint.REPLY, tokens, len(tokens), is_ahead=True)
+        self.save(tokens, pb.Checkpoint.REPLY, tokens, len(tokens), is_ahead=True)
         return self
 
     def fork(self):
@@ -216,6 +216,28 @@ def test_chats_that_differ_only_in_their_reasoning_and_their_answers_stay_apart(
     for listed_id, talk in talks.items():
         talk.ask()
         assert (len(rows(site)), rows(site)[listed_id].tokens) == (3, len(talk.latest))
+
+
+def test_a_short_reply_that_a_sibling_had_too_does_not_cost_a_chat_its_id(site):
+    question, answer = words(40), words(11)
+    Talk(site.store()).ask(question, rest=answer).ask()
+    known = rows(site)
+    talk = Talk(site.store()).ask(question, rest=answer)
+    listed_id = new_id(site, known)
+    talk.ask()
+    assert (len(rows(site)), rows(site)[listed_id].tokens) == (2, len(talk.latest))
+
+
+def test_a_checkpoint_that_comes_before_the_last_answer_goes_to_its_own_chat(site):
+    question, call, next_question = words(40), words(30), words(20)
+    talk = Talk(site.store()).ask(question, rest=call + words(30)).reply()
+    (listed_id,) = rows(site)
+    pin(site, listed_id)
+    Talk(site.store()).ask(question, rest=call + words(30)).reply().predict()
+    asked = talk.without_reasoning() + USER + next_question + ASSISTANT + THINK
+    talk.save(talk.history + ASSISTANT + talk.loop[0][1] + ASSISTANT, pb.Checkpoint.TURN, asked, len(asked) - 1)
+    talk.ask(next_question)
+    assert (len(rows(site)), rows(site)[listed_id].tokens) == (2, len(talk.latest))
 
 
 def test_an_edit_does_not_take_over_another_chat_with_the_same_first_message(site):
