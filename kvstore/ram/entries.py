@@ -8,7 +8,7 @@ from enum import Enum
 from sortedcontainers import SortedDict
 
 from kvstore.format.priority import Priority
-from kvstore.format.records import ID_BYTES, PARENT_PREFIX_BYTES, Kind, Record
+from kvstore.format.records import PARENT_PREFIX_BYTES, Kind, Record
 from kvstore.format.totals import ChangedChains, Totals
 from kvstore.ram.arena import Slot
 
@@ -70,7 +70,7 @@ class Entry:
 
 
 class Entries:
-    """Indexes entries by key, by path and by listed id, and keeps the sums that follow from their durability.
+    """Indexes entries by key and by path, and keeps the sums that follow from their durability.
 
     `pending` and `queued` give each entry a number as it enters, so the first of each is also the oldest.
     """
@@ -79,7 +79,6 @@ class Entries:
         self._changed = changed
         self.by_key: dict[bytes, Entry] = {}
         self.paths: SortedDict[bytes, bytes] = SortedDict()
-        self.blocks_by_id: dict[bytes, bytes] = {}
         self.chains: dict[bytes, Totals] = {}
         """`records` counts every entry; `bytes` and `tokens` only those that the SSD lacks."""
         self.pending: OrderedDict[Entry, int] = OrderedDict()
@@ -91,8 +90,6 @@ class Entries:
         """Enters a new entry in every index and sum."""
         record = entry.record
         self.by_key[record.key], self.paths[entry.path] = entry, record.key
-        if record.kind == Kind.BLOCK:
-            self.blocks_by_id[record.key[:ID_BYTES]] = record.key
         self.overhead_bytes += entry.overhead_bytes
         chain = self.chains.setdefault(record.root, Totals())
         chain.records += 1
@@ -106,7 +103,6 @@ class Entries:
         self.set_durability(entry, Durability.REMOVED)
         self.set_recent(entry, False)
         del self.by_key[record.key], self.paths[entry.path]
-        self.blocks_by_id.pop(record.key[:ID_BYTES], None)
         self.overhead_bytes -= entry.overhead_bytes
         self.chains[record.root].records -= 1
         if not self.chains[record.root].records:

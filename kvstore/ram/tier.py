@@ -89,10 +89,6 @@ class RamTier:
         with self._changed:
             return neighbour_in(self._entries.paths, path, reverse)
 
-    def block_with_id(self, listed_id: bytes) -> Record | None:
-        """Returns the block whose key begins with a listing's id, or None."""
-        return self.find(self._entries.blocks_by_id.get(listed_id, b""))
-
     def chain_totals(self, root: bytes) -> Totals:
         """Returns a copy of one chain's totals. `bytes` and `tokens` are those that the SSD lacks."""
         with self._changed:
