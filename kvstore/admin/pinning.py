@@ -78,14 +78,17 @@ def pin(
         return pb.PinResponse(bytes=pins.release([selection.pin_name, *([] if selection.tokens else selection.roots)]))
     if next(_records(tree, selection), None) is None:
         return pb.PinResponse()
-    num_bytes = pins.pin(selection.pin_name, _records(tree, selection), request.seconds, budgets.pin_limit_bytes)
+    seconds = request.seconds
+    if request.never_shortens and (earlier := dict(pins.items()).get(selection.pin_name)):
+        seconds = max(seconds, int(earlier.until - time.time()))
+    num_bytes = pins.pin(selection.pin_name, _records(tree, selection), seconds, budgets.pin_limit_bytes)
     if tiers.ssd:
         # A pin outlasts a restart, so what only RAM has is written. With an old stamp it could make no room.
         entries = filter(None, (ram.entry(record.key) for record in _records(tree, selection)))
         lacking = [entry.record.key for entry in entries if entry.durability != Durability.WRITTEN]
         ram.touch(dict.fromkeys(lacking, LastUse(clock.now())))
         ram.queue.requeue(lacking)
-    response = pb.PinResponse(bytes=num_bytes, until=time.time() + request.seconds)
+    response = pb.PinResponse(bytes=num_bytes, until=time.time() + seconds)
     if selection.conversation:
         reach = max((length for prompt in selection.latest_prompts() for length in _lengths_to_keep(prompt)), default=0)
         response.tokens = min(reach, selection.conversation.latest_turn[-1].end)

@@ -1,5 +1,6 @@
 """Tags a put's new blocks with the conversation that they belong to."""
 
+import copy
 import dataclasses
 import secrets
 import threading
@@ -37,6 +38,14 @@ def _tag(prompt: Prompt, start: pb.PutStart, turn: pb.Turn, before: Predecessor 
     return tag
 
 
+def _tagged(block: Record, tag: pb.Tag) -> Record:
+    if block.end <= (tag.question_end or tag.prompt_end):
+        # Other chats may keep this block after this one's eviction, and a digest would let a guess be tested.
+        tag = copy.copy(tag)
+        tag.ClearField("message")
+    return dataclasses.replace(block, info=tag.SerializeToString())
+
+
 class Tagger:
     """Tags blocks, and sees to it that only one put at a time goes on with a conversation.
 
@@ -60,8 +69,7 @@ class Tagger:
             tag = _tag(prompt, start, turn, None if is_taken else before)
             self._going_on.add(tag.conversation)
         try:
-            info = tag.SerializeToString()
-            yield [dataclasses.replace(each, info=info) if each.kind == Kind.BLOCK else each for each in records]
+            yield [_tagged(each, tag) if each.kind == Kind.BLOCK else each for each in records]
         finally:
             with self._lock:
                 self._going_on.remove(tag.conversation)

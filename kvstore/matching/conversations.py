@@ -20,7 +20,7 @@ from kvstore.format.records import ID_BYTES, Kind, Record, cell_of, common_token
 from kvstore.matching.prompt import Prompt
 from kvstore.matching.tree import Tree
 from kvstore.v1 import kvstore_pb2 as pb
-from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES
+from kvstore.wire.limits import BLOCK_TOKENS, TOKEN_BYTES, USUAL_OPENER_TOKENS
 
 _MOST_TIPS_SEARCHED = 1024
 _TOKENS_BEYOND_CHANCE = 12  # Two replies seldom end with so many alike.
@@ -160,7 +160,7 @@ class PredecessorSearch:
         is_another_reply_to_a_stored_prompt = turn.prompt_end <= prompt.matched
         if self._is_callers_put or is_another_reply_to_a_stored_prompt:
             return prompt.length
-        if turn.messages:
+        if turn.messages and turn.question_end:
             return turn.question_end
         return _last_prompt_end(prompt) or prompt.length
 
@@ -205,13 +205,17 @@ class PredecessorSearch:
         """Returns True if the put may come from the tip's own request, or from the one after it."""
         tag = tip.tag
         if not tip.is_left_behind:
-            is_same_request = (tag.message, tag.prompt_end) == (self._message, self._turn.prompt_end)
+            is_same_request = tag.prompt_end == self._turn.prompt_end and tag.message in (0, self._message)
             if is_same_request:
                 return True
             ending = self._prompt.checkpoint_at(tip.fork)
             if ending and ending.checkpoint().role in _MADE_TO_START_FROM and not self._is_callers_put:
                 return False  # It is a system prompt or a document, on which any number of chats may begin.
         holds_its_prompt = tag.prompt_end <= tip.fork and tag.prompt_end < self._turn.prompt_end
+        if (
+            tag.message and not tag.question_end
+        ):  # No chat: what it lacks of the prompt's end may be a question's words.
+            return holds_its_prompt and (tag.message == self._message or tip.reply_tokens_shared >= USUAL_OPENER_TOKENS)
         # A template may lay a turn out anew once another follows it, but it leaves the user's words alone.
         return holds_its_prompt or (tag.message in self._earlier_messages and tip.fork >= tag.question_end)
 

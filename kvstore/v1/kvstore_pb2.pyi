@@ -825,12 +825,14 @@ class FlushResponse(_message.Message):
     def __init__(self, problem: _Optional[str] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("target", "seconds")
+    __slots__ = ("target", "seconds", "never_shortens")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NEVER_SHORTENS_FIELD_NUMBER: _ClassVar[int]
     target: Target
     seconds: int
-    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., seconds: _Optional[int] = ...) -> None: ...
+    never_shortens: bool
+    def __init__(self, target: _Optional[_Union[Target, _Mapping]] = ..., seconds: _Optional[int] = ..., never_shortens: bool = ...) -> None: ...
 
 class PinResponse(_message.Message):
     __slots__ = ("bytes", "tokens", "until")

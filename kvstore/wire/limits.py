@@ -32,3 +32,5 @@ MIN_BUDGET_BYTES = MIB
 MIN_DISK_BUDGET_BYTES = 4 * MIB
 MAX_LISTED = 1000
 """The most conversations on one page of a listing."""
+USUAL_OPENER_TOKENS = 4
+"""How many of a prompt's last tokens a template is taken to drop from the history, unless more is known."""

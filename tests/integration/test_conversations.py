@@ -13,6 +13,8 @@ import tiny
 from api_clients import Chat, Messages
 from caches import assert_hit, prompt
 from harness import EVERYTHING, InProcess, until
+from kvstore.format.records import Kind
+from kvstore.matching.conversations import tag_of
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore_client import InvalidInput, StorePromptCache
 from kvstore_client.caching.planning import Headers, Prompt
@@ -360,6 +362,30 @@ def test_a_chat_that_goes_on_from_a_bucket_keeps_its_id_and_leaves_it_whole(team
     second.evict(pb.EvictRequest(target=target(listed_id), shared=True))
     assert set(team.paths()) <= set(objects)
     assert_hit(team.join_in_process().store(), other.latest, make(other.latest))
+
+
+def test_without_a_template_a_turn_may_drop_its_opener_but_another_question_is_no_turn(site):
+    store, document, opener = site.client().for_model(tiny.model("llama"), name="model"), prompt(60), prompt(4, 1)
+
+    def generate(tokens):
+        return [each.token for each in store.stream_generate(tiny.tokenizer(), tokens, 3)]
+
+    reply = generate(document + opener)
+    (listed_id,) = rows(site)
+    history = document + reply + prompt(10, 2)
+    generate(history + opener)
+    assert list(rows(site)) == [listed_id]
+    generate(history + opener[:1] + prompt(9, 3))
+    assert len(rows(site)) == 2
+
+
+def test_a_system_prompt_that_stays_keeps_no_digest_of_an_evicted_question(site):
+    Talk(site.store()).ask()
+    (evicted,) = rows(site)
+    Talk(site.store()).ask()
+    evict(site, evicted)
+    tags = [tag_of(entry.record) for entry in site.core.ram.entries() if entry.record.kind == Kind.BLOCK]
+    assert {tag.message for tag in tags if tag.conversation.hex() == evicted} == {0}
 
 
 def test_a_chat_that_is_quantized_on_its_way_stays_one_conversation(site):

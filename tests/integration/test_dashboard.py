@@ -1,11 +1,15 @@
-"""The dashboard's guards, over HTTP."""
+"""The dashboard's guards and calls, without a browser."""
 
 import http.client
 import json
 import threading
 from urllib.parse import urlsplit
 
+import pytest
+
 from caches import plain
+from kvstore.v1 import kvstore_pb2 as pb
+from kvstore_client.dashboard.api import CALLS
 from kvstore_client.dashboard.server import Dashboard
 
 
@@ -50,3 +54,13 @@ def test_only_its_own_page_with_the_token_gets_an_answer(daemon):
         assert daemon.stats()["models"]
         assert (status("POST", evict, Origin=origin), daemon.stats()["models"]) == (200, [])
         server.shutdown()
+
+
+@pytest.mark.parametrize("of_model", [False, True])
+def test_pinning_again_cuts_no_longer_pin_short(in_process, of_model):
+    client = in_process().client()
+    assert client.for_id("model").put([1], plain([1]))
+    listed_id = None if of_model else client.link.list("model").prompts[0].id
+    until = client.link.pin(pb.PinRequest(target=pb.Target(name="model", prompt=listed_id), seconds=10**6)).until
+    CALLS["pin"](client, {"model": "model", "prompt": listed_id, "seconds": 60})
+    assert client.link.list("model").prompts[0].pinned_until > until - 60

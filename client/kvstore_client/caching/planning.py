@@ -8,7 +8,7 @@ import numpy as np
 
 from kvstore.v1 import kvstore_pb2 as pb
 from kvstore.wire.images import TOKENS_THAT_GO_WITH_AN_IMAGE
-from kvstore.wire.limits import BLOCK_TOKENS
+from kvstore.wire.limits import BLOCK_TOKENS, USUAL_OPENER_TOKENS
 from kvstore_client.caching.cold_run import ColdRun
 from kvstore_client.tokens import Tokens
 
@@ -17,7 +17,6 @@ TOKENS_WORTH_A_BRANCH = 16
 TOKENS_WORTH_A_WRITE = 256
 """A checkpoint that spares fewer than this, over the one before it, does not pay for a large state."""
 
-_USUAL_OPENER_TOKENS = 4
 _LONGEST_OPENER_TOKENS = 11
 _STEPS_BETWEEN_SAVES = 4
 _REWRITTEN_TOKENS = 256
@@ -77,7 +76,7 @@ def opener_start(tokenizer: Any, tokens: Sequence[int] | Tokens) -> int:
         tail = list(tokens[-_LONGEST_OPENER_TOKENS:])
         if (found := tokenizer.rfind_think_start(tail)) >= 0:
             return len(tokens) - len(tail) + int(found)
-    return len(tokens) - _USUAL_OPENER_TOKENS
+    return len(tokens) - USUAL_OPENER_TOKENS
 
 
 def _likely_forks(prompt: Prompt, start: int, matched: int, of_messages: CheckpointPlan) -> CheckpointPlan:

@@ -22,11 +22,18 @@ def _places(ids: Tokens, run: Tokens) -> list[int]:
     return places
 
 
+def _without_headers(prompt: Prompt, opener: int, length: int) -> pb.Turn:
+    """Its last tokens may be a template's or a question's. If the next prompt ends in them too, they are the first."""
+    if not 0 < opener < length:
+        return pb.Turn(prompt_end=length)
+    return pb.Turn(prompt_end=opener, messages=[xxhash.xxh32_intdigest(prompt.ids[opener:length].data)])
+
+
 def _describe(prompt: Prompt, length: int) -> pb.Turn:
     headers = prompt.get_headers() if prompt.get_headers else None
     opener = min(prompt.opener, length)  # The next turn may drop it, and still goes on from this one.
     if headers is None:
-        return pb.Turn(prompt_end=opener or length)
+        return _without_headers(prompt, opener, length)
     # A header begins with the end of the message before it. So it counts even if a prediction stops within it.
     users, replies = (
         [at for at in _places(prompt.ids, run) if at <= length] for run in (headers.user, headers.assistant)
@@ -35,7 +42,7 @@ def _describe(prompt: Prompt, length: int) -> pb.Turn:
         opener = users.pop()
         replies = [*(at for at in replies if at < opener), opener]
     if not replies:
-        return pb.Turn(prompt_end=opener or length)
+        return _without_headers(prompt, opener, length)
     starts, ends = {0, *users}, sorted({*users, *replies})  # The first message has none before it, and no header.
     messages = [(start, end) for start, end in zip([0, *ends], ends, strict=False) if start in starts and start < end]
     numbered = list(enumerate(messages))[-_MOST_MESSAGES:]

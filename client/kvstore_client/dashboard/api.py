@@ -81,7 +81,8 @@ def _conversations(client: Client, request: Json) -> Json:
 
 
 def _pin(client: Client, request: Json) -> Json:
-    return as_dict(client.link.pin(pb.PinRequest(target=_target(request), seconds=_number(request, "seconds"))))
+    pin = pb.PinRequest(target=_target(request), seconds=_number(request, "seconds"), never_shortens=True)
+    return as_dict(client.link.pin(pin))
 
 
 def _preview(client: Client, request: Json) -> Json:

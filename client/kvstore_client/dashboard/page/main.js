@@ -102,9 +102,7 @@ async function act(verb, work) {
 }
 
 async function pin(target) {
-  // Pinning again reaches further into a conversation, and must not cut a longer pin short.
-  const left = Math.ceil((conversationOf(target)?.pinned_until ?? 0) - Date.now() / 1000);
-  const done = await call("pin", { ...target, seconds: Math.max(PIN_SECONDS, left) });
+  const done = await call("pin", { ...target, seconds: PIN_SECONDS });
   const reach = target.prompt ? `its ${count(done.tokens)} tokens so far` : "all that it has now";
   return `Pinned ${nameOf(target)} until ${moment(done.until)}: ${reach}, ${size(done.bytes)}.`;
 }
