@@ -1,4 +1,4 @@
-"""What tests/data/models-0.1.0.tar.gz holds: real models' prompts, as release 0.1.0 (b0e0f55) stored them.
+"""What tests/data/models-b0e0f55.tar.gz holds: real models' prompts, as release 0.2.0.dev0 (b0e0f55) stored them.
 
 To make the archive again, run this file with that release's Python and mlx-lm 0.32.2, and with that release's tests
 first on the path.

@@ -1,4 +1,4 @@
-"""What tests/data/store-0.1.0.tar.gz holds: a store with a past, as release 0.1.0 (b0e0f55) left it.
+"""What tests/data/store-b0e0f55.tar.gz holds: a store with a past, as release 0.2.0.dev0 (b0e0f55) left it.
 
 To make the archive again, run this file with that release's Python, and with that release's tests first on the path.
 """

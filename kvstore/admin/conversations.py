@@ -38,7 +38,7 @@ class Owner(NamedTuple):
 
     scope: bytes
     label: bytes
-    """Its tenant's. It is empty in a chain of release 0.1.0."""
+    """Its tenant's. It is empty in a chain from before 0.2.0."""
 
 
 class HeldBy(NamedTuple):

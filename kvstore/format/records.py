@@ -255,7 +255,7 @@ def tenant_label(listed_id: str, tenant: str) -> bytes:
 
 
 def label_of(root: Record) -> bytes:
-    """Returns a root's tenant label, which is empty if release 0.1.0 made it. Raises Damage."""
+    """Returns a root's tenant label, which is empty if a release before 0.2.0 made it. Raises Damage."""
     try:
         return pb.Layout.FromString(msgpack.unpackb(root.info)[3]).tenant
     except (ValueError, TypeError, LookupError, DecodeError) as error:

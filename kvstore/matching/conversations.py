@@ -29,7 +29,7 @@ _MADE_TO_START_FROM = (pb.Checkpoint.PUT, pb.Checkpoint.BRANCH)
 
 
 def tag_of(block: Record) -> pb.Tag:
-    """Returns a block's tag. One that has none, as from release 0.1.0, stands for a conversation of its own."""
+    """Returns a block's tag. One that has none, as from before 0.2.0, stands for a conversation of its own."""
     with suppress(DecodeError):
         if len((tag := pb.Tag.FromString(block.info)).conversation) == ID_BYTES:
             return tag

@@ -1,4 +1,4 @@
-"""A store that release 0.1.0 wrote, over several turns and an eviction."""
+"""A store that release 0.2.0.dev0 wrote, over several turns and an eviction."""
 
 from caches import assert_hit
 from released_store import EVICTED, LENGTHS, MAKERS, SALTS
@@ -15,12 +15,12 @@ def assert_whole(daemon, salts=SALTS):
 
 
 def test_a_store_with_a_past_opens_whole(unpack):
-    unpacked = unpack("store-0.1.0.tar.gz")
+    unpacked = unpack("store-b0e0f55.tar.gz")
     assert_whole(unpacked.start())
 
 
 def test_an_evict_clears_what_that_release_left_behind(unpack):
-    unpacked = unpack("store-0.1.0.tar.gz")
+    unpacked = unpack("store-b0e0f55.tar.gz")
     assert remains(unpacked.dir, EVICTED)
     done = unpacked.start().cli("evict", "--salt", "alice")
     assert done.returncode == 1 and "without their tenant" in done.stderr  # Its other salt cannot be recognized.

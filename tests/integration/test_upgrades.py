@@ -1,4 +1,4 @@
-"""What stays warm when the engine is upgraded, and what release 0.1.0 stored."""
+"""What stays warm when the engine is upgraded, and what release 0.2.0.dev0 stored."""
 
 import json
 import shutil
@@ -153,7 +153,7 @@ def test_the_other_engine_is_no_upgrade(in_process, saved):
     assert "changed" not in other.get(prompt(20)).reason
 
 
-# ---- What release 0.1.0 stored ----
+# ---- What release 0.2.0.dev0 stored ----
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ def released(monkeypatch):
     site = InProcess()
     site.stop()
     shutil.rmtree(site.dir)
-    with tarfile.open(TESTS / "data/models-0.1.0.tar.gz") as tar:
+    with tarfile.open(TESTS / "data/models-b0e0f55.tar.gz") as tar:
         tar.extractall(site.folder, filter="data")
     site.start()
     yield site

@@ -74,7 +74,9 @@ def _compare(library, folders, names):
             if each.get("missed"):
                 failures.append(f"{library}.{name} ran {', '.join(each['missed'])} on {version}, which is not counted")
             if each.get("patch") and folder is None:
-                failures.append(f"{library}.{name} seems patched, and so would lose what 0.1.0 stored: {each['patch']}")
+                failures.append(
+                    f"{library}.{name} seems patched, and so would lose what 0.2.0.dev0 stored: {each['patch']}"
+                )
     for old, new in itertools.pairwise(samples):
         _report_upgrade(f"{library} {old} to {new}", samples[old], samples[new])
     for old, new in itertools.combinations(samples, 2):

@@ -91,7 +91,7 @@ def evict(
         )
     if done.unlabelled:
         raise KVStoreError(
-            f"release 0.1.0 stored salted prompts of {', '.join(done.unlabelled)} without their tenant. If this tenant "
+            f"an old release stored salted prompts of {', '.join(done.unlabelled)} with no tenant. If this tenant "
             "sent a cache_salt too, those remain: give --salt $'TENANT\\nSALT' for each, or evict the whole model"
         )
 

@@ -1,4 +1,4 @@
-"""Asks the daemon under which id it keeps a model: its digest, or the id that release 0.1.0 gave it."""
+"""Asks the daemon under which id it keeps a model: its digest, or the id that release 0.2.0.dev0 gave it."""
 
 import math
 import time

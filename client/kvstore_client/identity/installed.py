@@ -1,4 +1,4 @@
-"""Whether a model is as the installed engine would load it, in all that release 0.1.0's id did not cover."""
+"""Whether a model is as the installed engine would load it, in all that release 0.2.0.dev0's id did not cover."""
 
 import ast
 import copy

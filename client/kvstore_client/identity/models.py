@@ -23,7 +23,7 @@ _PART_CHARS = 12
 
 
 class _Former:
-    """Holds the digest that release 0.1.0 gave a model as it is now. It is empty if those rows have been retired."""
+    """Holds the digest that release 0.2.0.dev0 gave a model as it is now. It is empty if those rows are retired."""
 
     def __init__(self, digest: ModelDigest) -> None:
         self._digest, self._reading, self.value = digest, digest.reading, ""
@@ -32,7 +32,7 @@ class _Former:
                 self._released = ReleasedDigest(digest.model, self._reading.restless, self._reading.weights)
                 self.value = self._released.value
             except Exception as error:  # That release would have raised too, and so stored nothing.
-                log.debug("release 0.1.0 had no id for this model: %r", error)
+                log.debug("release 0.2.0.dev0 had no id for this model: %r", error)
 
     @functools.cached_property
     def is_sure(self) -> bool:
@@ -41,7 +41,7 @@ class _Former:
             return False
         difference = installed.first_difference(self._digest.model, self._reading, self._released.counted)
         if difference:
-            log.info("what release 0.1.0 stored is not used, since this is not as installed: %s", difference)
+            log.info("what release 0.2.0.dev0 stored is not used, since this is not as installed: %s", difference)
         return not difference and self._reading.changes() is None
 
 
@@ -76,7 +76,7 @@ class Identity:
 
     @property
     def has_former_id(self) -> bool:
-        """Returns True if `id` is that of release 0.1.0."""
+        """Returns True if `id` is that of release 0.2.0.dev0."""
         return False
 
     def other_ids(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The id that release 0.1.0 gave a model, under which a store, a bucket or a file may still hold its prompts.
+"""The id that release 0.2.0.dev0 gave a model, under which a store, a bucket or a file may still hold its prompts.
 
 Nothing here may change what it yields. It had the engine's version in place of the engine's code, and missed some
 changes to a model, so `installed.py` has to vouch for the model before this id is used.
