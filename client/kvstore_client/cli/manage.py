@@ -91,8 +91,9 @@ def evict(
         )
     if done.unlabelled:
         raise KVStoreError(
-            f"an old release stored salted prompts of {', '.join(done.unlabelled)} with no tenant. If this tenant "
-            "sent a cache_salt too, those remain: give --salt $'TENANT\\nSALT' for each, or evict the whole model"
+            f"an earlier release stored salted prompts of {', '.join(done.unlabelled)} without their tenant. "
+            "If this tenant sent a cache_salt too, those remain: give --salt $'TENANT\\nSALT' for each, "
+            "or evict the whole model"
         )
 
 
