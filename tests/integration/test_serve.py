@@ -187,6 +187,22 @@ def test_what_a_person_would_try(daemon, launch, saved):
     assert ours.api.responses.create(model="mine", input="Hello", max_output_tokens=16).output_text
 
 
+_ASKS_THE_HUB = """
+import httpx2
+from mlx_lm.models.llama import Model, ModelArgs
+
+httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(403))).get("http://hub.invalid/")
+"""
+
+
+def test_the_hubs_requests_stay_out_of_the_log(common_daemon, launch, tmp_path):
+    folder = tiny.save("llama", tmp_path / "model", model_file="asks.py")
+    (folder / "asks.py").write_text(_ASKS_THE_HUB)
+    server = launch(folder, "--trust-remote-code", address=common_daemon.address)
+    server.complete("Hello.", 1)
+    assert "Serving at" in server.log and "hub.invalid" not in server.log
+
+
 def test_the_help_is_true_of_our_server(daemon):
     text = " ".join(daemon.cli("serve", "--help").stdout.split())
     assert all(flag in text for flag in ("--engine", "--budget", "--alias", "--adapter-path", "--kv-bits"))

@@ -97,7 +97,8 @@ def serve(client: Client, flags: argparse.Namespace, find_daemon: Callable[[], N
     """Serves until SIGINT or SIGTERM, and returns once the daemon has what was computed."""
     options = _api_options(flags)
     logging.basicConfig(level=flags.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
-    for name in ("httpx", "httpcore", "PIL"):  # They log the hub's requests, and the addresses of a request's images.
+    # They log the hub's requests, and the addresses of a request's images. Newer releases of the hub use httpx2.
+    for name in ("httpx", "httpcore", "httpx2", "httpcore2", "PIL"):
         logging.getLogger(name).setLevel(max(logging.WARNING, logging.getLogger().level))
     maybe_set_recommended_wired_limit()
     ranks = Ranks(mx.distributed.init() if flags.engine == MLX_LM else None)
