@@ -13,7 +13,7 @@ from kvstore.engine.eviction_log import EvictionLog
 from kvstore.engine.tiers import LocalTiers
 from kvstore.engine.usage_by_model import UsageByModel
 from kvstore.format.records import PARENT_PREFIX_BYTES, PATH_SUFFIX_BYTES, label_of
-from kvstore.matching.conversations import tag_of
+from kvstore.matching.conversations import checkpoint_key_of, tag_of
 from kvstore.matching.tree import Tree
 from kvstore.retention import pin_names
 from kvstore.retention.pins import Pins
@@ -31,6 +31,7 @@ class Tip(NamedTuple):
     end: int
     created: int
     tag: pb.Tag
+    checkpoint_key: bytes
 
 
 class Owner(NamedTuple):
@@ -146,7 +147,7 @@ class Conversations:
         def add(tip: Tip) -> None:
             conversation = by_id.setdefault(tip.tag.conversation, Conversation(tip.tag.conversation, owners[tip.root]))
             conversation.tips.append(tip)
-            conversation.last_use = max(conversation.last_use, self._tiers.last_use(tip.key))
+            conversation.last_use = max(conversation.last_use, self._last_use(tip))
 
         for tip in tips_of(paths):
             add(tip)
@@ -162,9 +163,14 @@ class Conversations:
             conversation.tips.sort(key=lambda tip: (tip.tag.branch, tip.created), reverse=True)
         return sorted(by_id.values(), key=lambda conversation: -conversation.last_use)
 
+    def _last_use(self, tip: Tip) -> int:
+        """A short chat's last block also serves any other that begins alike, so a request's checkpoint says more."""
+        is_of_a_request = bool(tip.tag.message)
+        return (self._tiers.last_use(tip.checkpoint_key) if is_of_a_request else 0) or self._tiers.last_use(tip.key)
+
     def _tip(self, tree: Tree, key: bytes) -> Tip | None:
         if key not in self._tips and (block := tree.find(key)):
-            self._tips[key] = Tip(key, block.root, block.end, block.created, tag_of(block))
+            self._tips[key] = Tip(key, block.root, block.end, block.created, tag_of(block), checkpoint_key_of(block))
         return self._tips.get(key)
 
     def _owner(self, tree: Tree, root: bytes) -> Owner | None:

@@ -69,8 +69,13 @@ def tips_answering(prompt: Prompt) -> Iterator[Record]:
                 yield tip
 
 
+def checkpoint_key_of(block: Record) -> bytes:
+    """Returns the key of the checkpoint at a block's end, stored or not."""
+    return record_key(block.parent, block.tokens, Kind.CHECKPOINT, 0, block.start)
+
+
 def _was_put(tree: Tree, tip: Record) -> bool:
-    ending = tree.find(record_key(tip.parent, tip.tokens, Kind.CHECKPOINT, 0, tip.start))
+    ending = tree.find(checkpoint_key_of(tip))
     return ending is not None and ending.checkpoint().role == pb.Checkpoint.PUT
 
 

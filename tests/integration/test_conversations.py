@@ -254,6 +254,13 @@ def test_an_edit_does_not_take_over_another_chat_with_the_same_first_message(sit
     assert (len(rows(site)), rows(site)[sibling_id].tokens) == (3, len(sibling.latest))
 
 
+def test_a_hit_on_the_start_of_a_chats_last_block_is_no_use_of_that_chat(site):
+    older, _ = Talk(site.store()).ask(), Talk(site.store()).ask()
+    order = list(rows(site))
+    assert site.store().get([*older.history[:-5], 1]).length > len(SYSTEM)
+    assert list(rows(site)) == order
+
+
 def test_workers_that_go_on_from_one_turn_at_once_make_two_conversations(site, monkeypatch):
     start = prompt(300)
     assert site.store().put(start, marked(start))

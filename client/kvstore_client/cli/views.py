@@ -92,14 +92,14 @@ def stats(facts: dict[str, Any]) -> RenderableType:
     if facts["pinned_bytes"]:
         rows.append(("Pinned", size["pinned_bytes"]))
     served = {"workers": facts["tokens_served_live"]}
-    served |= {name: facts[name]["tokens_served"] for name in ("ram", "ssd", "shared") if facts[name]}
+    served |= {name: facts[name.lower()]["tokens_served"] for name in ("RAM", "SSD", "shared") if facts[name.lower()]}
     by_reason = sorted(facts["misses"].items(), key=lambda item: -item[1])
     median, slowest = facts["restore_p50_seconds"] * 1e3, facts["restore_p99_seconds"] * 1e3
     rows += [
         *_problems(problems_in(facts)),
         ("", ""),
         ("Daemon up", f"{_span(facts['uptime_seconds'])}, in which:"),
-        ("Reused from", ", ".join(f"{name} {count:,}" for name, count in served.items())),
+        ("Reused from", ", ".join(f"{name} {count:,}" for name, count in served.items()) + " tokens"),
         ("Worked ahead", f"{facts['tokens_ahead']:,} tokens, of which {facts['tokens_ahead_used']:,} were used"),
         ("Restores", f"median {median:.1f} ms, 99th percentile {slowest:.1f} ms"),
         ("Misses", ", ".join(f"{kind.replace('_', ' ')} {count:,}" for kind, count in by_reason) or "none"),
