@@ -98,8 +98,11 @@ class Checker:
             if self.call(store.evict, secret).problem is None:
                 self.secrets.remove(each)
                 self.counts["erasures"] += 1
-                self.counts["not erased"] += bool(remains(folder, secret, len(start) + 10))
-                self.counts["not erased"] += store.lookup(secret).matched > len(start) + 10
+                left = remains(folder, secret, len(start) + 10)
+                if store.lookup(secret).matched > len(start) + 10:
+                    left.add("a match")
+                self.counts["not erased"] += bool(left)
+                self.counts.update(f"left: {each}" for each in left)
 
 
 def one_daemon_since(client, moment):

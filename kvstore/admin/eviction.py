@@ -1,6 +1,7 @@
 """Evictions that someone asked for. When one returns, neither the files nor the workers have what it removed."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -112,6 +113,8 @@ class Evictor:
         self._usage_by_model, self._guards, self._pins, self._misses = usage_by_model, guards, pins, misses
         self._log, self._scrubber, self._store_cuts, self._clock = log, scrubber, store_cuts, clock
         self._remover = Remover(tiers, shared, usage_by_model, guards, pins)
+        self._one_prompt_at_a_time = threading.Lock()
+        """The plan for a prompt counts on the rows that stay, which another's eviction could be removing."""
 
     def _resolve(self, request: pb.EvictRequest) -> tuple[_Subject, int]:
         """Returns what a request names, and the stamp after which a use keeps a record from counting as idle."""
@@ -169,7 +172,8 @@ class Evictor:
         is_whole = not (subject.prompt or request.idle_seconds)
         with self._announcing() as announce:
             if subject.prompt:
-                self._remove_prompt(subject.prompt, subject.response, announce)
+                with self._one_prompt_at_a_time:
+                    self._remove_prompt(subject.prompt, subject.response, announce)
             else:
                 announce(subject.notice)
                 self._scrubber.save_log()

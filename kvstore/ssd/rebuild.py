@@ -34,15 +34,19 @@ def as_lost(placed: Placed) -> Placed:
 def _readable(volume: Volume) -> Iterator[Placed]:
     try:
         keys = [key for key in volume.keys() if key not in volume.undeleted]  # noqa: SIM118
+        unnamed_pieces = volume.count_pieces()
     except Damage:
         volume.suspect = True
         return
     for key in keys:
         try:
             if placed := volume.placed(key):
+                unnamed_pieces -= placed.num_pieces
                 yield placed
         except Damage:
             volume.suspect = True
+    if unnamed_pieces:  # A crash came between a payload and its record. No eviction could ever find those rows.
+        volume.suspect = True
 
 
 def _salvage(old: Index) -> Iterator[Placed]:

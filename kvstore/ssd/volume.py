@@ -52,6 +52,10 @@ class Placed:
             raise Damage("a record's location is malformed")
         return cls(Record.from_fields(key, values[0]), values[1], values[2])
 
+    @property
+    def num_pieces(self) -> int:
+        return -(-self.stored_bytes // PIECE_BYTES)
+
     def cost_bytes(self, page_bytes: int) -> int:
         """Returns roughly what it takes of its volume."""
         pieces, tail = divmod(self.stored_bytes, PIECE_BYTES)
@@ -205,7 +209,7 @@ class Volume:
         with self._open() as db, db.read(buffers=True) as txn:
 
             def pieces() -> Iterator[Bytes]:
-                for index in range(offset // PIECE_BYTES, -(-placed.stored_bytes // PIECE_BYTES)):
+                for index in range(offset // PIECE_BYTES, placed.num_pieces):
                     found = txn.get(_piece_key(placed.record.key, index), db=db.tables[1])
                     if found is None:
                         raise Damage(f"{self.path.name} lacks part of a payload")
@@ -226,7 +230,7 @@ class Volume:
             cursor, known = txn.cursor(db.tables[1]), dict[bytes, Extent]()
 
             def locate(placed: Placed) -> list[Extent]:
-                keys = (_piece_key(placed.record.key, index) for index in range(-(-placed.stored_bytes // PIECE_BYTES)))
+                keys = (_piece_key(placed.record.key, index) for index in range(placed.num_pieces))
                 extents = []
                 for key in keys:
                     if key not in known:
@@ -259,6 +263,12 @@ class Volume:
         """Returns the number of its records."""
         with self._open() as db:
             return db.count(db.tables[0])
+
+    def count_pieces(self) -> int:
+        """Returns the number of its payloads' pieces, whether or not a record names them."""
+        with self._open() as db, db.read() as txn:
+            has_tick = txn.get(_TICK_KEY, db=db.tables[1]) is not None
+            return int(txn.stat(db.tables[1])["entries"]) - has_tick
 
     def placed(self, key: bytes) -> Placed | None:
         """Returns its own copy of a record, or None. Raises Damage if that is damaged."""
@@ -320,7 +330,7 @@ class Volume:
             with db.write() as txn:
                 for placed in items:
                     txn.delete(placed.record.key, db=records)
-                    for index in range(-(-placed.stored_bytes // PIECE_BYTES)):
+                    for index in range(placed.num_pieces):
                         txn.delete(_piece_key(placed.record.key, index), db=pieces)
             # LMDB reuses freed pages only after a further commit.
             with db.write() as txn:

@@ -1,7 +1,9 @@
 """When an evict returns, no file in the folder holds the tokens or rows that it removed."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -232,3 +234,42 @@ def test_an_evict_right_after_a_crash_finds_what_only_the_volumes_had(site, monk
     assert reach(store, secret) == 0
     assert store.evict(secret).problem is None
     assert remains(site.dir, secret) == set()
+
+
+def test_two_evictions_at_once_do_not_count_on_each_others_rows(site, monkeypatch):
+    store, start, make = site.store(), prompt(100), MAKERS["windowed"]
+    secrets = [start + prompt(200, seed) for seed in (1, 2)]
+    assert all(store.put(tokens, make(tokens)) for tokens in (*secrets, start)) and site.flush()
+    both_have_planned, save_log = threading.Barrier(2), site.core.scrubber.save_log
+
+    def save_log_together():
+        with suppress(threading.BrokenBarrierError):
+            both_have_planned.wait(0.5)
+        save_log()
+
+    monkeypatch.setattr(site.core.scrubber, "save_log", save_log_together)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(done.records for done in pool.map(lambda tokens: site.store().evict(tokens), secrets))
+    assert [remains(site.dir, secret, start=110) for secret in secrets] == [set(), set()]
+    assert_hit(store, start, make(start))
+
+
+def test_rows_whose_record_a_crash_kept_from_being_written_go_too(site):
+    store, secret, ssd = site.store(), prompt(100, 1), site.core.tiers.ssd
+    assert store.put(secret, marked(secret)) and store.put([1], marked([1])) and site.flush()
+    (key,) = (
+        each.record.key for each in site.core.ram.entries() if (each.record.kind, each.record.end) == (Kind.BLOCK, 100)
+    )
+
+    def crash_between_two_commits():
+        with ssd._files.edit() as edit:
+            (placed,) = edit.remove_subtree(key)
+        with ssd._files.volumes[placed.volume]._open(writing=True) as db, db.write() as txn:
+            assert txn.delete(key, db=db.tables[0])
+        site.core.ram.drop([key])
+        ssd._files.needs_rebuild = True
+
+    site.core.disk_thread.call(crash_between_two_commits)
+    assert store.evict(secret).problem is None
+    assert remains(site.dir, secret) == set()
+    assert reach(store, [1]) == 1
