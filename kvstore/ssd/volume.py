@@ -22,7 +22,7 @@ from kvstore.wire.errors import Damage
 from kvstore.wire.limits import GIB, MIB
 
 PIECE_BYTES = MIB - 16  # With LMDB's page header, a whole number of pages.
-LEAST_COMMIT_BYTES = 16 * MIB
+LEAST_COMMIT_BYTES = 8 * MIB
 _TABLES = ("records", "pieces")
 _READ_AHEAD_BYTES = 8 * MIB
 _MAP_BYTES = 8 * GIB

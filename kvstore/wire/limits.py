@@ -24,7 +24,8 @@ MAX_PIECE_BYTES = 4 * MIB
 MAX_MESSAGE_BYTES = MAX_TOKENS * TOKEN_BYTES + 2 * MAX_DESCRIPTION_BYTES + MIB
 MAX_CONNECTIONS = 256
 MAX_CALLS = 128
-MAX_STREAMS = 4
+MAX_STREAMS = 3
+"""Each takes up to 20 MiB of the heap, which must fit in what the daemon may use beyond its budget."""
 MAX_CLAIMS = 64
 MAX_REPORTED_REQUESTS = 64
 
