@@ -48,7 +48,7 @@ class QuotaSetter:
             model.id: self._registry.known(model.id).name or model.name for model in self._usage_by_model.models()
         }
         self._quotas.set(model_id, Quota(names.get(model_id, name), num_bytes))
-        while self._quota_enforcer.enforce():
+        while self._quota_enforcer.enforce(awaits_writes=False):
             yield
         if ssd := self._tiers.ssd:
             yield from ssd.give_back(0)
@@ -59,6 +59,7 @@ class QuotaSetter:
             raise InvalidInput(f"a quota of {format_size(request.bytes)} is too small; did you leave out the unit?")
         if request.name:
             self._ssd_manager.check_present()
+            self._disk_thread.await_writes()
             self._disk_thread.submit_job(self._set(request.name, request.bytes)).result()
         response = pb.QuotaResponse()
         for model_id, (name, num_bytes) in self._quotas.by_id.items():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from kvstore.engine.pruner import Pruner
 from kvstore.engine.tiers import LocalTiers
 from kvstore.engine.usage_by_model import UsageByModel
 from kvstore.format.priority import Priority
@@ -9,7 +10,7 @@ from kvstore.format.records import Kind, Record
 from kvstore.matching.ghosts import Ghosts
 from kvstore.ram.entries import Durability, Entry
 from kvstore.retention.pins import Pins
-from kvstore.retention.quotas import Quotas
+from kvstore.retention.quotas import Quota, Quotas
 
 # Finding one model's victims passes over the other models', so it evicts a little more and is needed less often.
 _SHARE_LEFT = 0.95
@@ -22,32 +23,51 @@ class QuotaEnforcer:
     """
 
     def __init__(
-        self, tiers: LocalTiers, usage_by_model: UsageByModel, quotas: Quotas, pins: Pins, ghosts: Ghosts
+        self,
+        tiers: LocalTiers,
+        usage_by_model: UsageByModel,
+        pruner: Pruner,
+        quotas: Quotas,
+        pins: Pins,
+        ghosts: Ghosts,
     ) -> None:
-        self._tiers, self._usage_by_model, self._quotas, self._pins, self._ghosts = (
-            tiers,
-            usage_by_model,
-            quotas,
-            pins,
-            ghosts,
-        )
+        self._tiers, self._usage_by_model, self._pruner = tiers, usage_by_model, pruner
+        self._quotas, self._pins, self._ghosts = quotas, pins, ghosts
         self._stuck_at: dict[str, tuple[int, int]] = {}
         """By model: its size and the pins' releases, when nothing of it could be evicted."""
+        self._over_since: dict[str, int] = {}
+        """By model: the write queue's last sequence number when it was found over its quota."""
 
-    def enforce(self) -> bool:
-        """Evicts one slice, and returns True if it found anything to evict."""
+    def enforce(self, awaits_writes: bool = True) -> bool:
+        """Evicts one slice, and returns True if it found anything to evict.
+
+        The latest turns may supersede enough state to make room, which shows only once they are written and pruned.
+        So a model is left alone until then, unless the caller has waited for the writes itself.
+        """
+        queue = self._tiers.ram.queue
         for model_id, quota in self._quotas.by_id.items():
-            used_bytes = self._usage_by_model.bytes_of(model_id)
-            if used_bytes <= quota.bytes or self._stuck_at.get(model_id) == (used_bytes, self._pins.releases):
+            if not self._is_over(model_id, quota):
+                self._over_since.pop(model_id, None)
                 continue
-            evicted = self._evict(
-                set(self._usage_by_model.roots(model_id)), used_bytes - int(quota.bytes * _SHARE_LEFT)
-            )
-            self._ghosts.add(evicted)
-            if evicted:
+            if awaits_writes and queue.has_queued(self._over_since.setdefault(model_id, queue.last_sequence())):
+                continue
+            for _ in range(self._pruner.backlog):
+                self._pruner.prune()
+            if self._is_over(model_id, quota) and self._evict_towards(model_id, quota):
                 return True
-            self._stuck_at[model_id] = used_bytes, self._pins.releases
         return False
+
+    def _is_over(self, model_id: str, quota: Quota) -> bool:
+        used_bytes = self._usage_by_model.bytes_of(model_id)
+        return used_bytes > quota.bytes and self._stuck_at.get(model_id) != (used_bytes, self._pins.releases)
+
+    def _evict_towards(self, model_id: str, quota: Quota) -> bool:
+        used_bytes, roots = self._usage_by_model.bytes_of(model_id), set(self._usage_by_model.roots(model_id))
+        evicted = self._evict(roots, used_bytes - int(quota.bytes * _SHARE_LEFT))
+        self._ghosts.add(evicted)
+        if not evicted:
+            self._stuck_at[model_id] = used_bytes, self._pins.releases
+        return bool(evicted)
 
     def _evict(self, roots: set[bytes], num_bytes: int) -> list[Record]:
         ram, ssd = self._tiers.ram, self._tiers.ssd

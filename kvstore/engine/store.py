@@ -131,7 +131,9 @@ class Store:
         self.ssd_writer = SsdWriter(self.tiers, self.pruner, self.requests)
         self.live_rows = LiveRows(self.ram, self.pins, self.clock, lambda caches: self.prefetcher.for_released(caches))
         self.prefetcher: Prefetcher = Prefetcher(self.tiers, self.requests, self.live_rows)
-        self.quota_enforcer = QuotaEnforcer(self.tiers, self.usage_by_model, self.quotas, self.pins, self.ghosts)
+        self.quota_enforcer = QuotaEnforcer(
+            self.tiers, self.usage_by_model, self.pruner, self.quotas, self.pins, self.ghosts
+        )
         maintenance: list[MaintenanceStep] = [
             self.role_changes.write,
             self.pruner.prune,

@@ -1,5 +1,7 @@
 """The windows and state of automatic saves reach the SSD only when they are needed there."""
 
+import threading
+
 import mlx.core as mx
 import pytest
 
@@ -212,6 +214,20 @@ def test_a_quota_takes_spare_state_before_any_conversation(daemon, model):
     assert [store.lookup(history).longest for history in histories] == [4000] * 4
     assert daemon.cli("quota", "capped", "4M").returncode == 0
     assert [store.lookup(history).longest for history in histories[::3]] == [0, 4000]
+
+
+def test_a_quota_takes_no_conversation_for_state_that_a_slow_disk_has_yet_to_supersede(in_process, model):
+    site, is_back = in_process(), threading.Event()
+    store = open_store(site, model, name="capped")
+    histories = [chat(store, 4000)]
+    assert site.cli("quota", "capped", "10M").returncode == 0
+    site.core.disk_thread.submit_task(is_back.wait)
+    try:
+        histories += [chat(store, 4000, seed=seed) for seed in range(1, 4)]
+    finally:
+        is_back.set()
+    assert site.flush()
+    assert [store.lookup(history).longest for history in histories] == [4000] * 4
 
 
 def test_state_that_a_full_ssd_has_outlived_fails_no_flush(start_daemon, model):
