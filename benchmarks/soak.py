@@ -25,6 +25,8 @@ from remains import marked, remains
 logging.getLogger("kvstore_client").setLevel(logging.ERROR)  # The daemon is away on purpose.
 
 HANG_SECONDS = 60
+SEEDS = 10**6
+"""Prompts that stay take the seeds below this, and secrets those above, so that they share no run of tokens."""
 RAM_ONLY = pb.EvictRequest(everything=True, ram_only=True)
 
 
@@ -119,7 +121,7 @@ def worker(address, number, folder):
     threading.Thread(target=lambda: (sys.stdin.read(), done.set()), daemon=True).start()
     client, chance = Client(address, shared_memory=number != 3), random.Random(number)
     checker, flushed, name = Checker(client), [], f"worker {number} "
-    for seed in range(number, 10**6, 5):
+    for seed in range(number, SEEDS, 5):
         if done.is_set() or not client.wait_ready(HANG_SECONDS):
             break
         started = time.monotonic()
@@ -144,7 +146,7 @@ def worker(address, number, folder):
             checker.put("scratch", seed)
             checker.call(checker.store("scratch", seed).evict)
         if chance.random() < 0.1:
-            checker.erase(Path(folder), 1000 + seed)
+            checker.erase(Path(folder), SEEDS + seed)
     print(dict(checker.counts))
 
 
@@ -241,7 +243,7 @@ def corruptions(count, at_once):
                 counts["shortened"] += checker.get("", seed) is False
             if number % 2:  # A scrub walks every file, damaged or not.
                 revive()
-                checker.erase(daemon.dir, 1000 + number)
+                checker.erase(daemon.dir, SEEDS + number)
         revive()
         daemon.check()
         counts["problems at the end"] = len(daemon.check()) + daemon.log.count("Traceback")
