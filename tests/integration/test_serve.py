@@ -154,7 +154,8 @@ def test_images_hit_only_where_they_are_the_same(daemon, launch, tmp_path):
     ours.stop()
     ours = launch(*command, address=daemon.address)
     follow_up = [*red, assistant(text), user("Sure?")]
-    (second, _, reused), (other, _, shared) = ours.chat(follow_up), ours.chat(blue)
+    # The other image goes first: once the chat has gone on, the state before its image is superseded.
+    (other, _, shared), (second, _, reused) = ours.chat(blue), ours.chat(follow_up)
     assert [text, second, other] == [stock.chat(messages)[0] for messages in (red, follow_up, blue)]
     assert reused >= length - 4
     assert shared == len(f"[system]{SYSTEM['content']}[user]<|image_start|>")
