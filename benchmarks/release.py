@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,9 @@ HEADER = ["mlx_lm.server", "The release", "Now", "Now over the release"]
 @functools.cache
 def release_env():
     """The environment in which our commands run the release's code."""
+    if sys.platform == "linux" and not hasattr(os, "memfd_create"):
+        # It would run without its store, and lose every comparison.
+        sys.exit("the release needs os.memfd_create, which conda's Python lacks: delete .venv, and run make again")
     folder = OUTPUT / RELEASE
     if not folder.exists():
         archive = subprocess.run(["git", "archive", RELEASE], cwd=TESTS.parent, capture_output=True, check=True)

@@ -15,6 +15,7 @@ from servers import VlmServer, assistant, user
 from serving import token_times
 
 TURNS, RESTARTS = 4, 3
+PAGE_BYTES = 4096
 
 
 class _Agent:
@@ -70,12 +71,14 @@ def _measure(folder, daemon, is_stock):
 
 
 def _settle(writer, daemon, flushes=True):
-    """Waits until its writes have ended."""
+    """Waits until its writes have ended. A few bytes a second go on: answering a heartbeat wakes a thread."""
     if flushes:
         daemon.flush()
-    last = None
-    while last != (last := _written(writer)):
+    while True:
+        before = _written(writer)
         time.sleep(1)
+        if _written(writer) - before < PAGE_BYTES:
+            return
 
 
 def beside_stock():
