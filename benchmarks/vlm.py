@@ -15,7 +15,8 @@ from servers import VlmServer, assistant, user
 from serving import token_times
 
 TURNS, RESTARTS = 4, 3
-PAGE_BYTES = 4096
+# An idle daemon still writes a few bytes for each of the server's heartbeats, though not to a file.
+IDLE_BYTES_PER_SECOND = 4096
 
 
 class _Agent:
@@ -71,13 +72,13 @@ def _measure(folder, daemon, is_stock):
 
 
 def _settle(writer, daemon, flushes=True):
-    """Waits until its writes have ended. A few bytes a second go on: answering a heartbeat wakes a thread."""
+    """Waits until its writes have ended."""
     if flushes:
         daemon.flush()
     while True:
         before = _written(writer)
         time.sleep(1)
-        if _written(writer) - before < PAGE_BYTES:
+        if _written(writer) - before < IDLE_BYTES_PER_SECOND:
             return
 
 
